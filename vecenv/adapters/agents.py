@@ -1,0 +1,382 @@
+"""What all envs with several agents share: behaviors, slots, and the columns that hold them."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv import parcel
+from vecenv.adapters import base
+from vecenv.errors import BadData
+from vecenv.leaves import Tree, as_array, mask_width
+from vecenv.specs import Behavior
+from vecenv.transport.table import OUTCOME, VIEW, Column, Columns
+
+if TYPE_CHECKING:
+    from vecenv.worker.sheet import Sheet
+
+# Views that say who is in a row. A row that leaves them at zero has nobody.
+_ATTENDANCE = ("/present", "/active", "/live", "/forbidden")
+
+
+class Cohort:
+    """The agents of one behavior in one env."""
+
+    def __init__(self, name: str, behavior: Behavior) -> None:
+        self.name, self.behavior = name, behavior
+        self.obs = Tree(behavior.observation_space, "obs")
+        self.actions = Tree(behavior.action_space, "action")
+        self.mask_width = mask_width(self.actions)
+        self.obs_names = list(base.view_columns(f"{name}/obs", self.obs))
+        self.taken: set[int] = set()
+
+    def columns(self) -> Columns:
+        name, slots = self.name, self.behavior.slots
+        if self.behavior.roster is None:
+            slots = 1 << max(slots - 1, 0).bit_length()  # so that the table seldom has to grow
+        each = (slots,)
+        # A live agent's latest observation stays in the row between its decisions, for the crash row.
+        columns = {
+            **base.view_columns(f"{name}/obs", self.obs, each),
+            f"{name}/live": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/present": Column(VIEW, "bool", each, on_crash=f"{name}/live", on_skip=0),
+            f"{name}/active": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/id": Column(VIEW, "int64", each),
+            f"{name}/reward": Column(OUTCOME, "float64", each, on_crash=0, on_skip=0),
+            f"{name}/terminated": Column(OUTCOME, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/truncated": Column(OUTCOME, "bool", each, on_crash=f"{name}/live", on_skip=0),
+            **base.action_columns(f"{name}/action", self.actions, each),
+        }
+        if self.mask_width:
+            columns[f"{name}/forbidden"] = Column(VIEW, "bool", (slots, self.mask_width), on_skip=0)
+        if self.behavior.named:
+            columns[f"{name}/name"] = Column(VIEW, "object", each)
+        if self.behavior.groups:
+            columns[f"{name}/group"] = Column(VIEW, "int64", each)
+            columns[f"{name}/group_reward"] = Column(OUTCOME, "float64", each, on_crash=0, on_skip=0)
+        return columns
+
+
+@dataclass
+class Agent:
+    """One agent's episode. The fields from `present` on describe the current step only."""
+
+    name: Hashable
+    cohort: Cohort
+    slot: int
+    obs: Any = None
+    group: int = 0
+    total: float = 0.0
+    decisions: int = 0
+    present: bool = False
+    reward: float = 0.0
+    group_reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    mask: Any = None
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    @property
+    def active(self) -> bool:
+        return self.present and not self.done
+
+    def report(
+        self, obs: Any, reward: Any = 0.0, terminated: Any = False, truncated: Any = False, mask: Any = None
+    ) -> None:
+        self.present, self.obs, self.mask = True, obs, mask
+        try:
+            self.reward = base.as_reward(reward)
+            self.terminated = base.as_flag(terminated, "terminated")
+            self.truncated = base.as_flag(truncated, "truncated")
+        except BadData as error:
+            raise BadData(f"agent {self.name!r}: {error}") from None
+        self.total += self.reward
+
+
+class AgentsAdapter(base.Adapter):
+    """Subclasses drive their env and `report` on its agents; this class keeps the slots and the row."""
+
+    def __init__(
+        self, env: Any, index: int, sheet: Sheet, behavior_of: Any, max_agents: int | Mapping[str, int] | None
+    ) -> None:
+        super().__init__(env, index, sheet)
+        self.cohorts: dict[str, Cohort] = {}
+        self.agents: list[Agent] = []
+        # What a subclass sets in a step, for the env as a whole.
+        self.state: Any = None
+        self.team_reward: float | None = None
+        self.terminated = self.truncated = False
+        self.changed = True  # the description must be sent again
+        self._behavior_of: Callable[[Any], str | None] | None = getattr(behavior_of, "get", behavior_of)
+        self._max_agents = max_agents
+        self._homes: dict[Hashable, tuple[Cohort, int]] = {}
+        self._state: Tree | None = None
+        self._return, self._length = 0.0, 0
+        self.describe()
+        self._declare()
+
+    @abc.abstractmethod
+    def describe(self) -> None:
+        """Fill in what is known before the first reset."""
+
+    @abc.abstractmethod
+    def begin(self, seed: int | None, options: Mapping[str, Any] | None) -> Any:
+        """Reset the env and report its agents. Returns the info."""
+
+    @abc.abstractmethod
+    def advance(self, actions: list[tuple[Agent, Any]]) -> Any:
+        """Step the env and report its agents. Returns the info."""
+
+    def add_cohort(self, name: str, behavior: Behavior) -> Cohort:
+        self.description.behaviors[name] = behavior
+        cohort = self.cohorts[name] = Cohort(name, behavior)
+        behavior.slots = self._limit(name) or 0
+        self.changed = True
+        return cohort
+
+    def enrol(self, roster: Iterable[tuple[Hashable, spaces.Space, spaces.Space]]) -> None:
+        """Give each agent of a fixed roster its slot for good."""
+        roster = list(roster)
+        kinds: dict[str, list[tuple[spaces.Space, spaces.Space]]] = {}
+        for name, *both in roster:
+            kinds.setdefault(family(name), []).append((both[0], both[1]))
+        for name, observation_space, action_space in roster:
+            alike = all(pair == kinds[family(name)][0] for pair in kinds[family(name)])
+            cohort = self.cohort_of(name, Behavior(observation_space, action_space, roster=[]), alike)
+            assert cohort.behavior.roster is not None
+            self._homes[name] = cohort, len(cohort.behavior.roster)
+            cohort.behavior.roster.append(name)
+            self._make_room(cohort, len(cohort.behavior.roster))
+            self.changed = True
+
+    def is_enrolled(self, name: Hashable) -> bool:
+        return name in self._homes
+
+    def cohort_of(self, agent: Hashable, behavior: Behavior, alike: bool = True) -> Cohort:
+        """The cohort for a named agent with these spaces."""
+        chosen = self._behavior_of(agent) if self._behavior_of else None
+        if chosen is not None and not isinstance(chosen, str):
+            raise BadData(f"behavior_of must give a str, but for agent {agent!r} it gave {chosen!r}")
+        for name in [chosen] if chosen else [family(agent)] * alike + [str(agent)]:
+            cohort = self.cohorts.get(name) or self.add_cohort(name, behavior)
+            known = cohort.behavior
+            if (known.observation_space, known.action_space) == (
+                behavior.observation_space,
+                behavior.action_space,
+            ):
+                return cohort
+        raise BadData(
+            f"agent {agent!r} cannot share behavior {name!r}: its spaces are {behavior.observation_space} and "
+            f"{behavior.action_space}, the others' {known.observation_space} and {known.action_space}"
+        )
+
+    def join(self, name: Hashable, cohort: Cohort | None = None) -> Agent:
+        """Begin an agent's episode: in its own slot, or in the first free one of `cohort`."""
+        if cohort is None:
+            cohort, slot = self._homes[name]
+        else:
+            slot = next(slot for slot in itertools.count() if slot not in cohort.taken)
+            self._make_room(cohort, slot + 1)
+        cohort.taken.add(slot)
+        self.agents.append(Agent(name, cohort, slot))
+        return self.agents[-1]
+
+    def _limit(self, behavior: str) -> int | None:
+        return self._max_agents.get(behavior) if isinstance(self._max_agents, Mapping) else self._max_agents
+
+    def _make_room(self, cohort: Cohort, slots: int) -> None:
+        if slots > cohort.behavior.slots:
+            if (limit := self._limit(cohort.name)) is not None:
+                raise BadData(
+                    f"behavior {cohort.name!r} needs {slots} agent slots, but max_agents is {limit}"
+                )
+            cohort.behavior.slots, self.changed = slots, True
+
+    def _declare(self) -> None:
+        described = self.description
+        columns = {**base.ENV_FLAGS, "first": Column(VIEW, "bool", on_crash=0, on_skip=0)}
+        if described.state_space is not None:
+            self._state = Tree(described.state_space, "state")
+            columns.update(base.view_columns("state", self._state))
+        if described.team_reward:
+            columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0)
+        for cohort in self.cohorts.values():
+            columns.update(cohort.columns())
+        described.columns = columns
+        self.sheet.declare(self.index, described)
+        self.changed = False
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
+        self.agents.clear()
+        for cohort in self.cohorts.values():
+            cohort.taken.clear()
+        self.terminated = self.truncated = False
+        self._return, self._length = 0.0, 0
+        self._info = self.begin(seed, options)
+
+    def write_start(self) -> Any:
+        # After a same-step autoreset the outcomes belong to the episode that just ended.
+        self._write_view(first=True)
+        return self._info
+
+    def step(self, action: tuple[Any, ...]) -> Any:
+        given = {name.rpartition("#")[0]: value for name, value in zip(self.sheet.action_columns, action)}
+        actions = []
+        for agent in self.agents:
+            cohort = agent.cohort
+            if agent.active:
+                count = len(cohort.actions.leaves)
+                values = [given[f"{cohort.name}/action{i}"][agent.slot] for i in range(count)]
+                actions.append((agent, cohort.actions.join(values)))
+                agent.decisions += 1
+            elif agent.done:
+                cohort.taken.discard(agent.slot)
+            agent.present = False
+        self.agents = [agent for agent in self.agents if not agent.done]
+        self.team_reward = None
+        info = self.advance(actions)
+        self._write_step()
+        return info
+
+    def wind_up(self) -> None:
+        if self.description.endless:
+            for agent in self.agents:
+                if not agent.present:
+                    agent.report(agent.obs)
+                agent.truncated = agent.truncated or not agent.terminated
+            self.truncated = True
+            self._write_view(first=False)
+            self._write_outcome()
+
+    def _write_step(self) -> None:
+        self._write_view(first=False)
+        self._write_outcome()
+        if self.description.endless:
+            self.sheet.episodes += [(agent.total, agent.decisions) for agent in self.agents if agent.done]
+            return
+        shared = self.team_reward
+        self._return += (
+            sum(agent.reward for agent in self.agents if agent.present) if shared is None else shared
+        )
+        self._length += 1
+        if self.ended:
+            self.sheet.episodes.append((self._return, self._length))
+
+    def _write_view(self, first: bool) -> None:
+        if self.changed:
+            self._declare()
+        bank, env = self.sheet.bank, self.index
+        for name, array in bank.items():
+            if name.endswith(_ATTENDANCE):
+                array[env] = 0
+        bank["first"][env] = first
+        if self._state is not None:
+            for i, (leaf, value) in enumerate(zip(self._state.leaves, self._state.split(self.state))):
+                bank[f"state{i}"][env] = base.encode(value, leaf)
+        for agent in self.agents:
+            try:
+                self._write_agent(agent)
+            except BadData as error:
+                raise BadData(f"agent {agent.name!r}: {error}") from None
+
+    def _write_agent(self, agent: Agent) -> None:
+        bank, cohort, at = self.sheet.bank, agent.cohort, (self.index, agent.slot)
+        name = cohort.name
+        if agent.obs is None:
+            for column in cohort.obs_names:
+                bank[column][at] = 0
+        else:
+            values = cohort.obs.split(agent.obs, extra_keys=True)
+            for column, leaf, value in zip(cohort.obs_names, cohort.obs.leaves, values):
+                bank[column][at] = base.encode(value, leaf)
+        bank[f"{name}/live"][at] = not agent.done
+        bank[f"{name}/present"][at] = agent.present
+        bank[f"{name}/active"][at] = agent.active
+        if cohort.behavior.named:
+            bank[f"{name}/name"][at] = parcel.dumps(agent.name)
+        elif cohort.behavior.roster is None:
+            bank[f"{name}/id"][at] = agent.name
+        if cohort.behavior.groups:
+            bank[f"{name}/group"][at] = agent.group
+        if agent.present and agent.mask is not None and cohort.mask_width:
+            bank[f"{name}/forbidden"][at] = _flat_mask(agent.mask, cohort.mask_width) == 0
+
+    def _write_outcome(self) -> None:
+        bank, env = self.sheet.bank, self.index
+        for agent in self.agents:
+            if agent.present:
+                name, at = agent.cohort.name, (env, agent.slot)
+                bank[f"{name}/reward"][at] = agent.reward
+                if agent.done:
+                    bank[f"{name}/terminated"][at] = agent.terminated
+                    bank[f"{name}/truncated"][at] = agent.truncated
+                if agent.cohort.behavior.groups:
+                    bank[f"{name}/group_reward"][at] = agent.group_reward
+        if self.team_reward is not None:
+            bank["team_reward"][env] = self.team_reward
+        self.ended = self.terminated or self.truncated
+        bank["terminated"][env], bank["truncated"][env] = self.terminated, self.truncated
+
+    def report_team(self, obs: Any, reward: Any, masks: Any) -> None:
+        """Report a fixed team that starts and ends as one. `reward` is shared, one each, or `None`."""
+        count = len(self.agents)
+        for what, values in (("observations", obs), ("action masks", masks)):
+            if values is not None and (not hasattr(values, "__len__") or len(values) != count):
+                raise BadData(f"there must be {count} {what}, one for each agent, not {values!r:.80}")
+        if reward is None:
+            rewards = [0.0] * count
+        elif np.ndim(reward) and len(reward) == count:
+            rewards = [base.as_reward(value) for value in reward]
+            self.team_reward = sum(rewards) if self.description.team_reward else None
+        else:
+            self.team_reward = base.as_reward(reward, f", or one for each of the {count} agents")
+            rewards = [self.team_reward] * count
+            if not self.description.team_reward:
+                self.description.team_reward = self.changed = True
+        for i, agent in enumerate(self.agents):
+            agent.report(
+                obs[i], rewards[i], self.terminated, self.truncated, None if masks is None else masks[i]
+            )
+
+
+def family(agent: Hashable) -> str:
+    """An agent's name, less its trailing number."""
+    if not isinstance(agent, str):
+        return "agent"
+    stem, _, number = agent.rpartition("_")
+    return stem if stem and number.isdigit() else agent
+
+
+def _flat_mask(mask: Any, width: int) -> np.ndarray:
+    if isinstance(mask, list | tuple) and len(mask) and np.ndim(mask[0]):
+        mask = np.concatenate([np.ravel(branch) for branch in mask])
+    flat = as_array(mask, "the action mask").ravel()
+    if flat.size != width:
+        raise BadData(f"the action mask has {flat.size} entries, but the action space has {width} choices")
+    return flat
+
+
+def find_mask(*places: Any) -> Any:
+    """The first `action_mask` in an observation or an info."""
+    for place in places:
+        if isinstance(place, dict) and "action_mask" in place:
+            return place["action_mask"]
+    return None
+
+
+def all_of(flags: Any) -> bool:
+    """One flag for a team, from one flag or from one for each agent."""
+    return bool(np.all(flags))
+
+
+def unbounded(shape: Any) -> spaces.Box:
+    return spaces.Box(-np.inf, np.inf, tuple(np.atleast_1d(shape).tolist()), np.float32)

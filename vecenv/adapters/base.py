@@ -1,0 +1,179 @@
+"""What the worker's loop asks of every kind of env."""
+
+from __future__ import annotations
+
+import abc
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from vecenv import parcel
+from vecenv.errors import BadData
+from vecenv.leaves import OBJECT, Leaf, Tree, cast
+from vecenv.specs import Description
+from vecenv.transport.table import ACTION, OUTCOME, VIEW, Column, Columns
+
+if TYPE_CHECKING:
+    from vecenv.worker.sheet import Sheet
+
+ENV_FLAGS: Columns = {
+    "terminated": Column(OUTCOME, "bool", on_crash=0),
+    "truncated": Column(OUTCOME, "bool", on_crash=1),
+    "crashed": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
+}
+_ABSENT = object()
+_NUMBERS = (float, int, np.floating, np.integer)
+_BOOLS = (bool, np.bool_)
+
+
+class Adapter(abc.ABC):
+    """Declares an env's columns, and fills its row."""
+
+    KIND: ClassVar[str]
+    METHODS: ClassVar[tuple[str, ...]]
+
+    def __init__(self, env: Any, index: int, sheet: Sheet) -> None:
+        self.env, self.index, self.sheet = env, index, sheet
+        self.ended = False
+        metadata = getattr(env, "metadata", None)
+        self.description = Description(
+            metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
+            render_mode=getattr(env, "render_mode", None),
+        )
+
+    @classmethod
+    def fits(cls, env: Any) -> bool:
+        return all(_has(env, name) for name in cls.METHODS)
+
+    @abc.abstractmethod
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
+        """Reset the env, and keep what it gave for `write_start`."""
+
+    @abc.abstractmethod
+    def write_start(self) -> Any:
+        """Write the view that begins the episode. Returns the info."""
+
+    @abc.abstractmethod
+    def step(self, action: tuple[Any, ...]) -> Any:
+        """Step with one value for each action column, write the row, and set `ended`. Returns the info."""
+
+    def wind_up(self) -> None:  # noqa: B027
+        """After a step of a retiring worker: end the episode, if it would never end by itself."""
+
+    def raw_final(self) -> bytes | None:
+        """The last observation, pickled, if its row does not show it just as the env gave it."""
+        return None
+
+    def get_attr(self, name: str, _: None = None) -> Any:
+        return getattr(self._holder(name), name)
+
+    def has_attr(self, name: str, _: None = None) -> bool:
+        return any(hasattr(layer, name) for layer in layers(self.env))
+
+    def call(self, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
+        value = self.get_attr(name)
+        return value(*arguments[0], **arguments[1]) if callable(value) else value
+
+    def set_attr(self, name: str, value: Any) -> None:
+        if hasattr(type(self.env), "set_wrapper_attr"):
+            self.env.set_wrapper_attr(name, value)
+            return
+        # A wrapper that forwards reads would otherwise get an attribute that its env never sees.
+        owners = (
+            layer for layer in layers(self.env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+        )
+        setattr(next(owners, self.env), name, value)
+
+    def is_wrapped(self, _: str, wrapper: type) -> bool:
+        return any(isinstance(layer, wrapper) for layer in layers(self.env))
+
+    def _holder(self, name: str) -> Any:
+        return next((layer for layer in layers(self.env) if hasattr(layer, name)), self.env)
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and each env that it wraps, from the outside in."""
+    seen = set()
+    while env is not None and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        own = getattr(env, "__dict__", {})
+        env = next(
+            (own[name] for name in ("env", "_env", "aec_env") if hasattr(own.get(name), "reset")), None
+        )
+
+
+def _has(env: Any, name: str) -> bool:
+    # On the class first: a property may refuse to run before the first reset.
+    return hasattr(type(env), name) or hasattr(env, name)
+
+
+def _picklable(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {}
+    for key, value in metadata.items():
+        try:
+            parcel.dumps(value)
+        except Exception:
+            continue
+        kept[key] = value
+    return kept
+
+
+def view_columns(prefix: str, tree: Tree, slots: tuple[int, ...] = ()) -> Columns:
+    return {
+        f"{prefix}{i}": Column(VIEW, leaf.dtype.name, slots + leaf.shape)
+        for i, leaf in enumerate(tree.leaves)
+    }
+
+
+def action_columns(prefix: str, tree: Tree, slots: tuple[int, ...] = ()) -> Columns:
+    """A float leaf has a column for each precision, so that actions arrive as they were given."""
+    return {
+        f"{prefix}{i}#{dtype}": Column(ACTION, dtype, () if leaf.dtype is OBJECT else slots + leaf.shape)
+        for i, leaf in enumerate(tree.leaves)
+        for dtype in dict.fromkeys([leaf.dtype.name] + ["float32", "float64"] * (leaf.dtype.kind == "f"))
+    }
+
+
+def encode(value: Any, leaf: Leaf) -> Any:
+    """What the leaf's column holds for `value`."""
+    if leaf.dtype is not OBJECT:
+        return cast(value, leaf.dtype, leaf.shape, leaf.label)
+    try:
+        return parcel.dumps(value)
+    except Exception as error:
+        raise BadData(f"{parcel.culprit(value, leaf.label)} cannot be pickled: {error}") from None
+
+
+def as_reward(value: Any, advice: str = "") -> float:
+    if isinstance(value, _NUMBERS):
+        return float(value)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.empty(0)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise BadData(f"the reward must be one number, not {value!r:.80}{advice}")
+    return float(array.item())
+
+
+def as_flag(value: Any, name: str, advice: str = "") -> bool:
+    if isinstance(value, _BOOLS):
+        return bool(value)
+    # A list of flags would count as true, whatever is in it.
+    if isinstance(value, Mapping) or np.size(value) != 1:
+        raise BadData(f"{name} must be one bool, not {value!r:.80}{advice}")
+    return bool(np.asarray(value).item())
+
+
+def unpack_result(result: Any, method: str, fields: tuple[str, ...]) -> Any:
+    if not isinstance(result, (tuple, list)) or len(result) != len(fields):
+        found = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise BadData(f"{method}() must return ({', '.join(fields)}), but it returned {found}")
+    return result
+
+
+RESET_FIELDS = ("obs", "info")
+STEP_FIELDS = ("obs", "reward", "terminated", "truncated", "info")

@@ -1,0 +1,119 @@
+"""Envs of Gym 0.21 to 0.26, dressed as Gymnasium envs. Gym itself is never imported."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from vecenv.adapters.base import layers
+from vecenv.errors import BadEnv
+
+
+def _from_gym(kind: Any) -> bool:
+    return any(base.__module__.split(".")[0] == "gym" for base in getattr(kind, "__mro__", ()))
+
+
+def is_old_wrapper(wrapper: Any) -> bool:
+    return _from_gym(wrapper.func if isinstance(wrapper, functools.partial) else wrapper)
+
+
+def modernize(env: Any) -> Any:
+    """`env` itself, unless it is an old Gym env."""
+    if isinstance(env, gymnasium.Env):
+        return env
+    found = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    old = all(_from_gym(type(space)) for space in found) or (_from_gym(type(env)) and None not in found)
+    return OldGym(env) if old else env
+
+
+def convert_space(space: Any) -> spaces.Space:
+    if isinstance(space, spaces.Space):
+        return space
+    if isinstance(space, list):  # one for each agent
+        return spaces.Tuple(map(convert_space, space))
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec, space.dtype)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(convert_space, space.spaces))
+    if "Dict" in kinds:
+        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
+    if "Text" in kinds:
+        charset = getattr(space, "character_set", None) or space.charset
+        return spaces.Text(space.max_length, min_length=space.min_length, charset=charset)
+    if "Sequence" in kinds:
+        return spaces.Sequence(convert_space(space.feature_space))
+    if "Graph" in kinds:
+        nodes: Any = convert_space(space.node_space)
+        edges: Any = None if space.edge_space is None else convert_space(space.edge_space)
+        return spaces.Graph(nodes, edges)
+    if "Space" in kinds:
+        return spaces.Space(space.shape, space.dtype)
+    raise BadEnv(f"{space!r} is not a Gym or Gymnasium space")
+
+
+class OldGym(gymnasium.Env):
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self.observation_space = convert_space(env.observation_space)
+        self.action_space = convert_space(env.action_space)
+        self.metadata = dict(getattr(env, "metadata", None) or {})
+        self.metadata.setdefault("render_modes", self.metadata.get("render.modes", []))
+        self.render_mode = getattr(env, "render_mode", None)
+        # Wrappers pass any keyword on, so only the innermost env can tell.
+        innermost = getattr(env, "unwrapped", env)
+        parameters = inspect.signature(innermost.reset).parameters
+        anything = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self._keywords = {name for name in ("seed", "options") if anything or name in parameters}
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        given = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
+        if seed is not None and "seed" not in self._keywords and hasattr(self.env, "seed"):
+            self.env.seed(seed)
+        if options and "options" not in self._keywords:
+            raise TypeError(f"this old Gym env's reset takes no options, but it was given {options!r}")
+        result = self.env.reset(**{name: given[name] for name in self._keywords if name in given})
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        space = self.observation_space
+        if isinstance(space, spaces.Tuple) and len(space) == 2 and isinstance(space[1], spaces.Dict):
+            return set(result[1]) != set(space[1].spaces)  # a bare observation looks just like the pair
+        return True
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        if len(result) != 4:
+            return result
+        obs, reward, done, info = result
+        cut = bool(info.get("TimeLimit.truncated", False))
+        if isinstance(done, list | tuple):
+            done = all(done)
+        return obs, reward, bool(done) and not cut, bool(done) and cut, info
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        if self.render_mode is None and not args and "rgb_array" in self.metadata["render_modes"]:
+            kwargs.setdefault("mode", "rgb_array")
+        return self.env.render(*args, **kwargs)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        # Old wrappers forward reads but not writes.
+        owners = [layer for layer in layers(self.env) if name in vars(layer) or hasattr(type(layer), name)]
+        if owners or force:
+            setattr(owners[0] if owners else self.env, name, value)
+        return bool(owners) or force

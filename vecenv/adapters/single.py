@@ -1,0 +1,110 @@
+"""Gymnasium envs with one agent, for `make`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv import parcel
+from vecenv.adapters import base
+from vecenv.leaves import OBJECT, Tree
+from vecenv.specs import Behavior
+from vecenv.transport.table import OUTCOME, Column
+
+if TYPE_CHECKING:
+    from vecenv.worker.sheet import Sheet
+
+_SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
+
+
+def is_gymnasium(env: Any) -> bool:
+    found = [getattr(env, name, None) for name in ("observation_space", "action_space")]
+    return all(isinstance(space, spaces.Space) for space in found) and hasattr(env, "step")
+
+
+class SingleAgent(base.Adapter):
+    def __init__(self, env: Any, index: int, sheet: Sheet) -> None:
+        super().__init__(env, index, sheet)
+        self._obs = Tree(env.observation_space, "obs")
+        self._actions = Tree(env.action_space, "action")
+        obs_columns = base.view_columns("obs", self._obs)
+        self._obs_names = list(obs_columns)
+        # An array of just this dtype and shape needs no closer look.
+        plain = self._obs.flat and self._obs.leaves[0].dtype is not OBJECT and self._obs.leaves[0].shape
+        self._dtype = self._obs.leaves[0].dtype if plain else None
+        self._shape = self._obs.leaves[0].shape if plain else None
+        self._latest: Any = None
+        self._return, self._length = 0.0, 0
+        self.description.behaviors = {
+            "agent": Behavior(env.observation_space, env.action_space, 1, ["agent"])
+        }
+        self.description.columns = {
+            **obs_columns,
+            "reward": Column(OUTCOME, "float64", on_crash=0),
+            **base.ENV_FLAGS,
+            **base.action_columns("action", self._actions),
+        }
+        sheet.declare(index, self.description)
+
+    @classmethod
+    def fits(cls, env: Any) -> bool:
+        return is_gymnasium(env)
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
+        # As in Gymnasium, an autoreset passes no arguments.
+        result = (
+            self.env.reset()
+            if seed is None and options is None
+            else self.env.reset(seed=seed, options=options)
+        )
+        self._latest, self._info = base.unpack_result(result, "reset", base.RESET_FIELDS)
+        self._return, self._length = 0.0, 0
+
+    def write_start(self) -> Any:
+        self._write_obs(self._latest)
+        return self._info
+
+    def step(self, action: tuple[Any, ...]) -> Any:
+        result = self.env.step(action[0] if self._actions.flat else self._actions.join(action))
+        if type(result) is not tuple or len(result) != 5:
+            base.unpack_result(result, "step", base.STEP_FIELDS)
+        obs, reward, terminated, truncated, info = result
+        bank, index = self.sheet.bank, self.index
+        if type(reward) is not float:
+            reward = base.as_reward(reward, _SEVERAL)
+        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
+            bank["obs0"][index] = obs
+        else:
+            self._write_obs(obs)
+        bank["reward"][index] = reward
+        self._return += reward
+        self._length += 1
+        if terminated is not False or truncated is not False:
+            self._write_end(obs, terminated, truncated)
+        return info
+
+    def _write_obs(self, obs: Any) -> None:
+        values = self._obs.split(obs, extra_keys=True)
+        for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
+            self.sheet.bank[name][self.index] = base.encode(value, leaf)
+
+    def _write_end(self, obs: Any, terminated: Any, truncated: Any) -> None:
+        terminated = base.as_flag(terminated, "terminated", _SEVERAL)
+        truncated = base.as_flag(truncated, "truncated", _SEVERAL)
+        if terminated or truncated:
+            self.sheet.bank["terminated"][self.index] = terminated
+            self.sheet.bank["truncated"][self.index] = truncated
+            self.sheet.episodes.append((self._return, self._length))
+            self._latest, self.ended = obs, True
+
+    def raw_final(self) -> bytes | None:
+        obs = self._latest
+        if type(obs) is np.ndarray and obs.dtype is self._dtype:
+            return None
+        try:
+            return parcel.dumps(obs)
+        except Exception:  # an extra key that cannot travel; the row has all that the space names
+            return None

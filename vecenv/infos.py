@@ -1,0 +1,155 @@
+"""Infos: packed by workers, and batched in Gymnasium's format by the trainer."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vecenv import parcel
+from vecenv.errors import BadData
+
+# A signature that names keys and types, with the values as a struct; or None, with a pickle.
+Packed = tuple[bytes | None, bytes]
+
+_CODES: dict[type, str] = {
+    float: "d", int: "q", bool: "?",
+    np.float64: "d", np.float32: "f", np.float16: "e",
+    np.int64: "q", np.int32: "i", np.int16: "h", np.int8: "b",
+    np.uint64: "Q", np.uint32: "I", np.uint16: "H", np.uint8: "B",
+}  # fmt: skip
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+class _Record:
+    """How a flat dict of numbers, with these keys and types, is laid out as bytes."""
+
+    def __init__(self, keys: tuple[str, ...], types: tuple[type, ...]) -> None:
+        self.keys, self.types = keys, types
+        self.signature = pickle.dumps((keys, types))
+        self.struct = struct.Struct("<" + "".join(_CODES[kind] for kind in types))
+        self.dtype = np.dtype([(f"f{i}", kind) for i, kind in enumerate(types)])
+        self.fields = [(key, f"_{key}", f"f{i}") for i, key in enumerate(keys)]
+
+
+@functools.lru_cache(maxsize=256)
+def _record_for(keys: tuple[Any, ...], types: tuple[type, ...]) -> _Record | None:
+    plain = all(type(key) is str and key != "final_obs" for key in keys)
+    return _Record(keys, types) if plain and all(kind in _CODES for kind in types) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _record_of(signature: bytes) -> _Record:
+    return _Record(*pickle.loads(signature))
+
+
+def pack(info: Any) -> Packed:
+    """A snapshot of `info`, which the env is free to change afterwards."""
+    if type(info) is dict:
+        values = info.values()
+        record = _record_for(tuple(info), tuple(map(type, values)))
+        if record is not None:
+            try:
+                return record.signature, record.struct.pack(*values)
+            except struct.error:  # an int beyond 64 bits
+                pass
+    elif not isinstance(info, Mapping):
+        raise BadData(f"info must be a dict, not a {type(info).__name__}")
+    try:
+        return None, parcel.dumps(info)
+    except Exception as error:
+        raise BadData(f"{parcel.culprit(info, 'info')} cannot be pickled: {error}") from None
+
+
+def unpack(packed: Packed | None) -> dict[Any, Any]:
+    if packed is None:
+        return {}
+    signature, data = packed
+    if signature is None:
+        return pickle.loads(data)
+    record = _record_of(signature)
+    return {key: kind(x) for key, kind, x in zip(record.keys, record.types, record.struct.unpack(data))}
+
+
+def batch(rows: list[Packed | None]) -> dict[Any, Any]:
+    """One array and one `_key` mask for each key, at each level of nesting."""
+    if None not in rows:
+        signatures, data = zip(*rows)
+        if signatures[0] is not None and signatures.count(signatures[0]) == len(rows):
+            record = _record_of(signatures[0])
+            table = np.frombuffer(b"".join(data), record.dtype)
+            everyone = np.empty(len(rows), bool)
+            everyone.fill(True)
+            result = {}
+            for key, mask, field in record.fields:
+                result[key] = table[field].copy()
+                result[mask] = everyone.copy()
+            return result
+    return _merge({row: unpack(packed) for row, packed in enumerate(rows) if packed}, len(rows))
+
+
+def _merge(infos: dict[int, Any], count: int) -> dict[Any, Any]:
+    columns: dict[Any, dict[int, Any]] = {}
+    for row, info in infos.items():
+        for key, value in info.items():
+            columns.setdefault(key, {})[row] = value
+    result: dict[Any, Any] = {}
+    for key, values in columns.items():
+        if key == "final_obs":
+            result[key] = objects(values, count)
+        elif all(isinstance(value, dict) for value in values.values()):
+            result[key] = _merge(values, count)
+        else:
+            result[key] = _column(values, count)
+        result[f"_{key}"] = mask(values, count)
+    return result
+
+
+def mask(rows: Mapping[int, Any], count: int) -> np.ndarray:
+    array = np.zeros(count, bool)
+    for row in rows:
+        array[row] = True
+    return array
+
+
+def objects(values: Mapping[int, Any], count: int) -> np.ndarray:
+    array = np.empty(count, object)
+    for row, value in values.items():
+        array[row] = value
+    return array
+
+
+def _column(values: dict[int, Any], count: int) -> np.ndarray:
+    """Typed by the first value, as Gymnasium does, but widened where that would change a later one."""
+    first = next(iter(values.values()))
+    if not (type(first) in (int, float, bool) or isinstance(first, np.number | np.ndarray)):
+        return objects(values, count)
+    if not all(isinstance(value, (*_NUMBERS, np.ndarray)) for value in values.values()):
+        return objects(values, count)
+    arrays = [np.asarray(value) for value in values.values()]
+    if any(array.shape != arrays[0].shape for array in arrays):
+        return objects(values, count)
+    dtypes = {array.dtype for array in arrays}
+    dtype = arrays[0].dtype
+    if len(dtypes) > 1:
+        if any(other.kind not in "biuf" for other in dtypes):
+            return objects(values, count)
+        for dtype in (arrays[0].dtype, np.result_type(*dtypes)):
+            if all(_survives(array, dtype) for array in arrays):
+                break
+        else:
+            return objects(values, count)
+    column = np.zeros((count, *arrays[0].shape), dtype)
+    column[list(values)] = arrays
+    return column
+
+
+def _survives(array: np.ndarray, dtype: np.dtype) -> bool:
+    with np.errstate(all="ignore"):
+        there = array.astype(dtype)
+        back = there.astype(array.dtype)
+    return bool((((back == array) & (there == array)) | ((there != there) & (array != array))).all())

@@ -1,0 +1,111 @@
+"""The frozen option groups that `make` takes."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from vecenv.errors import PROGRAMMING_ERRORS
+from vecenv.sizes import Size, parse_size
+
+
+def check_count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def check_amount(name: str, value: Any, *, zero: bool = False) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not (float(value) > 0 or (zero and value == 0)):
+        raise ValueError(f"{name} must be {'zero or more' if zero else 'more than zero'}, not {value}")
+
+
+@dataclass(frozen=True)
+class RestartPolicy:
+    """How often to restart before giving up, and when to recycle a healthy worker."""
+
+    max_restarts: int = 10
+    window: float = 600.0
+    max_in_a_row: int = 3
+    backoff: float = 0.5
+    recycle_episodes: int | None = None
+    fatal: tuple[type[BaseException], ...] = PROGRAMMING_ERRORS
+
+    def __post_init__(self) -> None:
+        check_count("max_restarts", self.max_restarts, 0)
+        check_count("max_in_a_row", self.max_in_a_row, 0)
+        check_amount("window", self.window)
+        check_amount("backoff", self.backoff, zero=True)
+        if self.recycle_episodes is not None:
+            check_count("recycle_episodes", self.recycle_episodes, 1)
+        given: Any = self.fatal
+        fatal = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in fatal):
+            raise TypeError(f"fatal must hold exception classes, not {self.fatal!r}")
+        object.__setattr__(self, "fatal", fatal)
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """Seconds that one call of one env may take. `None` turns a deadline off."""
+
+    start: float | None = 600.0
+    reset: float | None = 300.0
+    step: float | None = 120.0
+    close: float | None = 10.0
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if (seconds := getattr(self, field.name)) is not None:
+                check_amount(f"the {field.name} timeout", seconds)
+
+
+@dataclass(frozen=True)
+class MemoryPolicy:
+    """Memory limits, as bytes or text: `"2GiB"`, `"512 MB"`, `"5%"`."""
+
+    soft_limit: Size | None = None
+    hard_limit: Size | None = None
+    total_limit: Size | None = None
+    keep_free: Size | None = "5%"
+
+    def __post_init__(self) -> None:
+        sizes = {}
+        for name in (field.name for field in fields(self)):
+            if (size := getattr(self, name)) is not None:
+                try:
+                    sizes[name] = parse_size(size, machine=1 << 40)
+                except (TypeError, ValueError) as error:
+                    raise type(error)(f"{name}: {error}") from None
+                if sizes[name] == 0 and name != "keep_free":
+                    raise ValueError(f"{name} must be more than zero; None turns it off")
+        # A percentage and an absolute size can only be compared on the machine that they limit.
+        comparable = ("%" in str(self.soft_limit)) == ("%" in str(self.hard_limit))
+        if comparable and sizes.get("soft_limit", 0) > sizes.get("hard_limit", float("inf")):
+            raise ValueError(f"soft_limit ({self.soft_limit}) is above hard_limit ({self.hard_limit})")
+
+
+@dataclass(frozen=True)
+class RayCluster:
+    """An existing Ray cluster to place workers on. Each reserves one CPU unless told otherwise."""
+
+    address: str = "auto"
+    resources_per_worker: Mapping[str, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.address, str):
+            raise TypeError(f"address must be text, such as 'auto' or 'head:6379', not {self.address!r}")
+        if self.resources_per_worker is None:
+            return
+        if not isinstance(self.resources_per_worker, Mapping):
+            raise TypeError("resources_per_worker must be a dict, such as {'CPU': 1, 'GPU': 0.25}")
+        for name, amount in self.resources_per_worker.items():
+            check_amount(f"resources_per_worker[{name!r}]", amount, zero=True)
+        if not any(self.resources_per_worker.values()):
+            raise ValueError("resources_per_worker must reserve something, such as {'CPU': 0.1}")

@@ -1,0 +1,70 @@
+"""Users' objects, pickled apart from the messages that carry them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+
+def dumps(value: Any) -> bytes:
+    """Pickle data. Plain pickle is several times faster, and enough for most."""
+    try:
+        data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        # The other side has another __main__, so its classes must travel by value.
+        if b"__main__" not in data:
+            return data
+    except Exception:
+        pass
+    return cloudpickle.dumps(value)
+
+
+class Parcel:
+    """A value that is opened where an error can be blamed on it. A `live` one stays in this process."""
+
+    def __init__(self, value: Any, name: str, *, live: bool = False) -> None:
+        self._live = live
+        try:
+            self._content = value if live else cloudpickle.dumps(value)
+        except Exception as error:
+            raise TypeError(
+                f"{culprit(value, name)} cannot be pickled, so it cannot go to another process "
+                f"({error}). Create it inside the env, or try num_workers=0."
+            ) from error
+
+    def open(self) -> Any:
+        return self._content if self._live else pickle.loads(self._content)
+
+
+def culprit(value: Any, name: str, depth: int = 6) -> str:
+    """The path to the innermost part of `value` that cannot be pickled."""
+    for label, part in _parts(value) if depth else ():
+        try:
+            cloudpickle.dumps(part)
+        except Exception:
+            return culprit(part, name + label, depth - 1)
+    return f"{name} (a {type(value).__name__})"
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, list | tuple):
+        return [(f"[{i}]", part) for i, part in enumerate(value)]
+    if isinstance(value, functools.partial):
+        return [(".func", value.func), (".args", value.args), (".keywords", value.keywords)]
+    if inspect.ismethod(value):
+        return [(".__self__", value.__self__)]
+    if inspect.isfunction(value):
+        try:
+            used = inspect.getclosurevars(value)
+        except ValueError:
+            return []
+        defaults = {name: p.default for name, p in inspect.signature(value).parameters.items()}
+        variables = {**used.globals, **used.nonlocals, **defaults}
+        return [(f"'s variable `{name}`", part) for name, part in variables.items()]
+    return [(f".{name}", part) for name, part in getattr(value, "__dict__", {}).items()]

@@ -1,0 +1,1 @@
+"""The trainer's side of the engine. It knows no kind of env."""

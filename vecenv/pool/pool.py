@@ -1,0 +1,319 @@
+"""What the public classes ask of the engine: start, reset, send, receive, close."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import time
+from typing import Any
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv.errors import VecEnvError
+from vecenv.parcel import Parcel
+from vecenv.pool import calls
+from vecenv.pool.admission import Admission
+from vecenv.pool.crew import TICK
+from vecenv.pool.engine import Engine
+from vecenv.pool.failures import name_envs
+from vecenv.pool.members import Job, Request, State, Worker
+from vecenv.pool.pace import Pace
+from vecenv.pool.rows import Batch
+from vecenv.pool.sites import open_site
+from vecenv.records import Event, WorkerStatus
+from vecenv.settings import Settings
+from vecenv.transport import messages as m
+from vecenv.transport.table import ACTIONS, Index, Table
+
+# On the way out after an interrupt, a step that is still running is not waited for.
+_HURRIED_PATIENCE = 1.0
+
+
+class Pool:
+    """`env_ids` are checked lists, or `None` for all."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.closed = False
+        self._owner = os.getpid()
+        self._site = open_site(settings)
+        self._engine = engine = Engine(settings, self._site)
+        self.rows, self.ledger, self.specs, self.journal = (
+            engine.rows,
+            engine.ledger,
+            engine.specs,
+            engine.journal,
+        )
+        self._crew = engine.crew
+        self._count = settings.num_envs
+        self._everyone = frozenset(range(self._count))
+        self._manual = settings.mode == AutoresetMode.DISABLED
+        self._pace = Pace(len(engine.workers))
+        self._plan: tuple[Table, tuple[str, ...], float] | None = None
+        self._commands: list[m.Step] = []
+        self._whole_jobs: list[tuple[Worker, Job]] = []
+
+    def start(self) -> None:
+        engine = self._engine
+        self._crew.launch_due()
+        while any(worker.node is None for worker in engine.workers):
+            self._pump()
+        engine.admission = Admission(self._crew)
+        for worker in engine.workers:
+            engine.advance(worker)
+        for env in engine.envs:
+            while env.state is not State.UP:
+                self._pump()
+        if self.ledger.errors:
+            self.ledger.raise_error()
+
+    def _pump(self) -> None:
+        if not self.ledger.errors:
+            self._crew.pump()
+        if self.ledger.errors:
+            self.ledger.raise_error()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise VecEnvError("this pool is closed")
+        if self._engine.broken:
+            raise self._engine.broken
+        if self._crew.torn:
+            raise VecEnvError("this pool was interrupted in the middle of its work: call reset() to go on")
+
+    def check_sendable(self, env_ids: list[int] | None, skip_ended: bool = False) -> None:
+        ledger = self.ledger
+        if not (self.closed or self._crew.torn or self._engine.broken or ledger.errors or ledger.unusable):  # noqa: SIM102
+            if not ledger.pending and not (self._manual and ledger.ended):
+                return
+        self.check_open()
+        if ledger.errors:
+            ledger.raise_error()
+        asked = self._everyone if env_ids is None else env_ids
+        problems = (
+            (ledger.unusable, "cannot be stepped yet: call reset() first"),
+            (ledger.pending, "cannot be sent more work before recv() has returned the last result"),
+            (ledger.ended if self._manual and not skip_ended else set(), _FINISHED),
+        )
+        for group, problem in problems:
+            if not group.isdisjoint(asked):
+                raise ValueError(f"{name_envs(sorted(group.intersection(asked)))} {problem}")
+
+    def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> None:
+        """Step with the actions that stand in these columns of the table."""
+        ledger, crew, table = self.ledger, self._crew, self.rows.table
+        crew.torn = True
+        if env_ids is not None or ledger.stale or (self._manual and ledger.ended):
+            self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
+        else:
+            if self._plan != (table, columns, self._pace.workers):
+                self._plan_whole_steps(columns)
+            command, bare = self._commands[self.rows.back], not (self.settings.zeromq or table.has_objects)
+            for worker, job in self._whole_jobs:
+                worker.jobs.append(job)
+                worker.link.send(command if bare else self._laden(command, job.where))  # type: ignore[union-attr]
+            ledger.pending.update(self._everyone)
+            self.journal.steps += self._count
+        crew.torn = False
+
+    def _plan_whole_steps(self, columns: tuple[str, ...]) -> None:
+        table, spin = self.rows.table, self._pace.workers
+        self._plan = table, columns, spin
+        self._commands = [m.Step(None, bank, columns, spin) for bank in (0, 1)]
+        self._whole_jobs = [
+            (
+                worker,
+                Job(m.Step, list(worker.env_ids), slice(worker.env_ids.start, worker.env_ids.stop), table),
+            )
+            for worker in self._engine.workers
+        ]
+
+    def _laden(self, command: m.Step, index: Index) -> m.Step:
+        """The command, with the actions that its worker cannot read from the table."""
+        table, parts = self.rows.table, ((ACTIONS, command.columns),)
+        objects = table.export_objects(parts, index) if table.has_objects else None
+        return m.Step(*command[:4], objects, table.export(parts, index) if self.settings.zeromq else None)
+
+    def _send_some(self, env_ids: list[int], columns: tuple[str, ...]) -> None:
+        engine, ledger = self._engine, self.ledger
+        groups: dict[Worker, list[int]] = {}
+        troubled = set()
+        ledger.pending.update(env_ids)
+        for index in env_ids:
+            env = engine.envs[index]
+            if self._manual and index in ledger.ended:
+                self.rows.skip(index)
+                ledger.finish([index])
+                continue
+            self.journal.steps += 1
+            if index in ledger.stale:
+                engine.answer_step(env)
+                troubled.add(env.worker)
+            else:
+                groups.setdefault(env.worker, []).append(index)
+        for worker, group in groups.items():
+            command = m.Step(group, self.rows.back, columns, self._pace.workers)
+            engine.post(worker, self._laden(command, group), group)
+        for worker in troubled:
+            engine.advance(worker)
+
+    def receive(self, batch_size: int | None = None, timeout: float | None = None) -> Batch:
+        ledger, crew = self.ledger, self._crew
+        wanted = len(ledger.pending) if batch_size is None else batch_size
+        if not 0 < wanted <= len(ledger.pending) or self.closed or crew.torn or ledger.errors:
+            self._refuse_to_receive(wanted)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        patience, spin = TICK, self._pace.trainer
+        while ledger.ready_count < wanted:
+            if timeout is not None:
+                patience = min(TICK, max(0.0, deadline - time.monotonic()))
+            before = ledger.ready_count
+            crew.pump(patience, spin if patience else 0.0)
+            if ledger.errors:
+                ledger.raise_error()
+            if ledger.ready_count == before:
+                spin = spin if self.rows.finals else 0.0
+                if not patience:
+                    raise TimeoutError(f"only {before} of {wanted} envs had finished after {timeout:g} s")
+        crew.torn = True
+        if batch_size is not None:
+            env_ids = ledger.take_oldest(wanted)
+            batch = self.rows.take_all(env_ids) if wanted == self._count else self.rows.take(env_ids)
+        else:
+            batch = (
+                self.rows.take_all(None) if wanted == self._count else self.rows.take(sorted(ledger.pending))
+            )
+            ledger.clear()
+        crew.torn = False
+        self._pace.observe(wanted)
+        return batch
+
+    def _refuse_to_receive(self, wanted: int) -> None:
+        self.check_open()
+        if self.ledger.errors:
+            self.ledger.raise_error()
+        if not self.ledger.pending:
+            raise ValueError("no env is running: call send() or async_reset() before recv()")
+        raise ValueError(f"batch_size is {wanted}, but only {len(self.ledger.pending)} envs are running")
+
+    def reset(self, requests: dict[int, Request]) -> None:
+        """Begin these resets, in place of whatever those envs were doing."""
+        engine, ledger = self._engine, self.ledger
+        if self._crew.torn and not self.closed:
+            self._start_afresh()
+        self.check_open()
+        if unseen := [env.index for env in engine.envs if not env.ran and env.index not in requests]:
+            raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
+        self._crew.catch_up()
+        workers = list(dict.fromkeys(engine.envs[index].worker for index in requests))
+        while any(_occupies(job, requests) for worker in workers for job in worker.jobs):
+            self._crew.pump()
+            self.check_open()
+        self._crew.torn = True
+        self.journal.began = self.journal.began or time.monotonic()
+        ledger.withdraw(requests)
+        for index, request in requests.items():
+            env = engine.envs[index]
+            self.rows.discard(index)
+            ledger.errors.pop(index, None)
+            if env.worker.settled and index not in ledger.stale and len(env.worker.env_ids) == 1:
+                env.worker.episodes += index not in ledger.ended  # the caller ends this episode
+                engine.recycle_if_due(env.worker)
+                engine.warn_if_due(env.worker)
+            env.owed = request
+            if request.seed is not None:
+                env.latest_seed = request.seed
+        ledger.unusable.difference_update(requests)
+        engine.given_up.difference_update(requests)
+        ledger.pending.update(requests)
+        for worker in workers:
+            if worker.link is None and worker.launch_at is None:
+                self._crew.schedule(worker, 0.0)
+            engine.advance(worker)
+        self._crew.torn = False
+
+    def _start_afresh(self) -> None:
+        """After an interrupt at a bad moment nothing that is in flight can be trusted."""
+        engine = self._engine
+        self._crew.dismiss(self.settings.timeouts.close, 0.0)
+        self.ledger.clear()
+        for env in engine.envs:
+            env.go_down()
+            env.owed = None
+            self.rows.discard(env.index)
+        self.ledger.stale.update(self._everyone)
+        self.ledger.unusable.update(self._everyone)
+        for worker in engine.workers:
+            self._crew.schedule(worker, 0.0)
+        self._crew.torn = False
+
+    def call(self, verb: str, name: str, arguments: dict[int, Parcel]) -> list[Any]:
+        self.check_open()
+        return calls.call(self._engine, verb, name, arguments)
+
+    def set_options(self, options: dict[int, Parcel | None]) -> None:
+        self.check_open()
+        for index, parcel in options.items():
+            env = self._engine.envs[index]
+            env.options = parcel
+            if env.worker.link is not None:
+                env.worker.link.send(m.SetOptions({index: parcel}))
+
+    def _catch_up(self) -> bool:
+        usable = not self.closed and not self._crew.torn and os.getpid() == self._owner
+        if usable:
+            self._crew.catch_up()
+        return usable
+
+    def events(self) -> list[Event]:
+        self._catch_up()
+        return list(self.journal.events)
+
+    def stats(self) -> dict[str, Any]:
+        self._catch_up()
+        return self.journal.stats()
+
+    def workers(self) -> list[WorkerStatus]:
+        workers, memory = self._engine.workers, {}
+        if self._catch_up():
+            for survey in self._crew.survey(workers).values():
+                memory.update(survey.memory)
+            self._crew.catch_up()
+        return [
+            WorkerStatus(
+                w.index,
+                w.pid,
+                getattr(w.node, "host", ""),
+                tuple(w.env_ids),
+                memory.get(w.launch, 0),
+                w.restarts,
+            )
+            for w in workers
+        ]
+
+    def close(self, hurry: bool = False) -> None:
+        # A fork of the trainer, such as a DataLoader's, must leave the pool alone.
+        if self.closed or os.getpid() != self._owner:
+            return
+        self.closed = True
+        self.journal.ended = time.monotonic()
+        interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
+        grace = self.settings.timeouts.close
+        try:
+            self._crew.dismiss(grace, _HURRIED_PATIENCE if hurry or interrupted else grace)
+        except KeyboardInterrupt:
+            # The second Ctrl-C has done its work by cutting the wait short.
+            if not (hurry or interrupted):
+                raise
+        finally:
+            self._site.close()
+            self._plan, self._whole_jobs = None, []
+            self.rows.table = Table({}, 0)
+
+
+_FINISHED = "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first"
+
+
+def _occupies(job: Job, requests: dict[int, Request]) -> bool:
+    return job.kind in (m.Step, m.Reset) and not requests.keys().isdisjoint(job.env_ids)

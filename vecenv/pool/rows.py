@@ -1,0 +1,113 @@
+"""The trainer's table: results as they arrive, crash rows, and handing rows out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from vecenv.errors import InsufficientMemoryError
+from vecenv.infos import Packed
+from vecenv.pool.members import Job, Worker
+from vecenv.sizes import format_size
+from vecenv.supervisor.trees import system
+from vecenv.transport import table as tables
+from vecenv.transport.table import FINAL, ROW, VIEW, Bank, Columns, Index, Parts, Table
+
+
+class Batch(NamedTuple):
+    """Rows of `bank`, valid until the pool is next used. `env_ids` is `None` for all, in order."""
+
+    env_ids: list[int] | None
+    bank: Bank
+    infos: dict[int, Packed]
+    finals: dict[int, tuple[Packed | None, bytes | None]]  # envs that were reset in this step
+    final_bank: Bank
+    any_crashed: bool
+
+
+class Rows:
+    """The front bank has each env's last delivered row. Workers write only in the back bank."""
+
+    def __init__(self, count: int, shareable: bool) -> None:
+        self.table = Table({}, count)
+        self.back = 0
+        self.infos: dict[int, Packed] = {}
+        self.finals: dict[int, tuple[Packed | None, bytes | None]] = {}
+        self._crashed: set[int] = set()
+        self._shareable = shareable
+
+    @property
+    def front(self) -> Bank:
+        return self.table.banks[1 - self.back]
+
+    def grow(self, needs: Columns, in_use: bool) -> bool:
+        """Move to a table that has these columns too. Running workers go on with the old one."""
+        old = self.table
+        if tables.covers(old.columns, needs):
+            return False
+        columns = tables.union(old.columns, needs)
+        # Writing past a container's limit is fatal, not an error.
+        size, available = tables.table_size(columns, old.rows), system.memory()[1]
+        if size > available:
+            fits = old.rows * available // size
+            raise InsufficientMemoryError(
+                f"The buffers for {old.rows} envs take {format_size(size)}, but only "
+                f"{format_size(available)} is available: at most {fits} fit. Use fewer envs.",
+                fits,
+            )
+        self.table = Table.shareable(columns, old.rows) if self._shareable else Table(columns, old.rows)
+        if in_use:
+            self.table.copy_from(old, tables.EVERYTHING, slice(None))
+        return True
+
+    def absorb(self, worker: Worker, job: Job, parts: Parts, index: Index, count: int, reply: Any) -> None:
+        """Bring in whatever the worker did not write in the current table itself."""
+        if reply.rows is not None:
+            self.table.load(parts, index, count, worker.layout, reply.rows)
+        elif job.table is not self.table:
+            self.table.copy_from(job.table, parts, index)
+        if self.table.has_objects:
+            self.table.load_objects(parts, index, reply.objects or {})
+
+    def crash(self, env: int, keep_final: bool) -> None:
+        """Write the row of an episode that a failure has cut, from the last good one."""
+        self._synthesize(env, "on_crash")
+        self._crashed.add(env)
+        if keep_final:
+            for _, name, array in self.table.select(((FINAL, VIEW),)):
+                array[env] = self.table.banks[self.back][name][env]
+            self.finals[env] = None, None
+
+    def skip(self, env: int) -> None:
+        self._synthesize(env, "on_skip")
+
+    def _synthesize(self, env: int, rule_name: str) -> None:
+        front = self.front
+        for _, name, array in self.table.select(((self.back, ROW),)):
+            rule = getattr(self.table.columns[name], rule_name)
+            array[env] = rule if isinstance(rule, int) else front[rule or name][env]
+        self.infos.pop(env, None)
+
+    def discard(self, env: int) -> None:
+        self.infos.pop(env, None)
+        self.finals.pop(env, None)
+        self._crashed.discard(env)
+
+    def take_all(self, order: list[int] | None) -> Batch:
+        """With every row in, the banks just change places."""
+        banks, crashed = self.table.banks, bool(self._crashed)
+        batch = Batch(order, banks[self.back], self.infos, self.finals, banks[FINAL], crashed)
+        self.infos, self.finals = {}, {}
+        self.back = 1 - self.back
+        if crashed:
+            self._crashed.clear()
+        return batch
+
+    def take(self, env_ids: list[int]) -> Batch:
+        front, index = self.front, env_ids[0] if len(env_ids) == 1 else env_ids
+        for _, name, array in self.table.select(((self.back, ROW),)):
+            front[name][index] = array[index]
+        infos = {env: self.infos.pop(env) for env in env_ids if env in self.infos}
+        finals = {env: self.finals.pop(env) for env in env_ids if env in self.finals}
+        crashed = not self._crashed.isdisjoint(env_ids)
+        self._crashed.difference_update(env_ids)
+        return Batch(env_ids, front, infos, finals, self.table.banks[FINAL], crashed)

@@ -1,0 +1,160 @@
+"""How an env is named by the caller and built by a worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium
+
+from vecenv.errors import BadEnv
+from vecenv.parcel import Parcel
+
+
+@dataclass(frozen=True)
+class Recipe:
+    factory: Parcel
+    kwargs: Parcel
+    wrappers: Parcel
+    takes_ctx: bool
+    registry: dict[str, Parcel]  # the caller's ids, for a factory that calls gymnasium.make
+
+    def build(self, ctx: Any) -> Any:
+        """The env, before its wrappers."""
+        factory, kwargs = self.factory.open(), self.kwargs.open()
+        if self.takes_ctx:
+            kwargs = {**kwargs, "ctx": ctx}
+        try:
+            try:
+                return factory(**kwargs)
+            except gymnasium.error.UnregisteredEnv:
+                # Only now, since opening every entry may import much that this env does not need.
+                if not self._register_missing():
+                    raise
+                return factory(**kwargs)
+        except (
+            gymnasium.error.UnregisteredEnv,
+            gymnasium.error.DeprecatedEnv,
+            gymnasium.error.DependencyNotInstalled,
+        ) as error:
+            raise BadEnv(str(error)) from error
+
+    def _register_missing(self) -> bool:
+        missing = [name for name in self.registry if name not in gymnasium.registry]
+        # A package that is imported later registers the same ids again.
+        warnings.filterwarnings("ignore", message=".*Overriding environment")
+        for name in missing:
+            with contextlib.suppress(Exception):
+                gymnasium.registry[name] = self.registry[name].open()
+        return bool(missing)
+
+
+def make_recipes(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool) -> list[Recipe]:
+    """One recipe for each env. `live` ones are for the caller's own process, and are not pickled."""
+    if wrappers is not None and not (isinstance(wrappers, Sequence) and all(map(callable, wrappers))):
+        raise TypeError(f"wrappers must be a list of callables, not {wrappers!r}")
+    packed_wrappers = Parcel(list(wrappers or ()), "wrappers", live=live)
+    registry = {} if live or isinstance(env, str) else _pack_registry()
+
+    def pack_factory(factory: Any) -> tuple[Parcel, bool]:
+        if isinstance(factory, str):
+            factory = _factory_of_id(factory)
+        if not callable(factory):
+            raise TypeError(
+                f"env must be an id, a callable or a list of callables, not a {type(factory).__name__}. "
+                "Each worker builds its own envs, so pass the function or class that makes one."
+            )
+        return Parcel(factory, "env", live=live), _takes_ctx(factory)
+
+    def pack_kwargs(kwargs: Any) -> Parcel:
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise TypeError(f"env_kwargs must be a dict, or a list with one for each env, not {kwargs!r}")
+        return Parcel(dict(kwargs or {}), "env_kwargs", live=live)
+
+    return [
+        Recipe(factory, kwargs, packed_wrappers, takes_ctx, registry)
+        for (factory, takes_ctx), kwargs in zip(
+            _each(env, count, "env", pack_factory), _each(env_kwargs, count, "env_kwargs", pack_kwargs)
+        )
+    ]
+
+
+def _each(given: Any, count: int, name: str, pack: Callable[[Any], Any]) -> list[Any]:
+    values = given if isinstance(given, list | tuple) else [given] * count
+    if len(values) != count:
+        raise ValueError(f"{name} has {len(values)} entries, but num_envs is {count}")
+    packed = {key: pack(value) for key, value in {id(value): value for value in values}.items()}
+    return [packed[id(value)] for value in values]
+
+
+def _takes_ctx(factory: Callable[..., Any]) -> bool:
+    try:
+        return "ctx" in inspect.signature(factory).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def _factory_of_id(name: str) -> Callable[..., Any]:
+    if ":" in name and not name.startswith("__main__:"):
+        return functools.partial(_make_from_module, name)
+    name = name.removeprefix("__main__:")
+    namespace, base, version = _parse_id(name)
+    if version is None:
+        latest = gymnasium.envs.registration.find_highest_version(namespace, base)
+        name = name if latest is None else f"{name}-v{latest}"
+    try:
+        return functools.partial(gymnasium.make, _portable(gymnasium.spec(name)))
+    except gymnasium.error.Error as error:
+        if "gym" in sys.modules:
+            with contextlib.suppress(Exception):
+                return functools.partial(_make_old_gym, sys.modules["gym"].spec(name))
+        raise ValueError(
+            f"Gymnasium {gymnasium.__version__} does not know the env id {name!r}: {error} If a package "
+            f"registers it, import that first, or write 'package:{name}'."
+        ) from None
+
+
+def _parse_id(name: str) -> tuple[str | None, str, int | None]:
+    try:
+        return gymnasium.envs.registration.parse_env_id(name)
+    except gymnasium.error.Error as error:
+        raise ValueError(str(error)) from None
+
+
+def _portable(spec: Any) -> Any:
+    """`spec`, with no reference to the caller's __main__, which workers do not have."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return replace(spec, entry_point=gymnasium.envs.registration.load_env_creator(spec.entry_point))
+    return spec
+
+
+def _pack_registry() -> dict[str, Parcel]:
+    registry = {}
+    for name, spec in gymnasium.registry.items():
+        with contextlib.suppress(Exception):  # most likely an id that this pool does not use
+            registry[name] = Parcel(_portable(spec), name)
+    return registry
+
+
+def _make_from_module(name: str, /, **kwargs: Any) -> Any:
+    module, _, env_id = name.partition(":")
+    importlib.import_module(module)
+    try:
+        factory = _factory_of_id(env_id)
+    except ValueError as error:
+        raise BadEnv(str(error)) from None
+    return factory(**kwargs)
+
+
+def _make_old_gym(spec: Any, /, **kwargs: Any) -> Any:
+    if hasattr(spec, "make") and not hasattr(spec, "disable_env_checker"):
+        return spec.make(**kwargs)
+    # Gym's checker uses names that NumPy 2 has removed.
+    return importlib.import_module("gym").make(spec, **{"disable_env_checker": True, **kwargs})

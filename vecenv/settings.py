@@ -1,0 +1,205 @@
+"""`make`'s arguments, checked and worked out before anything is launched."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
+from vecenv.parcel import Parcel
+from vecenv.recipes import Recipe, make_recipes
+from vecenv.supervisor.trees import system
+from vecenv.transport.pulse import MAX_ENVS
+
+T = TypeVar("T")
+_SPARE_DESCRIPTORS = 32
+_SUPERVISOR_DESCRIPTORS_PER_WORKER = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    title: str
+    recipes: list[Recipe]
+    shares: list[range]  # the envs of each worker
+    inline: bool
+    mode: AutoresetMode
+    seed: int | None
+    restart: RestartPolicy
+    timeouts: Timeouts
+    memory: MemoryPolicy
+    env_vars: list[dict[str, str]]
+    log_dir: str | None
+    zeromq: bool
+    cluster: RayCluster | None
+    agents: Parcel | None
+    raw_finals: bool
+
+    @property
+    def num_envs(self) -> int:
+        return len(self.recipes)
+
+
+def resolve(
+    env: Any,
+    num_envs: Any,
+    *,
+    env_kwargs: Any,
+    wrappers: Any,
+    num_workers: Any,
+    autoreset_mode: Any,
+    seed: Any,
+    restart: Any,
+    timeouts: Any,
+    memory: Any,
+    env_vars: Any,
+    log_dir: Any,
+    transport: Any,
+    cluster: Any,
+    agents: dict[str, Any] | None,
+    raw_finals: bool,
+) -> Settings:
+    if num_envs is None:
+        num_envs = next((len(given) for given in (env, env_kwargs) if isinstance(given, list | tuple)), 1)
+    num_envs = check_count("num_envs", num_envs, 1)
+    if num_envs > MAX_ENVS:
+        raise ValueError(f"num_envs must be at most {MAX_ENVS}, not {num_envs}")
+    restart = _option("restart", restart, RestartPolicy)
+    memory = _option("memory", memory, MemoryPolicy)
+    cluster = None if cluster is None else _option("cluster", cluster, RayCluster)
+    count = _count_workers(num_workers, num_envs, restart, memory, cluster)
+    inline = count == 0
+    shares = split(num_envs, max(count, 1))
+    if not inline:
+        _check_descriptors(count)
+    return Settings(
+        title=_title(env),
+        mode=parse_mode(autoreset_mode),
+        seed=None if seed is None else check_count("seed", seed, 0),
+        timeouts=_option("timeouts", timeouts, Timeouts),
+        zeromq=_uses_zeromq(transport, cluster),
+        env_vars=[_env_vars(env_vars, worker) for worker in range(len(shares))],
+        recipes=make_recipes(env, num_envs, env_kwargs, wrappers, live=inline),
+        agents=None if agents is None else Parcel(agents, "the arguments", live=inline),
+        log_dir=_log_dir(log_dir),
+        shares=shares,
+        inline=inline,
+        restart=restart,
+        memory=memory,
+        cluster=cluster,
+        raw_finals=raw_finals,
+    )
+
+
+def _option(name: str, value: Any, kind: type[T]) -> T:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"{name} must be a vecenv.{kind.__name__}, not {value!r}")
+    return kind() if value is None else value
+
+
+def parse_mode(mode: Any) -> AutoresetMode:
+    if isinstance(mode, AutoresetMode):
+        return mode
+    for known in AutoresetMode:
+        if isinstance(mode, str) and mode.replace("_", "").replace("-", "").lower() == known.value.lower():
+            return known
+    raise ValueError(f"autoreset_mode must be 'same_step', 'next_step' or 'disabled', not {mode!r}")
+
+
+def default_workers(num_envs: int) -> int:
+    """A process for each env keeps failures apart; far more processes than cores only cost time."""
+    return min(num_envs, max(8, 4 * system.usable_cores()))
+
+
+def _count_workers(
+    given: Any, num_envs: int, restart: RestartPolicy, memory: MemoryPolicy, cluster: RayCluster | None
+) -> int:
+    recycling = restart.recycle_episodes is not None or memory.soft_limit is not None
+    if isinstance(given, str):
+        if given != "auto":
+            raise ValueError(f"num_workers must be a number or 'auto', not {given!r}")
+        alone = recycling or memory.hard_limit is not None or cluster is not None
+        return num_envs if alone else default_workers(num_envs)
+    count = min(check_count("num_workers", given, 0), num_envs)
+    if recycling and count != num_envs:
+        raise ValueError(
+            f"soft_limit and recycle_episodes need one env per worker, but num_workers is {given} for "
+            f"{num_envs} envs. Leave num_workers out."
+        )
+    if count == 0 and cluster is not None:
+        raise ValueError("num_workers=0 runs the envs in this process, so it cannot use a cluster")
+    return count
+
+
+def split(num_envs: int, workers: int) -> list[range]:
+    size, extra = divmod(num_envs, workers)
+    starts = [worker * size + min(worker, extra) for worker in range(workers + 1)]
+    return [range(start, stop) for start, stop in zip(starts, starts[1:])]  # noqa: RUF007
+
+
+def _uses_zeromq(transport: Any, cluster: RayCluster | None) -> bool:
+    if transport not in ("auto", "shared_memory", "zmq"):
+        raise ValueError(f"transport must be 'auto', 'shared_memory' or 'zmq', not {transport!r}")
+    needed = cluster is not None or not system.FORKS
+    if needed and transport == "shared_memory":
+        raise ValueError("transport='shared_memory' needs Linux and one machine; leave it out")
+    return needed or transport == "zmq"
+
+
+def _env_vars(given: Any, worker: int) -> dict[str, str]:
+    values = given(worker) if callable(given) else {} if given is None else given
+    if not isinstance(values, Mapping):
+        raise TypeError(f"env_vars must be a dict, or a function from worker index to dict, not {values!r}")
+    for name, value in values.items():
+        if not isinstance(name, str) or not isinstance(value, str | int | float | os.PathLike):
+            raise TypeError(f"env_vars must map names to text, not {name!r} to {value!r}")
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise ValueError(f"{name!r}={value!r} cannot be an environment variable")
+    return {name: str(value) for name, value in values.items()}
+
+
+def _log_dir(given: Any) -> str | None:
+    if given is None:
+        return None
+    path = Path(given).expanduser().absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        (path / "events.jsonl").touch()
+    except OSError as error:
+        raise ValueError(f"log_dir {str(path)!r} cannot be written: {error.strerror}") from None
+    return str(path)
+
+
+def _title(env: Any) -> str:
+    first = env[0] if isinstance(env, list | tuple) and env else env
+    first = getattr(first, "func", first)
+    return first if isinstance(first, str) else getattr(first, "__name__", type(first).__name__)
+
+
+def descriptor_room() -> int | None:
+    """How many workers the descriptor limits leave room for, where there are such limits."""
+    if os.name == "nt":
+        return None
+    import resource
+
+    soft, hard = (
+        1 << 30 if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    ours = soft - len(os.listdir("/dev/fd")) - _SPARE_DESCRIPTORS
+    supervisors = (
+        (hard if system.FORKS else soft) - _SPARE_DESCRIPTORS
+    ) // _SUPERVISOR_DESCRIPTORS_PER_WORKER
+    return max(0, min(ours, supervisors))
+
+
+def _check_descriptors(workers: int) -> None:
+    room = descriptor_room()
+    if room is not None and workers > room:
+        raise ValueError(
+            f"{workers} workers need more file descriptors than the limit allows: it leaves room for {room}. "
+            "Raise it with `ulimit -n`, or lower num_workers."
+        )

@@ -1,0 +1,1 @@
+"""The process that starts, watches and ends workers. It knows nothing of RL."""

@@ -1,0 +1,133 @@
+"""Telling a dead simulator from a helper program that has finished, or a deliberate relaunch."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass
+
+from vecenv.supervisor.process import Process, describe_exit
+
+# How long a call must go nowhere after a death before the death is blamed.
+GRACE = 1.5
+# Signals that no env sends on purpose.
+_CRASHES = {
+    -getattr(signal, name)
+    for name in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGBUS")
+    if hasattr(signal, name)
+}
+_BUSY = 0.1  # share of a core
+
+Key = tuple[int, float]
+
+
+@dataclass
+class Member:
+    process: Process
+    first_command: int
+    resident: bool = False  # has outlived a call, as simulators do and helper programs do not
+    died_in: int | None = None  # the command during which its death was seen
+    exit_code: int | None = None  # None if it was collected by someone else
+
+    def __str__(self) -> str:
+        return f"its simulator {self.process.name} (pid {self.process.pid}) {describe_exit(self.exit_code)}"
+
+
+class Casualties:
+    """The history of the processes below one worker."""
+
+    def __init__(self) -> None:
+        self._members: dict[Key, Member] = {}
+        self._excused: set[Key] = set()
+        self._watch: tuple[int, float, float, int | None] | None = None
+
+    def update(self, tree: list[Process], command: int, idle: bool) -> None:
+        """`tree` is what is below the worker now, zombies included."""
+        now = {process.key: process for process in tree}
+        self._excused &= now.keys()
+        for key, process in now.items():
+            if key in self._excused:
+                continue
+            member = self._members.setdefault(key, Member(process, command))
+            if process.exit_code is None:
+                member.process = process
+                member.resident = member.resident or idle or command > member.first_command
+            else:
+                self._died(member, command, process.exit_code)
+        for key, member in list(self._members.items()):
+            if key not in now:
+                self._died(member, command, None)
+            # A whole command has come and gone without it, so the env does not need it.
+            if member.died_in is not None and command >= member.died_in + (1 if idle else 2):
+                self._excused.add(key)
+                del self._members[key]
+
+    def settle(self) -> None:
+        """Whatever is alive after the first reset is there to stay."""
+        for member in self._living():
+            member.resident = True
+
+    def collected(self, pid: int, exit_code: int, command: int) -> None:
+        """The supervisor has adopted and reaped one."""
+        for member in self._members.values():
+            if member.process.pid == pid:
+                self._died(member, command, exit_code)
+
+    def _died(self, member: Member, command: int, exit_code: int | None) -> None:
+        if member.died_in is None:
+            member.died_in = command
+        if exit_code is not None:
+            member.exit_code = exit_code
+
+    def _living(self) -> list[Member]:
+        return [member for member in self._members.values() if member.died_in is None]
+
+    def _unreplaced(self) -> list[Member]:
+        living = self._living()
+        dead = [member for member in self._members.values() if member.died_in is not None]
+        return [
+            member
+            for member in dead
+            if not any(
+                other.first_command >= (member.died_in or 0) - 1
+                and not (other.resident and member.resident)
+                and (other.process.born, other.process.pid) > (member.process.born, member.process.pid)
+                for other in living
+            )
+        ]
+
+    def recent(self) -> Member | None:
+        """A death that may explain an exception."""
+        return next((member for member in self._unreplaced() if member.resident or member.exit_code), None)
+
+    def blame(self, token: int, clock: float, worker: Process, nap: int | None) -> Member | None:
+        """The death that the worker's current call is stuck on, if it has been for long enough."""
+        living = self._living()
+        suspects = [member for member in self._unreplaced() if _is_suspect(member, alone=not living)]
+        if not suspects:
+            self._watch = None
+            return None
+        cpu = worker.cpu + sum(member.process.cpu for member in living)
+        if self._watch is None or self._watch[0] != token:
+            self._watch = token, clock, cpu, nap
+        _, since, cpu_before, nap_before = self._watch
+        if clock - since < GRACE:
+            return None
+        self._watch = token, clock, cpu, nap
+        worst = min(suspects, key=lambda member: (member.exit_code not in _CRASHES, not member.exit_code))
+        if worst.exit_code in _CRASHES and worst.resident:
+            return worst
+        working = worker.running or cpu - cpu_before > _BUSY * (clock - since)
+        one_long_sleep = nap is not None and nap == nap_before
+        return None if working or one_long_sleep else worst
+
+    @property
+    def suspicious(self) -> bool:
+        return any(member.died_in is not None for member in self._members.values())
+
+
+def _is_suspect(member: Member, alone: bool) -> bool:
+    if member.exit_code is None:  # the env waited for it, so the env knows
+        return False
+    if member.exit_code == 0:
+        return member.resident and alone
+    return member.resident or alone or member.exit_code in _CRASHES

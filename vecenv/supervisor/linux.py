@@ -1,0 +1,137 @@
+"""The calls that only Linux has. `portable` offers the same names."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import signal
+from typing import BinaryIO
+
+import psutil
+
+from vecenv.supervisor import cgroups
+from vecenv.supervisor.process import TAG, Process
+
+FORKS = True
+STACK_SIGNAL: int | None = signal.SIGRTMIN + 5  # envs claim SIGUSR1 and SIGUSR2
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = resource.getpagesize()
+_libc = ctypes.CDLL(None)
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+_read = cgroups.read
+
+
+def children(pid: int) -> list[int]:
+    if not _LISTS_CHILDREN:
+        with contextlib.suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children()]
+        return []
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [
+        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
+    ]
+
+
+def look(pid: int) -> Process | None:
+    head, _, tail = _read(f"/proc/{pid}/stat").rpartition(b")")
+    fields = tail.split()
+    if len(fields) < 20:
+        return None
+    code = None
+    # A process whose first thread has ended shows as a zombie while the others still run.
+    if fields[0] in b"ZX" and int(fields[17]) <= 1:
+        code = os.waitstatus_to_exitcode(int(fields[49])) if len(fields) > 49 else 0
+    name = head.partition(b"(")[2].decode(errors="replace")
+    cpu = (int(fields[11]) + int(fields[12])) / _TICKS
+    return Process(pid, int(fields[19]) / _TICKS, name, int(fields[2]), cpu, fields[0] in b"RD", code)
+
+
+def tag_of(pid: int) -> str | None:
+    for entry in _read(f"/proc/{pid}/environ").split(b"\0"):
+        if entry.startswith(f"{TAG}=".encode()):
+            return entry.partition(b"=")[2].decode(errors="replace")
+    return None
+
+
+def nap(pid: int) -> int | None:
+    """If the process is in a plain timed sleep, a number that changes when it wakes."""
+    call = _read(f"/proc/{pid}/syscall").split()
+    # Python 3.10 sleeps in a select on no descriptors.
+    empty_select = call[1:5] == [b"0x0"] * 4
+    if b"nanosleep" not in _read(f"/proc/{pid}/wchan") and not empty_select:
+        return None
+    return cgroups.table(_read(f"/proc/{pid}/status")).get("voluntary_ctxt_switches")
+
+
+def resident(pid: int) -> int:
+    """Cheap, but counts every shared page in full."""
+    fields = _read(f"/proc/{pid}/statm").split()
+    return int(fields[1]) * _PAGE if fields else 0
+
+
+def proportional(pid: int) -> tuple[int, int]:
+    """The process's share of the memory that it maps, and the part of that which is not files."""
+    sizes = cgroups.table(_read(f"/proc/{pid}/smaps_rollup"))
+    if "Pss" not in sizes:
+        return (resident(pid),) * 2
+    return sizes["Pss"] * 1024, (sizes["Pss"] - sizes.get("Pss_File", 0)) * 1024
+
+
+def memory() -> tuple[int, int]:
+    """Total and available bytes: the machine's, or a container's where that is less."""
+    info = cgroups.table(_read("/proc/meminfo")[:200])
+    return cgroups.constrain(info["MemTotal"] * 1024, info["MemAvailable"] * 1024, cgroups.own("memory"))
+
+
+def oom_kills() -> int:
+    return cgroups.table(_read("/proc/vmstat")).get("oom_kill", 0)
+
+
+def usable_cores() -> int:
+    return max(1, min(len(os.sched_getaffinity(0)), cgroups.cpu_quota(cgroups.own("cpu")) or 1 << 20))
+
+
+def prefer_as_oom_victim() -> None:
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def set_name(name: str) -> None:
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
+def scratch_file() -> tuple[BinaryIO, str]:
+    """A file that leaves nothing behind, and a path by which a child can open it."""
+    fd = os.memfd_create("vecenv-pulse")
+    return open(fd, "r+b", buffering=0), f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def discard_scratch(path: str) -> None:
+    """A memfd goes with its last descriptor."""
+
+
+def kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+
+
+def reap() -> list[tuple[int, int]]:
+    """Pid and exit code of every child that has ended, adopted ones too."""
+    ended = []
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            ended.append((found[0], os.waitstatus_to_exitcode(found[1])))
+    return ended

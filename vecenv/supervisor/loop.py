@@ -1,0 +1,314 @@
+"""The supervisor's loop: start what is asked for, end the stale, report the dead."""
+
+from __future__ import annotations
+
+import math
+import os
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vecenv.supervisor import trees
+from vecenv.supervisor.boot import Charter
+from vecenv.supervisor.feed import Feed
+from vecenv.supervisor.guard import MemoryGuard
+from vecenv.supervisor.output import LogFile, Sink, Terminal
+from vecenv.supervisor.process import TAG, Process
+from vecenv.supervisor.spawn import Spawner
+from vecenv.supervisor.trees import system
+from vecenv.supervisor.ward import OUT_OF_MEMORY, Ward
+from vecenv.transport import messages as m
+from vecenv.transport.stream import Stream
+
+TICK = 0.1
+_WALK_EVERY = 5  # ticks
+# A longer gap means that we were suspended, most likely along with the workers.
+_LONGEST_TICK = 1.0
+# When the trainer is gone, envs get a moment to close; a killed tree gets a while to free its memory.
+_ORPHAN_GRACE, _DYING_GRACE = 0.5, 5.0
+
+
+class Supervisor:
+    def __init__(self, charter: Charter, control: socket.socket, parents: list[Process]) -> None:
+        """It stops when any of `parents` dies."""
+        self._charter, self._parents = charter, parents
+        self._control = Stream(control, blocking=False, takes_fds=system.FORKS)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(control, selectors.EVENT_READ, self._read_control)
+        self._spawner = Spawner()
+        self._guard = MemoryGuard(charter.memory, self._control.send, self._show_life)
+        self._terminals = [Terminal(1), Terminal(2)]
+        self._feed = Feed(charter, self._selector)
+        self._wards: dict[int, Ward] = {}
+        self._unowned: set[tuple[int, float]] = set()  # orphans of no known worker; they end with us
+        self._clock = 0.0  # seconds of watching, without suspensions
+        self._ticks = 0
+        self._ticked_at = self._pinged_at = self._spoke_at = time.monotonic()
+        self._stop_at = self._patient_until = math.inf
+        self._stopping = False
+        self._oom_kills, self._oom_at = system.oom_kills(), -math.inf
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            m.Launch: self._launch,
+            m.Ping: self._ping,
+            m.Survey: self._survey,
+            m.Settle: self._settle,
+            m.Inspect: self._inspect,
+            m.Publish: lambda message: self._feed.add_event(message.event),
+            m.Stop: lambda message: self._stop(message.grace, message.patience),
+        }
+
+    def run(self) -> None:
+        self._listen_for_signals()
+        try:
+            while not (self._stopping and not self._wards):
+                hurry = self._control.backlog or any(terminal.backlog for terminal in self._terminals)
+                hurry = hurry or any(not ward.watched for ward in self._wards.values())
+                timeout = 0.005 if hurry else max(0.0, self._ticked_at + TICK - time.monotonic())
+                for key, _ in self._selector.select(timeout):
+                    key.data()
+                self._control.flush()
+                for terminal in self._terminals:
+                    terminal.flush()
+                self._reap()
+                if time.monotonic() >= self._ticked_at + TICK:
+                    self._tick()
+        finally:
+            self._feed.close()
+            trees.end(trees.walk(system.children(os.getpid())))
+            self._spawner.reap()
+
+    def _listen_for_signals(self) -> None:
+        self._alarm = socket.socketpair()
+        for end in self._alarm:
+            end.setblocking(False)
+        signal.set_wakeup_fd(self._alarm[1].fileno(), warn_on_full_buffer=False)
+        self._selector.register(self._alarm[0], selectors.EVENT_READ, lambda: self._alarm[0].recv(4096))
+        if hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def _read_control(self) -> None:
+        try:
+            messages = self._control.read()
+        except BlockingIOError:
+            return
+        except EOFError:
+            self._selector.unregister(self._control.sock)
+            self._stop(_ORPHAN_GRACE, 0.0)
+            return
+        for message in messages:
+            self._handlers[type(message)](message)
+
+    def _show_life(self) -> None:
+        if (now := time.monotonic()) - self._spoke_at > 1.0:
+            self._spoke_at = now
+            self._control.send(m.Pong())
+
+    def _launch(self, order: m.Launch) -> None:
+        link = order.address or self._control.fds.popleft()
+        ward = Ward(order)
+        pipes = [os.pipe(), os.pipe()]
+        env_vars = {**order.env_vars, TAG: f"{self._charter.pool}:{order.launch}:"}
+        try:
+            ward.pid = self._spawner.spawn(env_vars, ward.pulse_path, link, [end for _, end in pipes])
+        except OSError as error:
+            for end, _ in pipes:
+                os.close(end)
+            ward.close()
+            reason = f"its worker could not be started: {error}"
+            self._control.send(m.Exited(order.launch, "exit", reason, phase=int(m.Phase.BUILD)))
+            return
+        finally:
+            for fd in [end for _, end in pipes] + ([link] if isinstance(link, int) else []):
+                os.close(fd)
+        self._wards[order.launch] = ward
+        self._feed.launched(order.worker)
+        log_dir = self._charter.log_dir
+        log = None if log_dir is None else LogFile(Path(log_dir, f"worker-{order.worker}.log"))
+        for (end, _), terminal in zip(pipes, self._terminals):
+            self._collect_output(ward, end, log or terminal)
+        self._control.send(m.Started(order.launch, ward.pid))
+
+    def _collect_output(self, ward: Ward, pipe: int, sink: Sink) -> None:
+        def read() -> bool:
+            try:
+                data = os.read(pipe, 1 << 16)
+            except BlockingIOError:
+                return False
+            ward.tail.write(data)
+            sink.write(data)
+            if not data and pipe in ward.pipes:
+                self._close_pipe(ward, pipe)
+            return bool(data)
+
+        def read_all() -> None:
+            while read():
+                pass
+            os.close(pipe)
+
+        if os.name == "nt":  # where pipes cannot be selected on
+            threading.Thread(target=read_all, daemon=True).start()
+            return
+        os.set_blocking(pipe, False)
+        ward.pipes.append(pipe)
+        self._selector.register(pipe, selectors.EVENT_READ, lambda: pipe in ward.pipes and read())
+
+    def _close_pipe(self, ward: Ward, pipe: int) -> None:
+        ward.pipes.remove(pipe)
+        self._selector.unregister(pipe)
+        os.close(pipe)
+
+    def _last_output(self, ward: Ward) -> str:
+        for pipe in list(ward.pipes):
+            read = self._selector.get_key(pipe).data
+            for _ in range(32):  # a writer that is still alive may never stop
+                if not read():
+                    break
+        return str(ward.tail)
+
+    def _watched(self) -> list[Ward]:
+        return [ward for ward in self._wards.values() if ward.watched]
+
+    def _ping(self, ping: m.Ping) -> None:
+        now, awaited = time.monotonic(), set(ping.awaited)
+        elapsed, self._pinged_at = min(now - self._pinged_at, _LONGEST_TICK), now
+        for ward in self._watched():
+            ward.await_reply(ward.order.launch in awaited, elapsed)
+        self._spoke_at = now
+        self._control.send(m.Pong())
+
+    def _survey(self, survey: m.Survey) -> None:
+        self._assign_strays()
+        everyone, asked = self._watched(), set(survey.launches)
+        wards = [ward for ward in everyone if ward.order.launch in asked]
+        self._control.send(self._guard.survey(wards, everyone, time.monotonic()))
+
+    def _settle(self, settle: m.Settle) -> None:
+        ward = self._wards.get(settle.launch)
+        if ward is not None and ward.watched:
+            self._assign_strays()
+            self._guard.settle(ward, time.monotonic())
+            ward.casualties.settle()
+        self._control.send(m.Inspected())
+
+    def _inspect(self, inspect: m.Inspect) -> None:
+        ward = self._wards.get(inspect.launch)
+        if ward is None:
+            self._control.send(m.Inspected())
+            return
+        # A simulator's socket closes a moment before it is seen to be dead.
+        for _ in range(10 if inspect.wait else 1):
+            self._reap_children()
+            ward.walk()
+            if (dead := ward.casualties.recent()) is not None or len(ward.pids) == 1 or not inspect.wait:
+                break
+            time.sleep(0.02)
+        casualty = (
+            None if dead is None else str(dead) + OUT_OF_MEMORY * self._killed_for_memory(dead.exit_code)
+        )
+        self._control.send(m.Inspected(self._last_output(ward), casualty))
+
+    def _stop(self, grace: float | None, patience: float | None) -> None:
+        now, self._stopping = time.monotonic(), True
+        self._stop_at = min(self._stop_at, math.inf if grace is None else now + grace)
+        self._patient_until = min(
+            self._patient_until, math.inf if patience is None else now + max(patience, TICK)
+        )
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK), now
+        self._clock += elapsed
+        self._ticks += 1
+        if not all(map(trees.is_alive, self._parents)):
+            self._stop(_ORPHAN_GRACE, 0.0)
+        walking = self._ticks % (2 if self._guard.per_tree else _WALK_EVERY) == 0
+        if walking:
+            self._assign_strays()
+        for ward in self._watched():
+            self._show_life()
+            ward.feel_pulse(elapsed)
+            if walking:
+                ward.walk()
+            if ward.stalled:
+                ward.check_simulator(self._clock)
+            if ward.stalled and ward.watched:
+                ward.check_deadline(self._charter.timeouts)
+            busy = ward.reading.phase not in (m.Phase.IDLE, m.Phase.CLOSE) if self._stopping else False
+            if ward.watched and (now >= self._stop_at or (busy and now >= self._patient_until)):
+                ward.condemn("exit", "the pool was closed")
+        watched = self._watched()
+        if not self._stopping:
+            self._guard.check(watched, len(watched) < len(self._wards), now)
+        self._feed.publish(watched, now)
+
+    def _assign_strays(self, suspects: list[Ward] | None = None) -> None:
+        """Find the worker behind each orphan that we have adopted. With no other sign, it is a suspect's."""
+        if not system.FORKS:
+            return
+        wards = list(self._wards.values())
+        known = {self._feed.pid}.union(*({ward.pid, *ward.strays} for ward in wards))
+        for pid in system.children(os.getpid()):
+            if pid in known or (process := system.look(pid)) is None:
+                continue
+            tag = system.tag_of(pid)
+            owners = [
+                ward
+                for ward in wards
+                if process.group == ward.pid
+                or tag == f"{self._charter.pool}:{ward.order.launch}:"
+                or any(process.key == seen.key for seen in ward.below)
+            ]
+            if not owners and process.key not in self._unowned:
+                owners = suspects or []
+            if owners:
+                owners[0].strays.add(pid)
+            else:
+                self._unowned.add(process.key)
+
+    def _killed_for_memory(self, exit_code: int | None) -> bool:
+        if exit_code not in (-9, None):
+            return False
+        if (kills := system.oom_kills()) != self._oom_kills:
+            self._oom_kills, self._oom_at = kills, time.monotonic()
+        return time.monotonic() - self._oom_at < 5.0
+
+    def _reap_children(self) -> None:
+        for pid, code in self._spawner.reap():
+            self._feed.reaped(pid)
+            self._unowned = {key for key in self._unowned if key[0] != pid}
+            for ward in self._wards.values():
+                if ward.pid == pid and ward.died_at is None:
+                    ward.died(code, self._killed_for_memory(code), time.monotonic())
+                    if not system.FORKS:
+                        ward.below += trees.tagged(f"{self._charter.pool}:{ward.order.launch}:")
+                elif pid in ward.strays or any(process.pid == pid for process in ward.below):
+                    ward.strays.discard(pid)
+                    ward.feel_pulse(0.0)
+                    ward.casualties.collected(pid, code, ward.reading.command)
+
+    def _reap(self) -> None:
+        """Report a dead worker only once its whole tree is gone, so that its successor finds the room."""
+        self._reap_children()
+        dead = [ward for ward in self._wards.values() if ward.died_at is not None]
+        if dead:
+            self._assign_strays(dead)
+        for ward in dead:
+            assert ward.verdict is not None and ward.died_at is not None
+            ward.kill()
+            gone = not ward.strays and len(ward.pids) == 1
+            if gone or time.monotonic() > ward.died_at + _DYING_GRACE:
+                report = ward.verdict._replace(log_tail=self._last_output(ward))
+                if report.kind == "simulator_exit" and self._killed_for_memory(report.exit_code):
+                    report = report._replace(reason=report.reason + OUT_OF_MEMORY)
+                for pipe in list(ward.pipes):
+                    self._close_pipe(ward, pipe)
+                ward.close()
+                del self._wards[ward.order.launch]
+                # While stopping, the trainer must learn that we are gone, not ask us for a successor.
+                if not self._stopping:
+                    self._control.send(report)

@@ -1,0 +1,74 @@
+"""A supervisor process, from its first line to its exit."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import NoReturn
+
+from vecenv.supervisor import boot, trees
+from vecenv.supervisor.feed import remove_socket
+from vecenv.supervisor.loop import Supervisor
+from vecenv.supervisor.trees import system
+
+
+def main(charter: boot.Charter, control: int | bytes, parent: int) -> NoReturn:
+    """`control` is an inherited descriptor or, on Windows, a shared socket."""
+    code = 1
+    try:
+        if sys.platform == "win32":
+            sock = socket.fromshare(control)
+        else:
+            assert isinstance(control, int)
+            sock = socket.socket(fileno=control)
+        with contextlib.suppress(OSError):  # another machine may not have it
+            os.chdir(charter.cwd)
+        parents = [system.look(parent)]
+        if system.FORKS:
+            parents.append(system.look(os.getpid()))
+            _split_off_keeper(charter, sock)
+            system.adopt_orphans()
+            system.set_name("vecenv-super")
+        boot.leave_group()
+        _load_for_workers()
+        if None not in parents:
+            Supervisor(charter, sock, [process for process in parents if process]).run()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    os._exit(code)
+
+
+def _load_for_workers() -> None:
+    """What is loaded and frozen here, all forked workers share."""
+    import numpy.random  # noqa: F401
+
+    gc.collect()
+    gc.freeze()
+
+
+def _split_off_keeper(charter: boot.Charter, control: socket.socket) -> None:
+    """Returns in a child. The parent stays behind, to end every tree if that child is killed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    system.adopt_orphans()
+    supervisor = os.fork()
+    if not supervisor:
+        return
+    control.close()
+    os.setsid()
+    system.set_name("vecenv-keeper")
+    while (ended := os.wait())[0] != supervisor:
+        pass
+    remove_socket(charter.pool, supervisor)
+    for _ in range(100):
+        if not (left := trees.walk(system.children(os.getpid()))):
+            break
+        trees.end(left)
+        system.reap()
+    code = os.waitstatus_to_exitcode(ended[1])
+    os._exit(code if code >= 0 else 128 - code)

@@ -1,0 +1,80 @@
+"""Workers' output: the last lines for error messages, and the rest to a log or the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import stat
+from pathlib import Path
+from typing import Protocol
+
+LOG_SIZE = 8 << 20
+_TAIL_BYTES, _TAIL_LINES = 4000, 20
+
+
+class Sink(Protocol):
+    def write(self, data: bytes) -> None: ...
+
+
+class Tail:
+    def __init__(self) -> None:
+        self._data = b""
+
+    def write(self, data: bytes) -> None:
+        self._data = (self._data + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+
+    def __str__(self) -> str:
+        return "\n".join(self._data.decode(errors="replace").splitlines()[-_TAIL_LINES:])
+
+
+class LogFile:
+    """Keeps the newest output in `path`, and what came before it in `path.1`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        self.write(b"")
+
+    def write(self, data: bytes) -> None:
+        # A full disk must not take the run along.
+        with contextlib.suppress(OSError):
+            with self._path.open("ab") as file:
+                file.write(data)
+                full = file.tell() >= LOG_SIZE
+            if full:
+                self._path.replace(f"{self._path}.1")
+
+
+class Terminal:
+    """Standard output or error. A reader that stalls loses output, and never stalls the supervisor."""
+
+    def __init__(self, fd: int) -> None:
+        self.backlog = bytearray()
+        self._fd = fd
+        self._dropping = False
+        self._may_block = False
+        with contextlib.suppress(OSError):
+            self._may_block = os.name != "nt" and not stat.S_ISREG(os.fstat(fd).st_mode)
+
+    def write(self, data: bytes) -> None:
+        if len(self.backlog) < LOG_SIZE:
+            self.backlog += data
+            self._dropping = False
+        elif not self._dropping:
+            self.backlog += b"\n[vecenv: worker output was dropped here, since nothing was reading it]\n"
+            self._dropping = True
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self.backlog:
+                if self._may_block and not select.select([], [self._fd], [], 0)[1]:
+                    return
+                size = select.PIPE_BUF if self._may_block else len(self.backlog)
+                del self.backlog[: os.write(self._fd, self.backlog[:size])]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.backlog.clear()

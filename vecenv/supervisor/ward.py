@@ -1,0 +1,149 @@
+"""One life of one worker, as its supervisor sees it: pulse, tree, memory and output."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+
+from vecenv.options import Timeouts
+from vecenv.supervisor import trees
+from vecenv.supervisor.casualties import Casualties
+from vecenv.supervisor.memory import Meter
+from vecenv.supervisor.output import Tail
+from vecenv.supervisor.process import Process, describe_exit
+from vecenv.supervisor.trees import system
+from vecenv.transport import pulse
+from vecenv.transport.messages import Exited, Launch, Phase
+
+_DEADLINE_OF = {
+    Phase.IDLE: "step",
+    Phase.BUILD: "start",
+    Phase.FIRST_RESET: "start",
+    Phase.RESET: "reset",
+    Phase.STEP: "step",
+    Phase.CALL: "step",
+    Phase.CLOSE: "close",
+}
+# A worker that is between calls may only be waiting for a core.
+_LEAST_IDLE_DEADLINE = 2.0
+
+
+class Ward:
+    def __init__(self, order: Launch) -> None:
+        self.order = order
+        self.pid = 0
+        file, self.pulse_path = system.scratch_file()
+        self._monitor = pulse.Monitor(file)
+        self.reading = pulse.BOOTING
+        self.stalled = 0.0  # seconds in the current call
+        self.below: list[Process] = []
+        self.strays: set[int] = set()  # its descendants that the supervisor has adopted
+        self.casualties = Casualties()
+        self.meter = Meter()
+        self.tail = Tail()
+        self.pipes: list[int] = []
+        self.bloated = False
+        self.verdict: Exited | None = None  # why we killed it
+        self.died_at: float | None = None
+        self._awaited: int | None = None
+
+    @property
+    def watched(self) -> bool:
+        return self.died_at is None and self.verdict is None
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.pid, *(process.pid for process in self.below if process.exit_code is None)]
+
+    def feel_pulse(self, elapsed: float) -> None:
+        before, self.reading = self.reading, self._monitor.read()
+        if self.reading.token != before.token:
+            self.stalled = 0.0
+        elif self.reading.phase != Phase.IDLE:
+            self.stalled += elapsed
+
+    def await_reply(self, awaited: bool, elapsed: float) -> None:
+        """Time between calls counts only while the trainer waits: the worker may have been stopped."""
+        self.feel_pulse(0.0)
+        if self.reading.phase == Phase.IDLE:
+            self.stalled = self.stalled + elapsed if awaited and self._awaited == self.reading.token else 0.0
+        self._awaited = self.reading.token if awaited else None
+
+    def walk(self) -> None:
+        roots = [*(system.children(self.pid) if self.died_at is None else ()), *self.strays]
+        if not system.FORKS:  # nobody adopts orphans, so keep hold of those once seen
+            roots += [process.pid for process in self.below if trees.is_alive(process)]
+        if roots or self.below or self.casualties.suspicious:
+            self.feel_pulse(0.0)
+            self.below = trees.walk(roots)
+            self.casualties.update(self.below, self.reading.command, self.reading.phase == Phase.IDLE)
+
+    def check_deadline(self, timeouts: Timeouts) -> None:
+        phase = self.reading.phase
+        name = _DEADLINE_OF[phase]
+        limit = getattr(timeouts, name)
+        if limit is not None and self.stalled >= (
+            max(limit, _LEAST_IDLE_DEADLINE) if phase == Phase.IDLE else limit
+        ):
+            self.condemn("timeout", f"it passed its {name} timeout of {limit:g} s", with_stack=True)
+
+    def check_simulator(self, clock: float) -> None:
+        if self.reading.phase in (Phase.IDLE, Phase.CLOSE) or not self.casualties.suspicious:
+            return
+        if (worker := system.look(self.pid)) is not None:
+            dead = self.casualties.blame(self.reading.token, clock, worker, system.nap(self.pid))
+            if dead is not None:
+                reason = f"{dead}, and the env is stuck waiting for it"
+                self.condemn("simulator_exit", reason, dead.exit_code, with_stack=True)
+
+    def condemn(
+        self, kind: str, reason: str, exit_code: int | None = None, *, with_stack: bool = False
+    ) -> None:
+        self._monitor.condemn()
+        # A worker that is still booting has no handler, and the signal would end it.
+        stack = self._dump_stack() if with_stack and self.reading != pulse.BOOTING else None
+        self.verdict = self._report(kind, reason, exit_code, stack)
+        self.kill()
+
+    def _dump_stack(self) -> str | None:
+        if system.STACK_SIGNAL is None:
+            return None
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, system.STACK_SIGNAL)
+            os.kill(self.pid, signal.SIGCONT)
+        stack, deadline = "", time.monotonic() + 0.5
+        while time.monotonic() < deadline:
+            time.sleep(0.005)
+            before, stack = stack, self._monitor.stack()
+            if stack.endswith("\n") and stack == before:
+                break
+        return stack or None
+
+    def kill(self) -> None:
+        self.walk()
+        if self.died_at is None:
+            with contextlib.suppress(OSError):
+                system.kill(self.pid)
+        trees.kill(self.below)
+
+    def died(self, exit_code: int, out_of_memory: bool, now: float) -> None:
+        self.died_at = now
+        if self.verdict is None:
+            self.feel_pulse(0.0)
+            reason = f"its worker {describe_exit(exit_code)}"
+            if out_of_memory and exit_code == -9:
+                reason += OUT_OF_MEMORY
+            self.verdict = self._report("exit", reason, exit_code, self._monitor.stack() or None)
+
+    def _report(self, kind: str, reason: str, exit_code: int | None, stack: str | None) -> Exited:
+        reading = self.reading
+        return Exited(self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env)
+
+    def close(self) -> None:
+        self._monitor.close()
+        system.discard_scratch(self.pulse_path)
+
+
+OUT_OF_MEMORY = "; the likely cause is that memory ran out, since the kernel has just killed for that"

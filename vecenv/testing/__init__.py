@@ -1,0 +1,6 @@
+"""Envs that crash, hang, leak and straggle on demand: for tests, configs and your own drills."""
+
+from vecenv.testing.battle import BattleEnv
+from vecenv.testing.faulty import FaultyEnv, SimulatorEnv
+
+__all__ = ["BattleEnv", "FaultyEnv", "SimulatorEnv"]

@@ -1,0 +1,1 @@
+"""How commands and rows travel between the trainer and its workers."""

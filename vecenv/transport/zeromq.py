@@ -1,0 +1,195 @@
+"""Links over ZeroMQ: TCP, with CURVE keys that last for one run and prove both sides."""
+
+from __future__ import annotations
+
+import hmac
+import platform
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from vecenv.transport.hub import Hub
+from vecenv.transport.messages import Attach, Hello, decode, encode
+from vecenv.transport.waiting import spin
+from vecenv.version import __version__
+
+_ZAP = "inproc://zeromq.zap.01"
+# The trainer answers handshakes only while it waits for envs, which may be long after one began.
+_HANDSHAKE_MS = 3_600_000
+
+
+def versions() -> str:
+    """What must be the same on every machine, since code travels as pickles."""
+    return f"vecenv {__version__} on Python {'.'.join(platform.python_version_tuple()[:2])}"
+
+
+@dataclass(frozen=True)
+class Address:
+    """All that a peer needs to get in."""
+
+    endpoint: str
+    name: bytes
+    server_key: bytes = field(repr=False)
+    public_key: bytes = field(repr=False)
+    secret_key: bytes = field(repr=False)
+
+
+def _frames(message: Any) -> list[Any]:
+    """Rows, always a message's last field, go as a buffer of their own."""
+    rows = getattr(message, "rows", None)
+    if rows is None:
+        return [encode(message)]
+    return [encode(tuple.__new__(type(message), message[:-1])), rows]
+
+
+def _send(sock: zmq.Socket, frames: list[Any]) -> None:
+    for part in frames[:-1]:
+        sock.send(part, 2)  # SNDMORE as a plain int: the enum is slow
+    sock.send(frames[-1], copy=len(frames[-1]) < zmq.COPY_THRESHOLD)
+
+
+def _receive(sock: zmq.Socket, flags: int = 0) -> list[Any]:
+    frames = [sock.recv(flags, copy=False)]
+    while frames[-1].more:
+        frames.append(sock.recv(copy=False))
+    return frames
+
+
+def _message(frames: list[Any]) -> Any:
+    message = decode(frames[0].buffer)
+    return message if len(frames) == 1 else tuple.__new__(type(message), (*message, frames[1].buffer))
+
+
+def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
+    sock = context.socket(kind)
+    sock.linger = 0
+    sock.sndhwm = sock.rcvhwm = 0  # never drop or block: the protocol bounds what is in flight
+    sock.handshake_ivl = _HANDSHAKE_MS
+    return sock
+
+
+class ZmqHub(Hub):
+    """A hub that also listens on one TCP port."""
+
+    def __init__(self, host: str) -> None:
+        super().__init__()
+        self.links: dict[bytes, ZmqLink] = {}
+        self._server_key, server_secret = zmq.curve_keypair()
+        self._client_keys = zmq.curve_keypair()
+        self._context = zmq.Context()
+        # Bound first: without a handler, libzmq would let in any client key.
+        self._doorman = self._context.socket(zmq.REP)
+        self._doorman.bind(_ZAP)
+        self.router = _socket(self._context, zmq.ROUTER)
+        self.router.curve_server = True
+        self.router.curve_secretkey = server_secret
+        self.router.zap_domain = b"vecenv"
+        self.router.ipv6 = ":" in host
+        self.router.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        self._endpoint = self.router.get_string(zmq.LAST_ENDPOINT)
+        self.watch(self._doorman, self._authenticate)
+        self.watch(self.router, self._route)
+
+    def _make_poller(self) -> Any:
+        return zmq.Poller()
+
+    def _sleep(self, seconds: float) -> Any:
+        return self._poller.poll(seconds * 1000)
+
+    def address(self, name: bytes) -> Address:
+        return Address(self._endpoint, name, self._server_key, *self._client_keys)
+
+    def _authenticate(self) -> None:
+        version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+        known = mechanism == b"CURVE" and hmac.compare_digest(
+            credentials[0], z85.decode(self._client_keys[0])
+        )
+        self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+
+    def _route(self) -> None:
+        try:
+            name, *frames = _receive(self.router, 1)  # NOBLOCK
+        except zmq.Again:
+            return
+        # A name is never used twice, so late words from a peer that was given up find no link.
+        if (link := self.links.get(name.bytes)) is not None:
+            link.arrived(_message(frames))
+
+    def close(self) -> None:
+        self._readers.clear()
+        self.inbox.clear()
+        self._context.destroy(linger=0)
+
+
+class ZmqLink:
+    """The trainer's end of a link to a peer that has yet to connect."""
+
+    shares_table = False
+
+    def __init__(self, hub: ZmqHub, name: bytes, owner: Any) -> None:
+        self.owner = owner
+        self.address = hub.address(name)
+        self._hub = hub
+        self._early: list[Any] | None = []
+        hub.links[name] = self
+
+    def send(self, message: Any) -> None:
+        if type(message) is Attach:
+            message = Attach(message.columns)
+        if self._early is not None:
+            self._early.append(message)
+        else:
+            _send(self._hub.router, [self.address.name, *_frames(message)])
+
+    def arrived(self, message: Any) -> None:
+        if type(message) is Hello:
+            early, self._early = self._early or [], None
+            for waiting in early:
+                self.send(waiting)
+        else:
+            self._hub.inbox.append((self, message))
+
+    def drain(self) -> None:
+        """A reply that is still on its way counts as never sent."""
+
+    def close(self) -> None:
+        self._hub.links.pop(self.address.name, None)
+
+
+class ZmqChannel:
+    """A worker's or a remote node's end."""
+
+    def __init__(self, address: Address, *, monitored: bool = False) -> None:
+        self._context = zmq.Context()
+        self.sock = sock = _socket(self._context, zmq.DEALER)
+        sock.routing_id = address.name
+        sock.curve_serverkey = address.server_key
+        sock.curve_publickey, sock.curve_secretkey = address.public_key, address.secret_key
+        sock.ipv6 = "[" in address.endpoint
+        # A second connection could have lost messages, so there is none.
+        sock.reconnect_ivl = -1
+        if monitored:
+            # The trainer's kernel answers these probes even while the trainer is stopped or busy.
+            sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 2
+            sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 1, 5
+            sock.tcp_maxrt = sock.connect_timeout = 7000
+            self.hangups = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        sock.connect(address.endpoint)
+        self._poller = zmq.Poller()
+        self._poller.register(sock, zmq.POLLIN)
+        self.fds: deque[int] = deque()
+        self.send(Hello())
+
+    def send(self, message: Any) -> None:
+        _send(self.sock, _frames(message))
+
+    def receive(self, spinning: float = 0.0) -> list[Any]:
+        if spinning:
+            spin(self._poller.poll, spinning)
+        return [_message(_receive(self.sock))]
+
+    def close(self, linger: float = 0.0) -> None:
+        self._context.destroy(linger=int(linger * 1000))

@@ -1,0 +1,197 @@
+"""`VectorEnv`: a pool of single-agent envs."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from vecenv import infos
+from vecenv.actions import SingleAgentActions
+from vecenv.base import PoolFace, Seed
+from vecenv.leaves import OBJECT, Tree
+from vecenv.pool.rows import Batch
+from vecenv.specs import BehaviorSpec
+from vecenv.tensors import Field
+from vecenv.transport.table import ACTIONS, Bank
+
+_BOOL = np.dtype(bool)
+
+
+class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
+    """Made by `vecenv.make`."""
+
+    _reserves_crashed = True
+
+    def _adopt_specs(self) -> None:
+        behavior = self._pool.specs.of_env[0].behaviors["agent"]
+        self.single_observation_space = behavior.observation_space
+        self.single_action_space = behavior.action_space
+        self.observation_space = batch_space(behavior.observation_space, self.num_envs)
+        self.action_space = batch_space(behavior.action_space, self.num_envs)
+        if self._pool.settings.seed is not None:
+            self.action_space.seed(self._pool.settings.seed)
+        self._obs = Tree(behavior.observation_space, "obs")
+        self._action_tree = Tree(behavior.action_space, "actions")
+        self._actions = SingleAgentActions(self._action_tree)
+        self._numeric = [
+            (f"obs{i}", self._output.obs_dtype(leaf.dtype))
+            for i, leaf in enumerate(self._obs.leaves)
+            if leaf.dtype is not OBJECT
+        ]
+        self._outcomes = [("reward", self._output.reward_dtype), ("terminated", _BOOL), ("truncated", _BOOL)]
+        self._columns = self._numeric + self._outcomes + [("crashed", _BOOL)] * (self.device is not None)
+        self._plain = (
+            self._obs.flat and bool(self._numeric) and not getattr(self._output, "casts_late", False)
+        )
+        self._same_step = self.autoreset_mode == gymnasium.vector.AutoresetMode.SAME_STEP
+
+    @property
+    def behavior_specs(self) -> dict[str, BehaviorSpec]:
+        return {"agent": BehaviorSpec(self.single_observation_space, self.single_action_space, 1)}
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> Any:
+        return self.get_attr("np_random_seed")
+
+    def reset(
+        self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Reset all envs, or those in `options["reset_mask"]`, and return every env's observation."""
+        batch, _ = self._reset(seed, options)
+        leaves = self._output.deliver([(batch.bank[name], dtype) for name, dtype in self._numeric])
+        return self._join_obs(leaves, batch, {}), self._infos(batch)
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step every env: `(obs, reward, terminated, truncated, info)`."""
+        self.send(actions)
+        return self._results(self._pool.receive())
+
+    def send(self, actions: Any, env_ids: Any = None) -> None:
+        """Start stepping all envs, or those named, and return at once."""
+        pool = self._pool
+        ids = None if env_ids is None else self._ids(env_ids)
+        pool.check_sendable(ids)
+        if ids != []:
+            count = self.num_envs if ids is None else len(ids)
+            pool.send(ids, self._actions.write(actions, pool.rows.table.banks[ACTIONS], ids, count))
+
+    def recv(
+        self, batch_size: int | None = None, timeout: float | None = None
+    ) -> tuple[Any, Any, Any, Any, dict[str, Any], np.ndarray]:
+        """The results of the first `batch_size` envs to finish, or of all running ones, and their ids."""
+        batch, env_ids = self._receive(batch_size, timeout)
+        return (*self._results(batch), env_ids)
+
+    def sample_actions(self) -> Any:
+        """A random batch of actions, on the pool's device."""
+        sample = self.action_space.sample()
+        if self.device is None:
+            return sample
+        tree, values = self._action_tree, self._action_tree.split(sample)
+        fields = [
+            (value, value.dtype) for leaf, value in zip(tree.leaves, values) if leaf.dtype is not OBJECT
+        ]
+        tensors = iter(self._output.deliver(fields, fresh=True))
+        return tree.join(
+            [v if leaf.dtype is OBJECT else next(tensors) for leaf, v in zip(tree.leaves, values)]
+        )
+
+    def _results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        bank, ids, count = batch.bank, batch.env_ids, len(self._numeric)
+        if ids is None:
+            fields = [(bank[name], dtype) for name, dtype in self._columns]
+        else:
+            fields = [(bank[name].take(ids, axis=0), dtype) for name, dtype in self._columns]
+        on_device = self.device is not None
+        rows = _final_rows(batch) if batch.finals else {}
+        if rows and on_device:
+            fields += [
+                _with_finals(field, batch.final_bank[name], rows)
+                for field, (name, _) in zip(fields, self._numeric)
+            ]
+        values = self._output.deliver(fields, ids is not None)
+        obs = values[0] if self._plain else self._join_obs(values, batch, {})
+        info = self._infos(batch) if batch.infos else {}
+        if rows:
+            self._add_finals(info, batch, rows)
+        if on_device:
+            info["crashed"] = values[count + 3]
+            if self._same_step:
+                info["final_obs"] = self._join_obs(values[count + 4 :], batch, rows) if rows else obs
+        elif batch.any_crashed:
+            crashed = bank["crashed"].copy() if ids is None else bank["crashed"][ids]
+            info["crashed"] = crashed | info["crashed"].astype(bool) if "crashed" in info else crashed
+            info["_crashed"] = crashed | info.get("_crashed", False)
+        return obs, values[count], values[count + 1], values[count + 2], info
+
+    def _join_obs(self, numeric: list[Any], batch: Batch, finals: Mapping[int, int]) -> Any:
+        """The observation whose numeric leaves are given. For envs in `finals`, the final one."""
+        given, leaves = iter(numeric), []
+        for i, leaf in enumerate(self._obs.leaves):
+            if leaf.dtype is OBJECT:
+                ids = range(self.num_envs) if batch.env_ids is None else batch.env_ids
+                banks = [(batch.final_bank if env in finals else batch.bank, env) for env in ids]
+                leaves.append(tuple(pickle.loads(bank[f"obs{i}"][env]) for bank, env in banks))
+            else:
+                leaves.append(self._output.finish_obs(next(given)))
+        return self._obs.join(leaves)
+
+    def _infos(self, batch: Batch) -> dict[str, Any]:
+        info = infos.batch(list(map(batch.infos.get, batch.env_ids or range(self.num_envs))))
+        return self._free_crashed(info) if "crashed" in info else info
+
+    def _free_crashed(self, info: dict[str, Any]) -> dict[str, Any]:
+        """An env's own `crashed`, such as a driving simulator's, must not pass for a crash row."""
+        if self._reserves_crashed:
+            warnings.warn(
+                'info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"', stacklevel=5
+            )
+            info["env_crashed"], info["_env_crashed"] = info.pop("crashed"), info.pop("_crashed")
+        return info
+
+    def _add_finals(self, info: dict[str, Any], batch: Batch, rows: Mapping[int, int]) -> None:
+        count = self.num_envs if batch.env_ids is None else len(batch.env_ids)
+        mask = np.zeros(count, bool)
+        packed: list[infos.Packed | None] = []
+        for env, row in rows.items():
+            mask[row] = True
+            if (final := batch.finals[env][0]) is not None:
+                packed = packed or [None] * count
+                packed[row] = final
+        info["final_info"], info["_final_info"] = infos.batch(packed) if packed else {}, mask
+        if self.device is None:
+            finals = {
+                row: self._final_obs(batch.final_bank, env, batch.finals[env][1]) for env, row in rows.items()
+            }
+            info["final_obs"], info["_final_obs"] = infos.objects(finals, count), mask.copy()
+
+    def _final_obs(self, bank: Bank, env: int, raw: bytes | None) -> Any:
+        if raw is not None:
+            return pickle.loads(raw)
+        values = [bank[f"obs{i}"][env] for i in range(len(self._obs.leaves))]
+        return self._obs.join([pickle.loads(v) if isinstance(v, bytes) else copy.copy(v) for v in values])
+
+
+def _final_rows(batch: Batch) -> dict[int, int]:
+    """For each env that was reset in this step, its row in the batch."""
+    if batch.env_ids is None:
+        return {env: env for env in batch.finals}
+    return {env: row for row, env in enumerate(batch.env_ids) if env in batch.finals}
+
+
+def _with_finals(field: Field, finals: np.ndarray, rows: Mapping[int, int]) -> Field:
+    array = field[0].copy()
+    for env, row in rows.items():
+        array[row] = finals[env]
+    return array, field[1]

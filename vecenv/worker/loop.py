@@ -1,0 +1,226 @@
+"""The worker's commands, one method each, and autoreset."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from vecenv import infos as info_codec
+from vecenv.errors import BadData, BadEnv, GameRelaunched
+from vecenv.parcel import Parcel
+from vecenv.transport import messages as m
+from vecenv.transport import table as tables
+from vecenv.transport.messages import Phase
+from vecenv.transport.pulse import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
+from vecenv.worker.sheet import Sheet
+from vecenv.worker.tenant import Tenant, seed_globals, seed_torch
+
+_STEPPING = Phase.STEP * PHASE_UNIT
+_FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
+
+
+class Worker:
+    """Hosts a run of envs. `own_process` is false for `num_workers=0`."""
+
+    def __init__(self, send: Callable[[Any], None], pulse: memoryview, own_process: bool) -> None:
+        self.closed = False
+        self.spin = 0.0
+        self._send, self._pulse, self._own_process = send, pulse, own_process
+        self._command = 0
+        self._tenants: dict[int, Tenant] = {}
+        self._options: dict[int, Parcel | None] = {}
+        self._retiring = False
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            m.Setup: self._set_up,
+            m.Build: self._build,
+            m.Attach: self._attach,
+            m.SetOptions: self._set_options,
+            m.Reset: self._reset,
+            m.Step: self._step,
+            m.Call: self._call,
+            m.Retire: self._retire,
+            m.Close: self._close,
+        }
+
+    def obey(self, command: Any) -> None:
+        self._command += COMMAND_UNIT
+        self._handlers[type(command)](command)
+        self._pulse[TOKEN] = self._command
+
+    def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
+        self._pulse[TOKEN] = self._command + phase * PHASE_UNIT + env
+
+    def _reply(self, message: Any) -> None:
+        # Sending blocks while the trainer is busy elsewhere, and that is no hang.
+        self._pulse[TOKEN] = self._command
+        self._send(message)
+
+    def _set_up(self, setup: m.Setup) -> None:
+        self._enter(Phase.BUILD)
+        self._setup = setup
+        self._fatal = setup.fatal.open()
+        self._sheet = Sheet(self._announce, setup.num_envs, setup.env_ids)
+
+    def _announce(self, message: Any) -> None:
+        token = self._pulse[TOKEN]
+        self._reply(message)
+        self._pulse[TOKEN] = token
+
+    def _build(self, command: m.Build) -> None:
+        faults = []
+        for env, order in command.orders.items():
+            first = self._own_process and not self._tenants
+            if env in self._tenants:
+                self._enter(Phase.CLOSE, env)
+                self._tenants[env].close()
+                self._tenants[env].end_processes(alone=len(self._setup.env_ids) == 1)
+            self._enter(Phase.BUILD, env)
+            tenant = self._tenants[env] = Tenant(env, self._own_process)
+            had_torch = "torch" in sys.modules
+            if first:
+                seed_globals(order.seed)
+            try:
+                tenant.build(order, self._setup, self._sheet)
+            except Exception as error:
+                faults.append(self._fault(env, error))
+            if self._own_process and not had_torch:
+                seed_torch(order.seed)
+        self._reply(m.Built(faults))
+
+    def _attach(self, command: m.Attach) -> None:
+        table = command.table
+        if not isinstance(table, tables.Table):
+            table = tables.Table(command.columns, self._setup.num_envs, command.table)
+        self._sheet.attach(table, shared=command.table is not None)
+
+    def _set_options(self, command: m.SetOptions) -> None:
+        self._options.update(command.options)
+        for env in command.options.keys() & self._tenants.keys():
+            self._tenants[env].primed = False
+
+    def _reset(self, command: m.Reset) -> None:
+        env_ids = list(command.requests)
+        self._sheet.turn_to(command.bank, None if command.resume else env_ids)
+        infos: dict[int, info_codec.Packed] = {}
+        faults: list[m.Fault] = []
+        for env, (seed, options) in command.requests.items():
+            self._begin_episode(env, infos, faults, seed, options)
+        exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
+        self._reply(m.Done(infos, (), (), faults, 0, 0.0, time.time(), *exported))
+
+    def _begin_episode(
+        self,
+        env: int,
+        infos: dict[int, info_codec.Packed],
+        faults: list[m.Fault],
+        seed: int | None = None,
+        options: Parcel | None = None,
+    ) -> None:
+        tenant = self._tenants[env]
+        self._enter(Phase.RESET if tenant.was_reset else Phase.FIRST_RESET, env)
+        try:
+            if not (tenant.primed and seed is None and options is None):
+                tenant.reset(seed, options, self._options.get(env))
+            tenant.primed = tenant.adapter.ended = False
+            if info := tenant.adapter.write_start():
+                infos[env] = info_codec.pack(info)
+        except Exception as error:
+            faults.append(self._fault(env, error))
+
+    def _step(self, command: m.Step) -> None:
+        began = time.perf_counter()
+        sheet, pulse, tenants, pack = self._sheet, self._pulse, self._tenants, info_codec.pack
+        self.spin = command.spin
+        env_ids: Sequence[int] = command.env_ids or self._setup.env_ids
+        index = command.env_ids or sheet.everyone
+        stepped = len(env_ids)
+        sheet.turn_to(command.bank, index)
+        infos: dict[int, info_codec.Packed] = {}
+        ended: list[int] = []
+        faults: list[m.Fault] = []
+        token = self._command + _STEPPING
+        for env, action in zip(env_ids, sheet.actions(command, index, stepped)):
+            adapter = tenants[env].adapter
+            if adapter.ended:
+                stepped -= 1
+                self._begin_episode(env, infos, faults)
+                continue
+            pulse[TOKEN] = token + env
+            try:
+                if info := adapter.step(action):
+                    infos[env] = pack(info)
+                if self._retiring:
+                    adapter.wind_up()
+            except Exception as error:
+                stepped -= 1
+                faults.append(self._fault(env, error))
+                continue
+            if adapter.ended:
+                ended.append(env)
+        pulse[STEPS] += stepped
+        if ended and self._setup.same_step:
+            ended = self._autoreset(ended, command.bank, infos, faults)
+        episodes, sheet.episodes = sheet.episodes, []
+        objects, rows = sheet.export(tables.written_by_step(command.bank), index)
+        seconds = (time.perf_counter() - began) / len(env_ids)
+        self._reply(m.Done(infos, ended, episodes, faults, stepped, seconds, time.time(), objects, rows))
+
+    def _autoreset(
+        self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed], faults: list[m.Fault]
+    ) -> list[int]:
+        """Begin new episodes in the same step. Returns the envs that are left ended."""
+        sheet, raw = self._sheet, self._setup.raw_finals
+        finals = {}
+        for env in ended:
+            sheet.keep_final(env)
+            finals[env] = infos.pop(env, None), self._tenants[env].adapter.raw_final() if raw else None
+        episodes, sheet.episodes = sheet.episodes, []
+        self._reply(m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended)))
+        if self._retiring:
+            return ended
+        for env in ended:
+            self._begin_episode(env, infos, faults)
+        return []
+
+    def _call(self, command: m.Call) -> None:
+        results, faults = {}, []
+        for env, arguments in command.arguments.items():
+            tenant = self._tenants[env]
+            try:
+                if env in command.prime:
+                    self._enter(Phase.FIRST_RESET, env)
+                    tenant.reset(command.prime[env], None, self._options.get(env))
+                    tenant.primed = True
+                self._enter(Phase.CALL, env)
+                result = getattr(tenant.adapter, command.verb)(command.name, arguments.open())
+                results[env] = Parcel(result, f"the value of {command.name}", live=not self._own_process)
+            except Exception as error:
+                fault = self._fault(env, error)
+                with contextlib.suppress(TypeError):
+                    fault = fault._replace(error=Parcel(type(error), "the error", live=not self._own_process))
+                faults.append(fault)
+        self._reply(m.Returned(results, faults))
+
+    def _retire(self, command: m.Retire) -> None:
+        self._retiring = True
+
+    def _close(self, command: m.Close) -> None:
+        for env, tenant in self._tenants.items():
+            self._enter(Phase.CLOSE, env)
+            tenant.close()
+        self._tenants.clear()
+        self.closed = True
+
+    def _fault(self, env: int, error: Exception) -> m.Fault:
+        if self._pulse[CONDEMNED]:
+            os._exit(1)
+        kind = _FAULT_KINDS.get(type(error))
+        summary = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
+        kind = kind or ("fatal" if isinstance(error, self._fatal) else "exception")
+        phase = self._pulse[TOKEN] % COMMAND_UNIT // PHASE_UNIT
+        return m.Fault(env, phase, kind, summary, "".join(traceback.format_exception(error)))

@@ -1,0 +1,41 @@
+"""Ports for `ctx.port`: free now, and promised to no other env on this machine."""
+
+from __future__ import annotations
+
+import random
+import socket
+import sys
+
+# Below the ranges from which systems pick the ports of outgoing connections.
+_FIRST, _END = 20000, 32768
+_unseeded = random.SystemRandom()
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
+
+
+def claim_port() -> tuple[int, socket.socket | None]:
+    """A port, and a socket that holds the claim for as long as it is open.
+
+    A simulator may take minutes to bind its port, so a free port is not yet an unclaimed one.
+    """
+    for _ in range(1000):
+        port = _unseeded.randrange(_FIRST, _END)
+        if not is_free(port):
+            continue
+        if sys.platform != "linux":
+            return port, None
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0vecenv-port-{port}")
+        except OSError:
+            claim.close()
+        else:
+            return port, claim
+    raise OSError(f"no free TCP port between {_FIRST} and {_END}")

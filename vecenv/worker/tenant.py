@@ -1,0 +1,104 @@
+"""One env's life inside a worker: built, reset, and removed with all that it started."""
+
+from __future__ import annotations
+
+import os
+import random
+import socket
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vecenv import adapters
+from vecenv.parcel import Parcel
+from vecenv.records import EnvContext
+from vecenv.supervisor import trees
+from vecenv.transport.messages import Order, Setup
+from vecenv.worker.ports import claim_port
+from vecenv.worker.sheet import Sheet
+
+# For factories of vecenv's own, which must give up just before the supervisor would.
+start_timeout: float | None = None
+
+
+def seed_globals(seed: int) -> None:
+    """Forked workers would otherwise all draw the same numbers."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    seed_torch(seed)
+
+
+def seed_torch(seed: int) -> None:
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed % 2**63)
+
+
+class Tenant:
+    adapter: adapters.Adapter
+
+    def __init__(self, index: int, own_process: bool) -> None:
+        self.index = index
+        self.was_reset = False
+        self.primed = False  # reset ahead of time, for a call
+        self._env: Any = None
+        self._claim: socket.socket | None = None
+        # In the caller's process, children are none of our business.
+        self._children: set[int] | None = set() if own_process else None
+
+    def build(self, order: Order, setup: Setup, sheet: Sheet) -> None:
+        global start_timeout
+        start_timeout = setup.start_timeout
+        ctx = None
+        if order.recipe.takes_ctx:
+            port, self._claim = claim_port()
+            log_dir = None if setup.log_dir is None else Path(setup.log_dir)
+            ctx = EnvContext(self.index, order.seed, port, order.restarts, log_dir)
+        before = self._look()
+        try:
+            self._env = order.recipe.build(ctx)
+            for wrapper in order.recipe.wrappers.open():
+                self._env = adapters.wrap(self._env, wrapper)
+            self.adapter = adapters.adapt(self._env, self.index, sheet, setup.agents)
+        finally:
+            self._adopt(before)
+        for name, value in order.attributes.items():
+            self.adapter.set_attr(name, value.open())
+
+    def reset(self, seed: int | None, options: Parcel | None, standing: Parcel | None) -> None:
+        given: Mapping[str, Any] | None = None if options is None else options.open()
+        if standing is not None:
+            given = {**standing.open(), **(given or {})}
+        # Most envs start no process, and their resets need not pay for looking.
+        before = self._look() if self._children or not self.was_reset else None
+        try:
+            self.adapter.reset(seed, given)
+        finally:
+            self._adopt(before)
+        self.was_reset = True
+
+    def _look(self) -> set[int] | None:
+        return None if self._children is None else set(trees.system.children(os.getpid()))
+
+    def _adopt(self, before: set[int] | None) -> None:
+        if before is not None and self._children is not None:
+            now = set(trees.system.children(os.getpid()))
+            self._children = (self._children & now) | (now - before)
+
+    def close(self) -> None:
+        try:
+            if hasattr(self._env, "close"):
+                self._env.close()
+        except Exception:
+            traceback.print_exc()
+        if self._claim is not None:
+            self._claim.close()
+
+    def end_processes(self, alone: bool) -> None:
+        """A failed env's `close` often leaves its simulator running."""
+        if self._children is not None:
+            now = set(trees.system.children(os.getpid()))
+            trees.end_children(now if alone else now & self._children)
