@@ -175,8 +175,9 @@ class AgentsAdapter(base.Adapter):
             ):
                 return cohort
         raise BadData(
-            f"agent {agent!r} cannot share behavior {name!r}: its spaces are {behavior.observation_space} and "
-            f"{behavior.action_space}, the others' {known.observation_space} and {known.action_space}"
+            f"agent {agent!r} cannot share behavior {name!r}: its spaces are "
+            f"{behavior.observation_space} and {behavior.action_space}, but the others' are "
+            f"{known.observation_space} and {known.action_space}"
         )
 
     def join(self, name: Hashable, cohort: Cohort | None = None) -> Agent:

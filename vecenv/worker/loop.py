@@ -56,6 +56,8 @@ class Worker:
         self._pulse[TOKEN] = self._command + phase * PHASE_UNIT + env
 
     def _reply(self, message: Any) -> None:
+        if self._pulse[CONDEMNED]:
+            os._exit(1)
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
         self._pulse[TOKEN] = self._command
         self._send(message)
@@ -217,8 +219,6 @@ class Worker:
         self.closed = True
 
     def _fault(self, env: int, error: Exception) -> m.Fault:
-        if self._pulse[CONDEMNED]:
-            os._exit(1)
         kind = _FAULT_KINDS.get(type(error))
         summary = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
         kind = kind or ("fatal" if isinstance(error, self._fatal) else "exception")

@@ -60,9 +60,7 @@ def main(pulse_path: str, link: Any) -> NoReturn:
 def _serve(pulse_path: str, link: Any) -> None:
     system.prefer_as_oom_victim()
     # Line by line, so that a crash leaves its last words. A fork's streams were made for other files.
-    sys.stdout, sys.stderr = (
-        open(fd, "w", buffering=1, errors="backslashreplace", closefd=False) for fd in (1, 2)
-    )
+    sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
     beat = pulse.attach(pulse_path)
     stacks = os.open(pulse_path, os.O_WRONLY | os.O_APPEND)
     faulthandler.enable(stacks)
