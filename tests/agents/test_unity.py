@@ -1,0 +1,131 @@
+"""The real mlagents-envs package, driving a stand-in player over gRPC."""
+
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import vecenv
+from tests.support import kinds, linux_only, side_packages
+
+pytestmark = linux_only
+RUNNER, GHOST = "Runner?team=0", "Ghost?team=1"
+
+
+@pytest.fixture
+def build(tmp_path):
+    launcher = tmp_path / "Stand In.x86_64"
+    command = [sys.executable, str(Path(__file__).with_name("unity_stand_in.py"))]
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    launcher.chmod(0o755)
+    return launcher
+
+
+@pytest.fixture
+def make_unity(make_multi):
+    """ML-Agents needs an old protobuf, so only workers and players get to see it."""
+    variables = {"PYTHONPATH": side_packages("unity")}
+    return lambda *args, **options: make_multi(*args, env_vars=variables, **options)
+
+
+def act(step, push=0.5):
+    actions = {}
+    for name, batch in step.behaviors.items():
+        shape = batch.active.shape
+        hybrid = {"continuous": np.full((*shape, 1), push), "discrete": np.tile([0, 2], (*shape, 1))}
+        actions[name] = hybrid if name == RUNNER else np.zeros((*shape, 1), int)
+    return actions
+
+
+def test_every_row_arrives_once(make_unity, build, transport):
+    envs = make_unity(vecenv.unity_player(build, time_scale=7), 2, transport=transport)
+    assert envs.behavior_specs == {}
+    steps = [envs.reset(options={"gravity": 9})]
+    for _ in range(6):
+        steps.append(envs.step(act(steps[-1])))
+    spec, rows = envs.behavior_specs[RUNNER], [step.behaviors[RUNNER] for step in steps]
+    assert spec.action_space == spaces.Dict(continuous=spaces.Box(-1, 1, (1,)), discrete=spaces.MultiDiscrete([2, 3]))
+    assert [step.new_behaviors for step in steps[:5]] == [(RUNNER,), (), (), (GHOST,), ()]
+
+    assert [row.agent_id[1].tolist() for row in rows] == [
+        [10, 11], [10, 11], [10, 11, 10], [-1, 11, 10], [-1, 11, 10], [10, 11, -1], [10, 11, -1],
+    ]  # fmt: skip
+    assert (rows[2].terminated[1].tolist(), rows[2].active[1].tolist()) == ([1, 0, 0], [0, 1, 1])
+    assert rows[2].reward[1].tolist() == [2.5, 2.5, 0]
+    assert (rows[4].terminated[1].tolist(), rows[4].truncated[1].tolist()) == ([0, 0, 1], [0, 1, 0])
+    assert not rows[4].active.any() and not any((step.terminated | step.truncated).any() for step in steps)
+
+    vector, picture = rows[1].obs
+    assert vector[1, 0].tolist() == [1, 0.5, 9, 7] and picture[1, 0, :, 0, 0].tolist() == [1, 0, 0]
+    assert rows[1].action_mask[1, 0].tolist() == [1, 1, 0, 1, 1]
+    assert (rows[3].group_id[1].tolist(), rows[3].group_reward[1].tolist()) == ([0, 5, 5], [0, 0.5, 0.5])
+    assert [step.behaviors[GHOST].reward[1, 0] for step in steps[3:]] == [100, 0, 0, 100]
+    assert not steps[4].behaviors[GHOST].obs[0].any() and steps[3].infos[1] == {"stats": {"speed": [3.0]}}
+    assert envs.stats()["episodes"] == 6
+
+
+def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_unity, build, tmp_path):
+    envs = make_unity(vecenv.unity_player(build), log_dir=tmp_path / "logs")
+    step = envs.reset(options={"gravity": 3})
+    for _ in range(5):
+        step = envs.step(act(step))
+    step = envs.step(act(step, push=-1))
+    (event,) = envs.events
+    assert (event.kind, event.exit_code) == ("simulator_exit", -signal.SIGSEGV) and "SIGSEGV" in event.message
+    ghost = step.final.behaviors[GHOST]  # it was between decisions
+    assert step.crashed[0] and ghost.present[0, 0] and ghost.truncated[0, 0] and ghost.obs[0].item() == 3
+    assert step.behaviors[RUNNER].obs[0][0, 0].tolist() == [0, 0, 3, 20] and not step.behaviors[GHOST].present.any()
+    launches = [path.read_text().split() for path in sorted((tmp_path / "logs").glob("player-*.log"))]
+    assert len({words[words.index("--mlagents-port") + 1] for words in launches}) == 2
+
+
+def test_recycling_truncates_the_live_agents(make_unity, build):
+    envs = make_unity(vecenv.unity_player(build), restart=vecenv.RestartPolicy(recycle_episodes=1))
+    step = envs.reset()
+    while step.final is None:
+        step = envs.step(act(step))
+    last = step.final.behaviors[RUNNER]
+    assert kinds(envs) == ["recycle"] and step.truncated[0] and not step.crashed[0] and step.first[0]
+    assert last.truncated[0].tolist() == [0, 1, 1] and last.reward[0].tolist() == [0, 3.5, 3.5]
+
+
+def test_the_users_own_log_file_and_side_channels_are_kept(make_unity, build, tmp_path):
+    def channels():
+        from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+
+        engine = EngineConfigurationChannel()
+        engine.set_configuration_parameters(time_scale=2)
+        return [engine]
+
+    player = vecenv.unity_player(build, args=["-LOGFILE", tmp_path / "mine.log"], side_channels=channels)
+    assert make_unity(player, log_dir=tmp_path).reset().behaviors[RUNNER].obs[0][0, 0, 3] == 2
+    assert (tmp_path / "mine.log").read_text().lower().count("-logfile") == 1
+
+
+def test_a_player_that_never_connects_gives_the_port_and_what_to_check(make_unity, build):
+    options = {"timeouts": vecenv.Timeouts(start=10), "restart": vecenv.RestartPolicy(max_restarts=0)}
+    with pytest.raises(vecenv.StartupError, match=r"did not connect to port \d+.*Behavior Type"):
+        make_unity(vecenv.unity_player(build, args=["--silent"]), **options)
+
+
+def test_the_editor_is_one_env_on_port_5004(make_unity, build):
+    with pytest.raises(ValueError, match="Editor is one env"):
+        make_unity(vecenv.unity_player(), 2)
+    command = ["env", f"PYTHONPATH={side_packages('unity')}", build, "--mlagents-port", "5004", "-logFile", "-"]
+    with subprocess.Popen(command) as editor:
+        try:
+            assert make_unity(vecenv.unity_player()).reset().behaviors[RUNNER].active.all()
+        finally:
+            editor.kill()
+
+
+def test_a_missing_build_or_package_says_so(make_unity, make_multi, build):
+    with pytest.raises(vecenv.StartupError, match="no Unity build at 'nowhere'"):
+        make_unity(vecenv.unity_player("nowhere"))
+    with pytest.raises(vecenv.StartupError, match="pip install --no-deps"):
+        make_multi(vecenv.unity_player(build))
