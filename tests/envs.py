@@ -37,7 +37,9 @@ class Scripted(gymnasium.Env):
     """Returns from each step whatever `result` is set to."""
 
     def __init__(self, observation_space=None):
-        self.observation_space = spaces.Box(0, 255, (3,), np.uint8) if observation_space is None else observation_space
+        self.observation_space = (
+            spaces.Box(0, 255, (3,), np.uint8) if observation_space is None else observation_space
+        )
         self.action_space = spaces.Discrete(3)
         self.result = {}
 
@@ -45,7 +47,13 @@ class Scripted(gymnasium.Env):
         return self.observation_space.sample(), {}
 
     def step(self, action):
-        usual = {"obs": self.observation_space.sample(), "reward": 0.0, "over": False, "cut": False, "info": {}}
+        usual = {
+            "obs": self.observation_space.sample(),
+            "reward": 0.0,
+            "over": False,
+            "cut": False,
+            "info": {},
+        }
         return tuple({**usual, **(self.result() if callable(self.result) else self.result)}.values())
 
 

@@ -17,7 +17,17 @@ from vecenv.testing import FaultyEnv
 def test_bad_actions_are_refused_and_the_next_step_works(make):
     envs = make(FaultyEnv, 4, num_workers=2)
     envs.reset()
-    for bad in ([0, 1], [0] * 5, np.zeros((4, 1), int), [0, 1, 0.5, 1], [0, 1, np.nan, 1], 1, None, "abcd", {"a": 1}):
+    for bad in (
+        [0, 1],
+        [0] * 5,
+        np.zeros((4, 1), int),
+        [0, 1, 0.5, 1],
+        [0, 1, np.nan, 1],
+        1,
+        None,
+        "abcd",
+        {"a": 1},
+    ):
         with pytest.raises(ValueError, match="bad actions for 4 envs"):
             envs.step(bad)
     assert envs.step([0, 1.0, 2, True])[0][:, 1:3].tolist() == [[1, 0], [1, 1], [1, 2], [1, 1]]
@@ -89,7 +99,9 @@ def test_a_float_may_lose_precision_but_not_overflow(make):
 
 
 def test_results_belong_to_the_caller_at_every_leaf(make, transport):
-    space = spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Sequence(spaces.Box(0, 1, (1,)), stack=True), c=spaces.Dict())
+    space = spaces.Dict(
+        a=spaces.Box(0, 1, (2,)), b=spaces.Sequence(spaces.Box(0, 1, (1,)), stack=True), c=spaces.Dict()
+    )
     envs = make(lambda: Echo(space), 3, num_workers=2, transport=transport)
     envs.reset(seed=0)
     kept = envs.step(zeros(3))
@@ -159,7 +171,9 @@ def test_masks_say_which_env_has_an_info_even_a_huge_one(make, transport):
 def test_an_info_key_is_widened_where_gymnasium_would_lose_data(values, dtype):
     column = infos.batch([infos.pack({"key": value}) for value in values])["key"]
     assert column.dtype == dtype
-    assert [np.asarray(value).tolist() for value in column] == [np.asarray(value).tolist() for value in values]
+    assert [np.asarray(value).tolist() for value in column] == [
+        np.asarray(value).tolist() for value in values
+    ]
 
 
 def test_an_envs_own_crashed_key_cannot_pass_for_a_crash_row(make):

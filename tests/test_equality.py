@@ -80,7 +80,9 @@ SPACES = st.recursive(
     ),
     max_leaves=5,
 )
-CALLS = st.lists(st.sampled_from(["step"] * 6 + ["reset", "seeded", "masked", "get_attr"]), min_size=8, max_size=25)
+CALLS = st.lists(
+    st.sampled_from(["step"] * 6 + ["reset", "seeded", "masked", "get_attr"]), min_size=8, max_size=25
+)
 
 
 @settings(max_examples=8 if PORTABLE else 40)

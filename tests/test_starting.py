@@ -14,14 +14,26 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Echo, Runner
-from tests.support import kill, kinds, linux_only, marked_processes, python_env, run, run_python, side_packages, zeros
+from tests.support import (
+    kill,
+    kinds,
+    linux_only,
+    marked_processes,
+    python_env,
+    run,
+    run_python,
+    side_packages,
+    zeros,
+)
 from vecenv.settings import default_workers
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0)
 
 
-@pytest.mark.parametrize(("fault", "words"), [("bug", "planted bug"), ("raise", "planted failure"), ("segfault", "SIGSEGV")])
+@pytest.mark.parametrize(
+    ("fault", "words"), [("bug", "planted bug"), ("raise", "planted failure"), ("segfault", "SIGSEGV")]
+)
 def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words):
     kwargs = [{}, {}, {"fault": fault, "phase": "init", "launches": None}, {}]
     with pytest.raises(vecenv.StartupError, match=f"Env 2 .* while starting.*{words}") as caught:
@@ -121,7 +133,11 @@ def test_a_pool_outlives_the_thread_that_made_it(make):
         ({"wrappers": Runner}, TypeError, "list of callables"),
         ({"env_vars": {"A": None}}, TypeError, "env_vars"),
         ({"log_dir": os.devnull}, ValueError, "cannot be written"),
-        ({"num_envs": 2, "num_workers": 1, "memory": vecenv.MemoryPolicy("1GB")}, ValueError, "one env per worker"),
+        (
+            {"num_envs": 2, "num_workers": 1, "memory": vecenv.MemoryPolicy("1GB")},
+            ValueError,
+            "one env per worker",
+        ),
     ],
 )
 def test_bad_arguments_get_one_clear_error(arguments, error, words):
@@ -175,7 +191,10 @@ def test_workers_get_their_variables_one_thread_and_no_torch(make, tmp_path, mon
         return {"RANK": worker, **({"OMP_NUM_THREADS": "2", "PYTHONHASHSEED": "0"} if worker else {})}
 
     envs = make(FaultyEnv, 2, wrappers=[Runner], env_vars=variables)
-    assert envs.call("run", look) == (("0", "1", str(tmp_path), 5, False), ("1", "2", str(tmp_path), 5, False))
+    assert envs.call("run", look) == (
+        ("0", "1", str(tmp_path), 5, False),
+        ("1", "2", str(tmp_path), 5, False),
+    )
     assert envs.call("run", lambda env: sys.flags.hash_randomization) == (1, 0)
 
 
@@ -241,7 +260,9 @@ def test_gym_021s_interface_is_seeded_through_seed(make, monkeypatch):
         import gym
 
         class Old(gym.Env):
-            observation_space = gym.spaces.Tuple([gym.spaces.Discrete(99), gym.spaces.Dict(a=gym.spaces.MultiBinary(1))])
+            observation_space = gym.spaces.Tuple(
+                [gym.spaces.Discrete(99), gym.spaces.Dict(a=gym.spaces.MultiBinary(1))]
+            )
             action_space = gym.spaces.MultiDiscrete([2, 2])
 
             def seed(self, seed=None):
@@ -268,5 +289,8 @@ def test_the_public_names_are_the_contracts():
         "StartupError", "RestartLimitError", "SpecMismatchError", "InsufficientMemoryError",
     }  # fmt: skip
     single, multi = (inspect.signature(f).parameters for f in (vecenv.make, vecenv.make_multi_agent))
-    assert list(multi.values())[:-2] == list(single.values()) and list(multi)[-2:] == ["behavior_of", "max_agents"]
+    assert list(multi.values())[:-2] == list(single.values()) and list(multi)[-2:] == [
+        "behavior_of",
+        "max_agents",
+    ]
     assert issubclass(vecenv.VectorEnv, gymnasium.vector.VectorEnv)

@@ -29,13 +29,19 @@ def device(request, monkeypatch):
 def test_tensors_hold_what_numpy_results_do(make, device):
     tensors, arrays = (make(lambda: Echo(MIXED), 3, num_workers=2, device=d, seed=0) for d in (device, None))
     assert tensors.reset()[0]["word"] == arrays.reset()[0]["word"]
-    results = [(tensors.step(tensors.sample_actions()), arrays.step(arrays.sample_actions())) for _ in range(30)]
+    results = [
+        (tensors.step(tensors.sample_actions()), arrays.step(arrays.sample_actions())) for _ in range(30)
+    ]
     for (obs, *outcome, info), (want, *wanted, want_info) in results:
         assert [x.dtype for x in (obs["wide"], obs["pixels"], *outcome, info["crashed"])] == [
             torch.float32, torch.uint8, torch.float32, torch.bool, torch.bool, torch.bool,
         ]  # fmt: skip
-        assert {x.device.type for x in (obs["one"], *outcome, info["crashed"], info["final_obs"]["one"])} == {device}
-        for ours, theirs in zip([obs["wide"], obs["pixels"], *outcome], [want["wide"], want["pixels"], *wanted]):
+        assert {x.device.type for x in (obs["one"], *outcome, info["crashed"], info["final_obs"]["one"])} == {
+            device
+        }
+        for ours, theirs in zip(
+            [obs["wide"], obs["pixels"], *outcome], [want["wide"], want["pixels"], *wanted]
+        ):
             np.testing.assert_allclose(ours.cpu().numpy(), theirs, rtol=1e-6)
         for env, final in enumerate(want_info.get("final_obs", [None] * 3)):
             final = final or {key: value[env] for key, value in want.items()}
@@ -61,7 +67,13 @@ def test_multi_agent_steps_are_tensors(make_multi, device):
     step = envs.reset()
     while step.final is None:
         step = envs.step(envs.sample_actions())
-    fields = [*vars(step.final.behaviors["agent"]).values(), step.state, step.team_reward, step.first, step.crashed]
+    fields = [
+        *vars(step.final.behaviors["agent"]).values(),
+        step.state,
+        step.team_reward,
+        step.first,
+        step.crashed,
+    ]
     assert {field.device.type for field in fields if field is not None} == {device}
     assert step.team_reward.dtype == torch.float32 and isinstance(step.env_ids, np.ndarray)
 
@@ -126,7 +138,9 @@ def test_a_step_takes_one_transfer(make_multi, monkeypatch):
     envs = make_multi(BattleEnv, 2, device="cpu", env_kwargs={"episode_limit": 1})
     envs.reset()
     actions, uploads, upload = envs.sample_actions(), [], StagedOutput._upload
-    monkeypatch.setattr(StagedOutput, "_upload", lambda self, host: uploads.append(host) or upload(self, host))
+    monkeypatch.setattr(
+        StagedOutput, "_upload", lambda self, host: uploads.append(host) or upload(self, host)
+    )
     assert envs.step(actions).final is not None and len(uploads) == 1
 
 

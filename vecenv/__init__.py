@@ -1,23 +1,28 @@
 """Fast vectorized RL environments that outlive their simulators."""
 
-from vecenv.errors import (
-    PROGRAMMING_ERRORS,
-    EnvError,
-    InsufficientMemoryError,
-    RestartLimitError,
-    SpecMismatchError,
-    StartupError,
-    VecEnvError,
-)
-from vecenv.factory import make, make_from_config, make_multi_agent
-from vecenv.multi_agent import MultiAgentVectorEnv
-from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
-from vecenv.records import EnvContext, Event, WorkerStatus
-from vecenv.specs import BehaviorSpec
-from vecenv.steps import AgentBatch, MultiAgentStep
-from vecenv.unity import unity_player
-from vecenv.vector_env import VectorEnv
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from vecenv.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from vecenv.errors import (
+        PROGRAMMING_ERRORS,
+        EnvError,
+        InsufficientMemoryError,
+        RestartLimitError,
+        SpecMismatchError,
+        StartupError,
+        VecEnvError,
+    )
+    from vecenv.factory import make, make_from_config, make_multi_agent
+    from vecenv.multi_agent import MultiAgentVectorEnv
+    from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
+    from vecenv.records import EnvContext, Event, WorkerStatus
+    from vecenv.specs import BehaviorSpec
+    from vecenv.steps import AgentBatch, MultiAgentStep
+    from vecenv.unity import unity_player
+    from vecenv.vector_env import VectorEnv
 
 __all__ = [
     "PROGRAMMING_ERRORS",
@@ -44,3 +49,17 @@ __all__ = [
     "make_multi_agent",
     "unity_player",
 ]
+
+# Loaded on first use, so that `vecenv doctor` starts even where NumPy or Gymnasium is broken.
+_HOMES = ("errors", "options", "records", "specs", "steps", "factory", "unity")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home in _HOMES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"vecenv.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -77,7 +77,7 @@ def resolve(
     if not inline:
         _check_descriptors(count)
     return Settings(
-        title=_title(env),
+        title=title_of(env),
         mode=parse_mode(autoreset_mode),
         seed=None if seed is None else check_count("seed", seed, 0),
         timeouts=_option("timeouts", timeouts, Timeouts),
@@ -138,7 +138,7 @@ def _count_workers(
 def split(num_envs: int, workers: int) -> list[range]:
     size, extra = divmod(num_envs, workers)
     starts = [worker * size + min(worker, extra) for worker in range(workers + 1)]
-    return [range(start, stop) for start, stop in zip(starts, starts[1:])]  # noqa: RUF007
+    return [range(start, stop) for start, stop in zip(starts, starts[1:])]
 
 
 def _uses_zeromq(transport: Any, cluster: RayCluster | None) -> bool:
@@ -174,7 +174,7 @@ def _log_dir(given: Any) -> str | None:
     return str(path)
 
 
-def _title(env: Any) -> str:
+def title_of(env: Any) -> str:
     first = env[0] if isinstance(env, list | tuple) and env else env
     first = getattr(first, "func", first)
     return first if isinstance(first, str) else getattr(first, "__name__", type(first).__name__)

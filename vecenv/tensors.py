@@ -157,7 +157,7 @@ def exchange_problem() -> str | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             import torch
-    except ImportError as error:
+    except Exception as error:  # a missing shared library is an OSError
         return f"torch cannot be imported ({error}). Install it, or pass device=None for NumPy results."
     try:
         torch.from_numpy(np.zeros(1, np.float32)).numpy()

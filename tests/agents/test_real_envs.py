@@ -18,11 +18,12 @@ def factory_of(module, name, **kwargs):
 def by_name(envs, step, env, field, rows="present"):
     found = {}
     for behavior, batch in step.behaviors.items():
-
         array = getattr(batch, field) if isinstance(field, str) else field[behavior]
         slots = np.flatnonzero(getattr(batch, rows)[env])
         for name, slot in zip(names(envs, step, behavior, env, rows), slots):
-            found[name] = {k: v[env, slot] for k, v in array.items()} if isinstance(array, dict) else array[env, slot]
+            found[name] = (
+                {k: v[env, slot] for k, v in array.items()} if isinstance(array, dict) else array[env, slot]
+            )
     return found
 
 
@@ -56,9 +57,16 @@ def test_parallel_envs(make_multi, transport, mode, module, kwargs, behaviors, s
             continue
         obs, rewards, terminated, truncated, infos = plain.step(chosen)
         shown = step.final or step
-        for field, wanted in {"obs": obs, "reward": rewards, "terminated": terminated, "truncated": truncated}.items():
+        for field, wanted in {
+            "obs": obs,
+            "reward": rewards,
+            "terminated": terminated,
+            "truncated": truncated,
+        }.items():
             assert_equal(by_name(envs, shown, 1, field), wanted)
-        assert sum(batch.reward[1].sum() for batch in step.behaviors.values()) == pytest.approx(sum(rewards.values()))
+        assert sum(batch.reward[1].sum() for batch in step.behaviors.values()) == pytest.approx(
+            sum(rewards.values())
+        )
         np.testing.assert_array_equal(shown.state[1], plain.state().astype(envs.state_space.dtype))
         assert shown.infos[1] == infos and (step.terminated | step.truncated)[1] == (not plain.agents)
         episodes += not plain.agents
@@ -84,7 +92,10 @@ def test_connect_four(make_multi, transport):
         step = envs.step(actions)
         if step.terminated[1]:
             assert by_name(envs, step.final, 1, "reward") == plain.rewards
-            assert step.behaviors["player"].terminated[1].all() and not step.final.behaviors["player"].active[1].any()
+            assert (
+                step.behaviors["player"].terminated[1].all()
+                and not step.final.behaviors["player"].active[1].any()
+            )
             rewards.append(sorted(plain.rewards.values()))
             plain.reset()
         else:

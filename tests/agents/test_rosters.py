@@ -29,7 +29,11 @@ def test_one_agent_dies_and_one_joins(make_multi, transport, fixed):
     ]  # fmt: skip
     assert batches[2].present[0, 0] and batches[2].terminated[0, 0] and not batches[3].present[0, 0]
     assert [batch.reward[0, 0] for batch in batches[:4]] == [0, 1.25, 2.25, 0]
-    assert not batches[3].obs[0, 0].any() and batches[3].agent_id[0, 0] == -1 and batches[2].action_mask[0, 1].tolist() == [1, 1, 0]
+    assert (
+        not batches[3].obs[0, 0].any()
+        and batches[3].agent_id[0, 0] == -1
+        and batches[2].action_mask[0, 1].tolist() == [1, 1, 0]
+    )
     assert [list(heard) for heard in envs.get_attr("heard")[0]][2] == ["farmer_1"]
     assert envs.behavior_specs["farmer"].max_agents == (3 if fixed else 2)
 
@@ -44,7 +48,9 @@ def test_one_agent_dies_and_one_joins(make_multi, transport, fixed):
 @pytest.mark.parametrize("workers", [0, 2, 3])
 def test_a_late_behavior_and_more_slots_arrive_with_their_step(make_multi, transport, workers):
     late = {"farmer_0": (0, 9), "wolf_0": (3, 9), **{f"farmer_{i}": (4, 9) for i in range(1, 6)}}
-    kwargs = [{"lives": lives, "fixed": False} for lives in ({"farmer_0": (0, 9)}, late, {"farmer_0": (0, 9)})]
+    kwargs = [
+        {"lives": lives, "fixed": False} for lives in ({"farmer_0": (0, 9)}, late, {"farmer_0": (0, 9)})
+    ]
     envs = make_multi(Village, env_kwargs=kwargs, num_workers=workers, transport=transport)
     step = envs.reset()
     for t in range(1, 6):
@@ -70,7 +76,11 @@ def test_the_table_grows_while_another_env_is_in_its_step(make_multi, transport,
             return super().step(actions)
 
     crowd = {f"farmer_{i}": (min(i, 1), 9) for i in range(4)}
-    factories = [lambda: Slow({"farmer_0": (0, 9)}, False), lambda: Village(crowd, False), lambda: Village(THREE, False)]
+    factories = [
+        lambda: Slow({"farmer_0": (0, 9)}, False),
+        lambda: Village(crowd, False),
+        lambda: Village(THREE, False),
+    ]
     envs = make_multi(factories, transport=transport)
     envs.reset()
     Slow.step_gate.touch()
@@ -115,8 +125,14 @@ def test_bad_actions_name_env_behavior_and_agent_and_nothing_is_sent(make_multi)
     envs = make_multi(lambda: Village(THREE), 2)
     step = envs.reset()
     for bad, words in [
-        ({"farmer": [[0, 0, 2], [0, 2, 0]]}, "env 1, behavior 'farmer', agent 'farmer_1'.*action 2 is forbidden"),
-        ({"farmer": [[0, 3, 0], [0, 0, 0]]}, "env 0, behavior 'farmer', agent 'farmer_1'.*not in the action space"),
+        (
+            {"farmer": [[0, 0, 2], [0, 2, 0]]},
+            "env 1, behavior 'farmer', agent 'farmer_1'.*action 2 is forbidden",
+        ),
+        (
+            {"farmer": [[0, 3, 0], [0, 0, 0]]},
+            "env 0, behavior 'farmer', agent 'farmer_1'.*not in the action space",
+        ),
         ({"farmer": [[0, 0, 0], [0.5, 0, 0]]}, "env 1, behavior 'farmer', agent 'farmer_0'.*0.5"),
         ({"farmer": [0, 0]}, r"behavior 'farmer', agent 'farmer_0'.*shape \(2,\), but needs \(2, 3\)"),
         ({}, "env 0, behavior 'farmer', agent 'farmer_0'.* must act"),
@@ -153,7 +169,11 @@ def test_a_crash_makes_every_live_agent_present_and_truncated(make_multi, transp
     assert not (batch.active[1].any() or batch.reward[1].any() or batch.terminated[1].any())
     assert batch.obs[1, :, 0].tolist() == [0, 3, 0] and batch.reward[0, 1] == 3.25
     if mode != "same_step":
-        step = envs.step(ones(step)) if mode == "next_step" else envs.reset(options={"reset_mask": step.truncated})
+        step = (
+            envs.step(ones(step))
+            if mode == "next_step"
+            else envs.reset(options={"reset_mask": step.truncated})
+        )
     assert step.first.tolist() == [False, True] and names(envs, step, "farmer", 1) == ["farmer_0", "farmer_1"]
 
 

@@ -49,7 +49,9 @@ def test_every_row_arrives_once(make_unity, build, transport):
     for _ in range(6):
         steps.append(envs.step(act(steps[-1])))
     spec, rows = envs.behavior_specs[RUNNER], [step.behaviors[RUNNER] for step in steps]
-    assert spec.action_space == spaces.Dict(continuous=spaces.Box(-1, 1, (1,)), discrete=spaces.MultiDiscrete([2, 3]))
+    assert spec.action_space == spaces.Dict(
+        continuous=spaces.Box(-1, 1, (1,)), discrete=spaces.MultiDiscrete([2, 3])
+    )
     assert [step.new_behaviors for step in steps[:5]] == [(RUNNER,), (), (), (GHOST,), ()]
 
     assert [row.agent_id[1].tolist() for row in rows] == [
@@ -79,7 +81,10 @@ def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_
     assert (event.kind, event.exit_code) == ("simulator_exit", -signal.SIGSEGV) and "SIGSEGV" in event.message
     ghost = step.final.behaviors[GHOST]  # it was between decisions
     assert step.crashed[0] and ghost.present[0, 0] and ghost.truncated[0, 0] and ghost.obs[0].item() == 3
-    assert step.behaviors[RUNNER].obs[0][0, 0].tolist() == [0, 0, 3, 20] and not step.behaviors[GHOST].present.any()
+    assert (
+        step.behaviors[RUNNER].obs[0][0, 0].tolist() == [0, 0, 3, 20]
+        and not step.behaviors[GHOST].present.any()
+    )
     launches = [path.read_text().split() for path in sorted((tmp_path / "logs").glob("player-*.log"))]
     assert len({words[words.index("--mlagents-port") + 1] for words in launches}) == 2
 
@@ -116,7 +121,15 @@ def test_a_player_that_never_connects_gives_the_port_and_what_to_check(make_unit
 def test_the_editor_is_one_env_on_port_5004(make_unity, build):
     with pytest.raises(ValueError, match="Editor is one env"):
         make_unity(vecenv.unity_player(), 2)
-    command = ["env", f"PYTHONPATH={side_packages('unity')}", build, "--mlagents-port", "5004", "-logFile", "-"]
+    command = [
+        "env",
+        f"PYTHONPATH={side_packages('unity')}",
+        build,
+        "--mlagents-port",
+        "5004",
+        "-logFile",
+        "-",
+    ]
     with subprocess.Popen(command) as editor:
         try:
             assert make_unity(vecenv.unity_player()).reset().behaviors[RUNNER].active.all()

@@ -11,7 +11,15 @@ import pytest
 import vecenv
 from tests.envs import Runner
 from tests.support import (
-    is_alive, kill, kinds, linux_only, marked_processes, run_python, start_python, supervisor_of, wait_until,
+    is_alive,
+    kill,
+    kinds,
+    linux_only,
+    marked_processes,
+    run_python,
+    start_python,
+    supervisor_of,
+    wait_until,
 )  # fmt: skip
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
@@ -66,7 +74,14 @@ def test_close_calls_each_envs_close(make, transport, tmp_path, workers):
 
 def test_close_returns_though_an_envs_close_hangs_and_ignores_sigterm(make, transport):
     kwargs = {"fault": "hang", "phase": "close", "launch": "session"}
-    envs = make(SimulatorEnv, 2, env_kwargs=kwargs, wrappers=[Runner], timeouts=vecenv.Timeouts(close=0.5), transport=transport)
+    envs = make(
+        SimulatorEnv,
+        2,
+        env_kwargs=kwargs,
+        wrappers=[Runner],
+        timeouts=vecenv.Timeouts(close=0.5),
+        transport=transport,
+    )
     envs.reset()
     envs.call("run", lambda env: signal.signal(signal.SIGTERM, signal.SIG_IGN) and None)
     envs.close()
@@ -81,7 +96,9 @@ def test_a_pool_that_is_dropped_closes_itself():
     assert not marked_processes()
 
 
-@pytest.mark.parametrize(("then", "code"), [("input()", 0), ("input(); 1 / 0", 1), ("input(); os._exit(4)", 4)])
+@pytest.mark.parametrize(
+    ("then", "code"), [("input()", 0), ("input(); 1 / 0", 1), ("input(); os._exit(4)", 4)]
+)
 def test_a_script_that_ends_without_close_leaves_nothing(then, code):
     trainer = start_trainer(then)
     trainer.communicate("\n", timeout=60)

@@ -20,7 +20,9 @@ def test_a_hang_that_holds_the_gil_gives_its_python_stack(make, transport):
     envs.step(zeros(2))
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
     (event,) = envs.events
-    assert event.kind == "timeout" and "step timeout of 1 s" in event.message and "in _hang" in event.traceback
+    assert (
+        event.kind == "timeout" and "step timeout of 1 s" in event.message and "in _hang" in event.traceback
+    )
 
 
 def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(make):
@@ -29,7 +31,9 @@ def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(ma
     envs.reset()
     old = envs.workers[0].pid, *envs.get_attr("simulator_pid")
     assert envs.reset()[0][0, 3] == 1
-    assert kinds(envs) == ["timeout"] and "in reset" in envs.events[0].traceback and not any(map(is_alive, old))
+    assert (
+        kinds(envs) == ["timeout"] and "in reset" in envs.events[0].traceback and not any(map(is_alive, old))
+    )
 
 
 @linux_only
@@ -42,7 +46,9 @@ def test_an_env_that_always_hangs_at_its_start_is_an_error(make, phase):
 
 
 def test_deadlines_count_each_call_and_only_while_it_runs(make):
-    envs = make(FaultyEnv, 10, env_kwargs={"step_time": 0.25}, num_workers=1, timeouts=vecenv.Timeouts(step=1.5))
+    envs = make(
+        FaultyEnv, 10, env_kwargs={"step_time": 0.25}, num_workers=1, timeouts=vecenv.Timeouts(step=1.5)
+    )
     envs.reset()
     envs.step(zeros(10))
     envs.send([0], [0])
@@ -114,7 +120,13 @@ def test_helper_programs_and_relaunches_raise_no_alarm(make):
         while time.monotonic() < deadline:
             pass
 
-    factories = [FaultyEnv, SimulatorEnv, SimulatorEnv, FaultyEnv, lambda: SimulatorEnv(relaunch=True, episode_length=1)]
+    factories = [
+        FaultyEnv,
+        SimulatorEnv,
+        SimulatorEnv,
+        FaultyEnv,
+        lambda: SimulatorEnv(relaunch=True, episode_length=1),
+    ]
     envs = make(factories, wrappers=[Runner])
     envs.reset()
     for env, work in enumerate([helpers, helpers, relaunch_slowly, compute]):

@@ -53,7 +53,11 @@ def test_pages_shared_within_a_tree_count_once(make):
 
 def test_a_leaking_simulator_is_recycled_with_no_episode_cut(make, transport, mode):
     kwargs = {"leak": 10 * MB, "episode_length": 5, "step_time": 0.02}
-    options = {"memory": vecenv.MemoryPolicy(soft_limit="120MB"), "restart": NO_RESTARTS, "autoreset_mode": mode}
+    options = {
+        "memory": vecenv.MemoryPolicy(soft_limit="120MB"),
+        "restart": NO_RESTARTS,
+        "autoreset_mode": mode,
+    }
     envs = make(SimulatorEnv, env_kwargs=kwargs, transport=transport, **options)
     envs.reset(seed=0)
     (simulator,) = envs.get_attr("simulator_pid")
@@ -102,7 +106,10 @@ def test_a_worker_that_starts_above_the_soft_limit_is_not_recycled_for_ever(make
 
 @pytest.mark.parametrize("limit", [{"hard_limit": "400MB"}, {"total_limit": "700MB"}])
 def test_past_a_hard_limit_the_worker_that_has_grown_is_replaced(make, limit):
-    kwargs = [{"memory": 10 * MB, "leak": 10 * MB, "step_time": 0.01, "episode_length": 999}, {"memory": 300 * MB}]
+    kwargs = [
+        {"memory": 10 * MB, "leak": 10 * MB, "step_time": 0.01, "episode_length": 999},
+        {"memory": 300 * MB},
+    ]
     envs = make(SimulatorEnv, env_kwargs=kwargs, memory=vecenv.MemoryPolicy(**limit))
     envs.reset()
     rows = [*step_until_event(envs), envs.step(zeros(2))]
@@ -173,7 +180,9 @@ def cgroup():
     folder = Path(folders[0] if folders else os.devnull, f"vecenv-test-{os.getpid()}")
     try:
         folder.mkdir()
-        next(path for name in ("memory.max", "memory.limit_in_bytes") if (path := folder / name).exists()).write_text(str(800 * MB))
+        next(
+            path for name in ("memory.max", "memory.limit_in_bytes") if (path := folder / name).exists()
+        ).write_text(str(800 * MB))
     except (OSError, StopIteration):
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -191,7 +200,9 @@ def run_in(cgroup, body):
 @linux_only
 @pytest.mark.parametrize("env", ["FaultyEnv", "SimulatorEnv"])
 def test_the_kernel_kills_a_worker_and_not_the_larger_trainer(cgroup, env):
-    kind, message = run_in(cgroup, f"""
+    kind, message = run_in(
+        cgroup,
+        f"""
         ballast = b"1" * 500_000_000
         policy = vecenv.MemoryPolicy(keep_free=None)
         with vecenv.make({env}, env_kwargs=dict(leak="20MB", episode_length=999), device=None, memory=policy) as envs:
@@ -200,13 +211,16 @@ def test_the_kernel_kills_a_worker_and_not_the_larger_trainer(cgroup, env):
                 pass
             assert envs.step([0])[1][0] == 1
             print(json.dumps([envs.events[0].kind, envs.events[0].message]))
-    """)
+    """,
+    )
     assert kind.endswith("exit") and "SIGKILL" in message and "memory ran out" in message
 
 
 @linux_only
 def test_a_containers_limit_decides_how_many_fit_and_its_cache_is_free(cgroup, tmp_path):
-    fits = run_in(cgroup, f"""
+    fits = run_in(
+        cgroup,
+        f"""
         with open({str(tmp_path / "cached")!r}, "wb") as file:
             for _ in range(500):
                 file.write(bytes(1_000_000))
@@ -216,20 +230,24 @@ def test_a_containers_limit_decides_how_many_fit_and_its_cache_is_free(cgroup, t
         except vecenv.InsufficientMemoryError as error:
             print(error.fits)
         os.unlink(file.name)
-    """)
+    """,
+    )
     assert fits == 3
 
 
 @linux_only
 def test_keep_free_replaces_the_leaker_before_the_kernel_must(cgroup):
-    events = run_in(cgroup, """
+    events = run_in(
+        cgroup,
+        """
         kwargs = [dict(memory="150MB"), dict(leak="5MB", step_time=0.01, episode_length=9999)]
         with vecenv.make(SimulatorEnv, env_kwargs=kwargs, device=None, memory=vecenv.MemoryPolicy(keep_free="40%")) as envs:
             envs.reset()
             while not envs.events:
                 envs.step([0, 0])
             print(json.dumps([(event.kind, event.worker) for event in envs.events]))
-    """)
+    """,
+    )
     assert events == [["memory", 1]]
 
 
@@ -257,4 +275,14 @@ def test_the_decisions():
     sizes = {1: (900 * MB, 890 * MB), 2: (300 * MB, 100 * MB), 3: (2000 * MB, None)}
     assert [pick_victim(sizes, shortfall) for shortfall in (MB, 9000 * MB)] == [2, None]
     texts = ["2GiB", "512 MB", "2 gb", "5%", "1e3", 1e3, np.int64(7), "1.5k", "1_000"]
-    assert [parse_size(text, 2000) for text in texts] == [2 << 30, 512 * MB, 2000 * MB, 100, 1000, 1000, 7, 1500, 1000]
+    assert [parse_size(text, 2000) for text in texts] == [
+        2 << 30,
+        512 * MB,
+        2000 * MB,
+        100,
+        1000,
+        1000,
+        7,
+        1500,
+        1000,
+    ]

@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.envs import Echo, Gated, Runner, Scripted
+from tests.envs import Echo, Runner, Scripted
 from tests.support import assert_same, is_alive, kill, kinds, supervisor_of, wait_until, zeros
 from vecenv.testing import FaultyEnv
 
@@ -37,9 +37,14 @@ def play(envs, mode, steps):
         ("raise", "exception", None, "RuntimeError: a planted failure"),
     ],
 )
-def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(make, transport, mode, fault, kind, code, words):
+def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
+    make, transport, mode, fault, kind, code, words
+):
     options = {"env_kwargs": {"episode_length": 5}, "autoreset_mode": mode, "seed": 0}
-    calm, envs = make(FaultyEnv, 4, num_workers=0, **options), make(FaultyEnv, 4, num_workers=2, transport=transport, **options)
+    calm, envs = (
+        make(FaultyEnv, 4, num_workers=0, **options),
+        make(FaultyEnv, 4, num_workers=2, transport=transport, **options),
+    )
     calm.reset()
     envs.reset()
     envs.call("arm", fault, after=2, env_ids=[3])
@@ -82,7 +87,13 @@ def test_a_row_that_was_being_written_is_never_seen(make, transport):
 @pytest.mark.parametrize("fault", ["segfault", "raise"])
 def test_a_failure_in_the_autoreset_cuts_no_episode(make, transport, mode, fault):
     wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]
-    envs = make(FaultyEnv, env_kwargs={"episode_length": 2}, wrappers=wrappers, autoreset_mode=mode, transport=transport)
+    envs = make(
+        FaultyEnv,
+        env_kwargs={"episode_length": 2},
+        wrappers=wrappers,
+        autoreset_mode=mode,
+        transport=transport,
+    )
     key = envs.reset(seed=0)[0][0, 0]
     envs.call("arm", fault, "reset")
     rows = play(envs, mode, 4)
@@ -195,14 +206,18 @@ def test_a_death_in_a_call_fails_that_call_and_the_pool_goes_on(make):
 def test_a_bug_raises_at_once_and_reset_makes_the_pool_work_again(make, workers):
     envs = make(FaultyEnv, 4, env_kwargs={"fault": "bug"}, num_workers=workers)
     envs.reset()
-    with pytest.raises(vecenv.EnvError, match=r"(?s)in step: ValueError: a planted bug.*Traceback.*num_workers=0"):
+    with pytest.raises(
+        vecenv.EnvError, match=r"(?s)in step: ValueError: a planted bug.*Traceback.*num_workers=0"
+    ):
         envs.step(zeros(4))
     envs.reset()
     assert envs.step(zeros(4))[1].tolist() == [1] * 4 and not envs.events
 
 
 def test_exceptions_restart_an_env_in_the_callers_process_too(make):
-    envs = make(FaultyEnv, 2, env_kwargs=[{"fault": "bug"}, {}], num_workers=0, restart=vecenv.RestartPolicy(fatal=()))
+    envs = make(
+        FaultyEnv, 2, env_kwargs=[{"fault": "bug"}, {}], num_workers=0, restart=vecenv.RestartPolicy(fatal=())
+    )
     envs.reset()
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [True, False]
 
@@ -225,7 +240,11 @@ def test_an_env_that_always_fails_ends_in_an_error_with_the_first_cause(make, fa
 
 @pytest.mark.parametrize("allowed", [0, 2])
 def test_the_budget_counts_failures_with_good_steps_between(make, allowed):
-    envs = make(FaultyEnv, env_kwargs={"fault": "exit", "after": 1, "launches": None}, restart=vecenv.RestartPolicy(allowed))
+    envs = make(
+        FaultyEnv,
+        env_kwargs={"fault": "exit", "after": 1, "launches": None},
+        restart=vecenv.RestartPolicy(allowed),
+    )
     envs.reset()
     with pytest.raises(vecenv.RestartLimitError, match=f"max_restarts={allowed}"):
         play(envs, "same_step", 20)

@@ -26,7 +26,9 @@ def test_a_killed_or_stopped_game_is_replaced(make, tmp_path, monkeypatch, numbe
 
 
 def test_a_killed_trainer_leaves_no_game(tmp_path):
-    program = f"import vecenv; envs = vecenv.make({DOOM!r}, 2, device=None); envs.reset(); print('ready'); input()"
+    program = (
+        f"import vecenv; envs = vecenv.make({DOOM!r}, 2, device=None); envs.reset(); print('ready'); input()"
+    )
     trainer = start_python(program, cwd=tmp_path)
     wait_until(lambda: trainer.stdout.readline() == "ready\n")
     assert sum(process.name() == "vizdoom" for process in marked_processes()) == 2

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -69,9 +69,6 @@ class Adapter(abc.ABC):
     def get_attr(self, name: str, _: None = None) -> Any:
         return getattr(self._holder(name), name)
 
-    def has_attr(self, name: str, _: None = None) -> bool:
-        return any(hasattr(layer, name) for layer in layers(self.env))
-
     def call(self, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         value = self.get_attr(name)
         return value(*arguments[0], **arguments[1]) if callable(value) else value
@@ -86,8 +83,9 @@ class Adapter(abc.ABC):
         )
         setattr(next(owners, self.env), name, value)
 
-    def is_wrapped(self, _: str, wrapper: type) -> bool:
-        return any(isinstance(layer, wrapper) for layer in layers(self.env))
+    def run(self, _: str, function: Callable[[Adapter], Any]) -> Any:
+        """For vecenv's own tools, which need code of theirs to run beside an env."""
+        return function(self)
 
     def _holder(self, name: str) -> Any:
         return next((layer for layer in layers(self.env) if hasattr(layer, name)), self.env)

@@ -13,6 +13,10 @@ from vecenv.adapters.agents import Agent, AgentsAdapter, all_of, find_mask, unbo
 from vecenv.adapters.single import is_gymnasium
 
 
+def is_team(obs: spaces.Space, action: spaces.Space) -> bool:
+    return isinstance(obs, spaces.Tuple) and isinstance(action, spaces.Tuple) and len(obs) == len(action)
+
+
 class GymAgents(AgentsAdapter):
     KIND = "a Gymnasium env"
     METHODS = ("reset", "step", "observation_space", "action_space")
@@ -23,9 +27,7 @@ class GymAgents(AgentsAdapter):
 
     def describe(self) -> None:
         obs, action = self.env.observation_space, self.env.action_space
-        self._team = (
-            isinstance(obs, spaces.Tuple) and isinstance(action, spaces.Tuple) and len(obs) == len(action)
-        )
+        self._team = is_team(obs, action)
         pairs = list(zip(obs, action)) if self._team else [(obs, action)]
         self._names = [f"agent_{i}" for i in range(len(pairs))]
         self.enrol((name, *pair) for name, pair in zip(self._names, pairs))

@@ -1,0 +1,108 @@
+"""`vecenv doctor ENV_OR_CONFIG`: does the env keep to its spaces and its seed?"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.cli.doctor import Finding, judge
+from vecenv.cli.target import Target, load_target
+from vecenv.errors import VecEnvError
+from vecenv.leaves import OBJECT, Leaf, Tree
+
+_STEPS, _SECONDS = 200, 10.0
+_REWARD = Leaf("the reward", spaces.Box(-np.inf, np.inf, (), np.float64), np.dtype(np.float64), ())
+Seen = list[tuple[Leaf, Any]]
+
+
+def check_env(name: str) -> list[Finding]:
+    try:
+        target = load_target(name)
+        first, actions, events = _play(target, None)
+        second, _, _ = _play(target, actions)
+    except VecEnvError as error:
+        return [Finding("env", "error", str(error), "Mend the env, and run doctor again.")]
+    values = [pair for step in first for pair in step]
+    nan = next((leaf for leaf, v in values if leaf.dtype.kind == "f" and np.isnan(v).any()), None)
+    outside = next(((leaf, v) for leaf, v in values if not _inside(leaf, v)), None)
+    differs = next((i for i, steps in enumerate(zip(first, second)) if not _same(*steps)), None)
+    return [
+        judge(
+            "env",
+            events[0].message if events else f"{len(actions)} random steps ran",
+            "Pass log_dir to keep its output.",
+            events,
+        ),
+        judge(
+            "observations",
+            f"{outside[0].label} is outside {outside[0].space}: {outside[1]!s:.100}"
+            if outside
+            else "inside their spaces",
+            "Widen the space, or clip the observation: wrappers and policies trust the bounds.",
+            outside,
+        ),
+        judge(
+            "nan",
+            f"{nan.label} holds NaN" if nan else "none",
+            "One NaN ruins a network: find its source in the env.",
+            nan,
+            "error",
+        ),
+        judge(
+            "seed",
+            "the same seed repeats the run"
+            if differs is None
+            else f"the same seed gives another run, from step {differs}",
+            "Call super().reset(seed=seed) and draw from self.np_random, or give ctx.seed to the simulator.",
+            differs is not None,
+        ),
+    ]
+
+
+def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[Any], list[Any]]:
+    """What one env showed at each step, the actions that it got, and its events."""
+    options = {"num_workers": 1, "device": None, "seed": 0, "autoreset_mode": "next_step", "copy": True}
+    with target.make(**target.sized(1), **options) as envs:
+        seen, actions, began = [list(_values(envs, envs.reset()))], [], time.monotonic()
+        for step in range(_STEPS if script is None else len(script)):
+            actions.append(envs.sample_actions() if script is None else script[step])
+            try:
+                seen.append(list(_values(envs, envs.step(actions[-1]))))
+            except ValueError:  # the run has strayed, so a repeated action is now forbidden
+                seen.append([])
+                break
+            if script is None and time.monotonic() > began + _SECONDS:
+                break
+        return seen, actions, envs.events
+
+
+def _values(envs: Any, result: Any) -> Iterator[tuple[Leaf, Any]]:
+    if isinstance(result, tuple):
+        tree = Tree(envs.single_observation_space, "obs")
+        yield from ((leaf, batch[0]) for leaf, batch in zip(tree.leaves, tree.split(result[0])))
+        if len(result) == 5:
+            yield _REWARD, result[1][0]
+        return
+    for name, agents in result.behaviors.items():
+        tree = Tree(envs.behavior_specs[name].observation_space, f"{name}'s obs")
+        for slot in np.flatnonzero(agents.present[0]):
+            yield from ((leaf, batch[0][slot]) for leaf, batch in zip(tree.leaves, tree.split(agents.obs)))
+            yield _REWARD, agents.reward[0, slot]
+
+
+def _inside(leaf: Leaf, value: Any) -> bool:
+    if leaf.dtype.kind == "f" and np.isnan(value).any():  # reported on its own
+        return True
+    try:
+        return bool(leaf.space.contains(value if leaf.dtype is OBJECT else np.asarray(value)))
+    except NotImplementedError:
+        return True
+
+
+def _same(one: Seen, other: Seen) -> bool:
+    return [pickle.dumps(value) for _, value in one] == [pickle.dumps(value) for _, value in other]
