@@ -11,6 +11,7 @@ import numpy as np
 
 from vecenv.options import check_amount, check_count
 from vecenv.parcel import Parcel
+from vecenv.pool.calls import PendingCall
 from vecenv.pool.members import Request
 from vecenv.pool.pool import Pool
 from vecenv.pool.rows import Batch
@@ -52,19 +53,23 @@ class PoolFace:
 
     def async_reset(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         """Start resetting all envs, or those in `options["reset_mask"]`. `recv` returns the results."""
-        self._pool.reset(self._requests(seed, options))
+        self._begin_reset(seed, options)
 
-    def _reset(self, seed: Seed, options: Mapping[str, Any] | None) -> tuple[Batch, list[int]]:
-        """All rows, and the envs that were reset."""
-        pool, requests = self._pool, self._requests(seed, options)
-        pool.reset(requests)
-        if len(requests) == self.num_envs:
-            return pool.receive(), list(requests)
-        infos = pool.receive().infos if pool.ledger.pending else {}
-        infos = {env: info for env, info in infos.items() if env in requests}
-        return Batch(None, pool.rows.front, infos, {}, {}, False), list(requests)
+    def _end_reset(self, env_ids: Sequence[int], timeout: float | None = None) -> Batch:
+        """All rows, with the infos of the envs that were reset."""
+        pool = self._pool
+        if len(env_ids) == self.num_envs:
+            return pool.receive(None, timeout)
+        infos = pool.receive(None, timeout).infos if pool.ledger.pending else {}
+        return Batch(
+            None, pool.rows.front, {env: infos[env] for env in env_ids if env in infos}, {}, {}, False
+        )
 
-    def _requests(self, seed: Seed, options: Mapping[str, Any] | None) -> dict[int, Request]:
+    def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> Request:
+        return Request(seed, None if options is None else self._parcel(options, "options"))
+
+    def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> Sequence[int]:
+        """Returns the envs that are being reset."""
         seeds = self._seeds(seed)
         env_ids: Sequence[int] = range(self.num_envs)
         if options is not None:
@@ -73,13 +78,14 @@ class PoolFace:
             options = dict(options)
             if "reset_mask" in options:
                 env_ids = self._masked(options.pop("reset_mask"))
-        parcel = None if options is None else self._parcel(options, "options")
+        request = self._request(None, options)
         self._warn_of_seed([env for env in env_ids if seeds[env] is not None])
         if options:
             self._keep_options(
                 [env for env in env_ids if self._pool.specs.of_env[env].keeps_options], options
             )
-        return {env: Request(seeds[env], parcel) for env in env_ids}
+        self._pool.reset({env: request._replace(seed=seeds[env]) for env in env_ids})
+        return env_ids
 
     def _seeds(self, seed: Any) -> list[int | None]:
         seed = to_numpy(seed)
@@ -108,7 +114,7 @@ class PoolFace:
             warnings.warn(
                 "This env cannot take a seed in reset. Pass seed= when making the pool, give the factory a "
                 "parameter named ctx, and hand ctx.seed to the env's constructor.",
-                stacklevel=5,
+                stacklevel=4,
             )
 
     def _receive(self, batch_size: int | None, timeout: float | None) -> tuple[Batch, np.ndarray]:
@@ -135,17 +141,24 @@ class PoolFace:
     def _parcel(self, value: Any, name: str) -> Parcel:
         return Parcel(value, name, live=self._pool.settings.inline)
 
-    def _ask(self, verb: str, name: str, argument: Any, env_ids: Any) -> tuple[Any, ...]:
+    def _post(self, verb: str, name: str, argument: Any, env_ids: Any) -> PendingCall:
         parcel = self._parcel(argument, f"the arguments of {name}")
-        return tuple(self._pool.call(verb, name, dict.fromkeys(self._ids(env_ids), parcel)))
+        return self._pool.call(verb, name, dict.fromkeys(self._ids(env_ids), parcel))
+
+    def _ask(self, verb: str, name: str, argument: Any, env_ids: Any) -> tuple[Any, ...]:
+        """Run the adapter's method `verb` in each env's worker."""
+        return self._post(verb, name, argument, env_ids).wait()
 
     def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. An attribute that is no method is returned."""
+        return self._begin_call(name, args, kwargs, env_ids).wait()
+
+    def _begin_call(self, name: str, args: Any, kwargs: Any, env_ids: Any) -> PendingCall:
         if name in ("reset", "step", "close"):
             raise ValueError(
                 f"calling {name} behind the pool's back would corrupt its results: use envs.{name}()"
             )
-        return self._ask("call", name, (args, kwargs), env_ids)
+        return self._post("call", name, (args, kwargs), env_ids)
 
     def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
         """An attribute of each env. As in Gymnasium, a method is called."""
@@ -160,7 +173,7 @@ class PoolFace:
             parcels = [self._parcel(value, "the value") for value in values]
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        self._pool.call("set_attr", name, dict(zip(ids, parcels)))
+        self._pool.call("set_attr", name, dict(zip(ids, parcels))).wait()
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""

@@ -171,12 +171,18 @@ def load_callable(name: str) -> Any:
     return found
 
 
+def options_from(keys: Any) -> dict[str, Any]:
+    """`make`'s options from a section of some other program's config."""
+    try:
+        return _arguments(_File.model_validate(keys))
+    except ValidationError as error:
+        raise ValueError(f"the vecenv section: {_explain(error)}") from None
+
+
 def _config_of(file: _File) -> Config:
     if (file.env is None) == (file.factory is None):
         raise ValueError("give either `env` (an id) or `factory` (module:callable)")
-    arguments = {
-        key: value for key, value in file.given().items() if key not in ("format", "factory", "multi_agent")
-    }
+    arguments = _arguments(file)
     if not file.multi_agent and (misplaced := arguments.keys() & {"behavior_of", "max_agents"}):
         raise ValueError(f"{min(misplaced)} needs `multi_agent: true`")
     if file.factory is not None:
@@ -186,6 +192,13 @@ def _config_of(file: _File) -> Config:
             if isinstance(options.get("side_channels"), str):
                 options["side_channels"] = load_callable(options["side_channels"])
             arguments["env"] = unity_player(**options)
+    return Config(arguments, file.multi_agent)
+
+
+def _arguments(file: _File) -> dict[str, Any]:
+    arguments = {
+        k: value for k, value in file.given().items() if k not in ("format", "factory", "multi_agent")
+    }
     if file.wrappers:
         arguments["wrappers"] = [
             functools.partial(load_callable(w.factory), **w.kwargs) for w in file.wrappers
@@ -199,4 +212,4 @@ def _config_of(file: _File) -> Config:
             if "fatal" in values:
                 values["fatal"] = tuple(map(load_callable, values["fatal"]))
             arguments[key] = kind(**values)
-    return Config(arguments, file.multi_agent)
+    return arguments

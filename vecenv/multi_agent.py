@@ -72,7 +72,8 @@ class MultiAgentVectorEnv(PoolFace):
 
     def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep:
         """Reset all envs, or those in `options["reset_mask"]`, and return a step with every env's row."""
-        batch, were_reset = self._reset(seed, options)
+        were_reset = self._begin_reset(seed, options)
+        batch = self._end_reset(were_reset)
         return self._step_of(batch, sorted(set(range(self.num_envs)).difference(were_reset)))
 
     def step(self, actions: Mapping[str, Any]) -> MultiAgentStep:
@@ -121,7 +122,7 @@ class MultiAgentVectorEnv(PoolFace):
         for name, turn in self._turns(None).items():
             values = turn.sample(self._rng)
             fields = [(value, value.dtype) for value in values if isinstance(value, np.ndarray)]
-            arrays = iter(self._output.deliver(fields, fresh=True))
+            arrays = iter(self._output.deliver(fields))
             actions[name] = turn.roster.actions.join(
                 [next(arrays) if isinstance(v, np.ndarray) else v for v in values]
             )

@@ -38,6 +38,7 @@ class Settings:
     cluster: RayCluster | None
     agents: Parcel | None
     raw_finals: bool
+    same_bounds: bool = True  # else observation spaces need only agree in shape and dtype
 
     @property
     def num_envs(self) -> int:
@@ -112,7 +113,8 @@ def parse_mode(mode: Any) -> AutoresetMode:
 
 def default_workers(num_envs: int) -> int:
     """A process for each env keeps failures apart; far more processes than cores only cost time."""
-    return min(num_envs, max(8, 4 * system.usable_cores()))
+    cores = system.usable_cores()
+    return num_envs if num_envs <= max(8, 4 * cores) else max(4, 2 * cores)
 
 
 def _count_workers(

@@ -9,6 +9,7 @@ from typing import Any
 from gymnasium import spaces
 
 from vecenv.errors import SpecMismatchError
+from vecenv.leaves import Tree
 from vecenv.transport.table import Columns
 
 
@@ -53,14 +54,18 @@ class Description:
 class Specs:
     """The union of all envs' descriptions, for the whole run."""
 
-    def __init__(self) -> None:
+    def __init__(self, same_bounds: bool) -> None:
+        self._same_bounds = same_bounds
         self.of_env: dict[int, Description] = {}
         self.version = 0
         self._first: dict[str, tuple[int, Any]] = {}
 
     def add(self, env: int, description: Description) -> None:
         for name, behavior in description.behaviors.items():
-            self._agree(env, f"the observation space of behavior {name!r}", behavior.observation_space)
+            obs: Any = behavior.observation_space
+            if not self._same_bounds:
+                obs = [f"{leaf.label}: {leaf.dtype}{leaf.shape}" for leaf in Tree(obs, "obs").leaves]
+            self._agree(env, f"the observation space of behavior {name!r}", obs)
             self._agree(env, f"the action space of behavior {name!r}", behavior.action_space)
             roster = "open" if behavior.roster is None else "fixed"
             self._agree(env, f"the roster of behavior {name!r}", roster)

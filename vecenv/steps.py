@@ -65,7 +65,7 @@ class Assembly:
         self._values: list[Any] = []
 
     def deliver(self) -> None:
-        self._values = self._output.deliver(self._fields, fresh=True)
+        self._values = self._output.deliver(self._fields)
 
     def _add(self, array: np.ndarray, dtype: np.dtype | None = None) -> Later:
         """`array` must be nobody else's. The result can be called once `deliver` has run."""

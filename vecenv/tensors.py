@@ -30,15 +30,22 @@ class Output:
 
     def __init__(self, copy: bool) -> None:
         self.copy = copy
+        self._wrap: Callable[[np.ndarray], Any] = np.asarray
 
     def obs_dtype(self, dtype: np.dtype) -> np.dtype:
         """The dtype to deliver for an observation leaf of `dtype`."""
         return dtype
 
-    def deliver(self, fields: Sequence[Field], fresh: bool = False) -> list[Any]:
-        """One result for each field. `fresh`: the arrays are nobody else's, so need no copy."""
-        copy = self.copy and not fresh
-        return [array.astype(dtype, copy=copy) for array, dtype in fields]
+    def deliver(self, fields: Sequence[Field]) -> list[Any]:
+        """One result for each field. Only a view of the table needs a copy."""
+        results, copy, wrap = [], self.copy, self._wrap
+        for array, dtype in fields:
+            if array.dtype is not dtype:
+                array = array.astype(dtype)
+            elif copy and array.base is not None:
+                array = array.copy()
+            results.append(wrap(array))
+        return results
 
     def finish_obs(self, leaf: Any) -> Any:
         """The last cast of an observation leaf, for a dtype that NumPy lacks."""
@@ -67,10 +74,6 @@ class CpuOutput(Output):
             if dtype.kind == "u" and dtype.itemsize > 1 and not self._has_unsigned
             else dtype
         )
-
-    def deliver(self, fields: Sequence[Field], fresh: bool = False) -> list[Any]:
-        wrap, copy = self._wrap, self.copy and not fresh
-        return [wrap(array.astype(dtype, copy=copy)) for array, dtype in fields]
 
     def finish_obs(self, leaf: Any) -> Any:
         return leaf.to(self._obs_dtype) if self.casts_late and leaf.is_floating_point() else leaf
@@ -104,7 +107,7 @@ class StagedOutput(CpuOutput):
         super().__init__(copy, device, obs_dtype)
         self._staging = staging or _staging_for(device)
 
-    def deliver(self, fields: Sequence[Field], fresh: bool = False) -> list[Any]:
+    def deliver(self, fields: Sequence[Field]) -> list[Any]:
         sizes = [array.size * dtype.itemsize for array, dtype in fields]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
@@ -143,8 +146,12 @@ def _torch_dtype(dtype: np.dtype) -> Any:
 
 def to_numpy(value: Any) -> Any:
     """A tensor as an array; anything else as it is."""
-    if not hasattr(value, "requires_grad"):
+    if not hasattr(type(value), "requires_grad"):
         return value
+    try:
+        return value.numpy()
+    except (RuntimeError, TypeError):  # it has a gradient, or is elsewhere
+        pass
     try:
         return value.numpy(force=True)
     except TypeError:  # bfloat16, which NumPy lacks

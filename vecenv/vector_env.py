@@ -47,6 +47,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         ]
         self._outcomes = [("reward", self._output.reward_dtype), ("terminated", _BOOL), ("truncated", _BOOL)]
         self._columns = self._numeric + self._outcomes + [("crashed", _BOOL)] * (self.device is not None)
+        self._names, self._dtypes = zip(*self._columns)
         self._plain = (
             self._obs.flat and bool(self._numeric) and not getattr(self._output, "casts_late", False)
         )
@@ -68,7 +69,9 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset all envs, or those in `options["reset_mask"]`, and return every env's observation."""
-        batch, _ = self._reset(seed, options)
+        return self._reset_results(self._end_reset(self._begin_reset(seed, options)))
+
+    def _reset_results(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         leaves = self._output.deliver([(batch.bank[name], dtype) for name, dtype in self._numeric])
         return self._join_obs(leaves, batch, {}), self._infos(batch)
 
@@ -102,7 +105,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         fields = [
             (value, value.dtype) for leaf, value in zip(tree.leaves, values) if leaf.dtype is not OBJECT
         ]
-        tensors = iter(self._output.deliver(fields, fresh=True))
+        tensors = iter(self._output.deliver(fields))
         return tree.join(
             [v if leaf.dtype is OBJECT else next(tensors) for leaf, v in zip(tree.leaves, values)]
         )
@@ -110,7 +113,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
     def _results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         bank, ids, count = batch.bank, batch.env_ids, len(self._numeric)
         if ids is None:
-            fields = [(bank[name], dtype) for name, dtype in self._columns]
+            fields = list(zip(map(bank.__getitem__, self._names), self._dtypes))
         else:
             fields = [(bank[name].take(ids, axis=0), dtype) for name, dtype in self._columns]
         on_device = self.device is not None
@@ -120,7 +123,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
                 _with_finals(field, batch.final_bank[name], rows)
                 for field, (name, _) in zip(fields, self._numeric)
             ]
-        values = self._output.deliver(fields, ids is not None)
+        values = self._output.deliver(fields)
         obs = values[0] if self._plain else self._join_obs(values, batch, {})
         info = self._infos(batch) if batch.infos else {}
         if rows:
@@ -128,7 +131,10 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         if on_device:
             info["crashed"] = values[count + 3]
             if self._same_step:
-                info["final_obs"] = self._join_obs(values[count + 4 :], batch, rows) if rows else obs
+                finals = values[count + 4 :]
+                info["final_obs"] = (
+                    obs if not rows else finals[0] if self._plain else self._join_obs(finals, batch, rows)
+                )
         elif batch.any_crashed:
             crashed = bank["crashed"].copy() if ids is None else bank["crashed"][ids]
             info["crashed"] = crashed | info["crashed"].astype(bool) if "crashed" in info else crashed

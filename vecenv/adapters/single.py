@@ -64,7 +64,11 @@ class SingleAgent(base.Adapter):
         self._return, self._length = 0.0, 0
 
     def write_start(self) -> Any:
-        self._write_obs(self._latest)
+        obs = self._latest
+        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
+            self.sheet.bank["obs0"][self.index] = obs
+        else:
+            self._write_obs(obs)
         return self._info
 
     def step(self, action: tuple[Any, ...]) -> Any:
@@ -72,14 +76,14 @@ class SingleAgent(base.Adapter):
         if type(result) is not tuple or len(result) != 5:
             base.unpack_result(result, "step", base.STEP_FIELDS)
         obs, reward, terminated, truncated, info = result
-        bank, index = self.sheet.bank, self.index
+        sheet, index = self.sheet, self.index
         if type(reward) is not float:
-            reward = base.as_reward(reward, _SEVERAL)
+            reward = float(reward) if type(reward) is np.float64 else base.as_reward(reward, _SEVERAL)
         if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            bank["obs0"][index] = obs
+            sheet.bank["obs0"][index] = obs
         else:
             self._write_obs(obs)
-        bank["reward"][index] = reward
+        sheet.cells["reward"][index] = reward
         self._return += reward
         self._length += 1
         if terminated is not False or truncated is not False:
@@ -95,8 +99,8 @@ class SingleAgent(base.Adapter):
         terminated = base.as_flag(terminated, "terminated", _SEVERAL)
         truncated = base.as_flag(truncated, "truncated", _SEVERAL)
         if terminated or truncated:
-            self.sheet.bank["terminated"][self.index] = terminated
-            self.sheet.bank["truncated"][self.index] = truncated
+            self.sheet.cells["terminated"][self.index] = terminated
+            self.sheet.cells["truncated"][self.index] = truncated
             self.sheet.episodes.append((self._return, self._length))
             self._latest, self.ended = obs, True
 

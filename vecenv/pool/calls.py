@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import time
 from typing import Any
 
 from vecenv.errors import EnvError
@@ -12,44 +14,64 @@ from vecenv.pool.failures import Failure, name_envs
 from vecenv.pool.members import State, Worker
 from vecenv.transport import messages as m
 
+_SPIN = 0.0002
 
-def call(engine: Engine, verb: str, name: str, arguments: dict[int, Parcel]) -> list[Any]:
-    """Each env's result. An env that fails for some other reason meanwhile is asked again."""
-    ledger = engine.ledger
-    # An interrupted call may still be answered.
-    while any(job.kind is m.Call for worker in engine.workers for job in worker.jobs):
-        _pump(engine)
-    returned = engine.returned
-    returned.clear()
-    while unanswered := [index for index in arguments if index not in returned]:
-        if lost := [i for i in unanswered if i in engine.given_up and engine.envs[i].state is State.DOWN]:
+
+class PendingCall:
+    """One call on some envs. An env that fails for some other reason meanwhile is asked again."""
+
+    def __init__(self, engine: Engine, verb: str, name: str, arguments: dict[int, Parcel]) -> None:
+        self._engine, self._verb, self._name, self._arguments = engine, verb, name, arguments
+        # An interrupted call may still be answered.
+        while any(job.kind is m.Call for worker in engine.workers for job in worker.jobs):
+            self._pump()
+        engine.returned = self._returned = dict[int, Parcel | m.Fault | Failure]()
+        self._post()
+
+    def _post(self) -> bool:
+        """Ask whoever can be asked now. Returns whether any answer is missing."""
+        engine = self._engine
+        unanswered = [engine.envs[index] for index in self._arguments if index not in self._returned]
+        if lost := [
+            env.index for env in unanswered if env.index in engine.given_up and env.state is State.DOWN
+        ]:
             raise ValueError(f"{name_envs(lost)} failed for good: call reset() first")
-        running = ledger.unfinished()
+        running = engine.ledger.unfinished()
         groups: dict[Worker, list[int]] = {}
-        for index in unanswered:
-            groups.setdefault(engine.envs[index].worker, []).append(index)
+        for env in unanswered:
+            groups.setdefault(env.worker, []).append(env.index)
         for worker, env_ids in groups.items():
             envs = [engine.envs[index] for index in env_ids]
             if worker.jobs or any(env.state is not State.UP or env.index in running for env in envs):
                 continue
             # A rebuilt env that was never reset would give answers that fit no episode.
             prime = {env.index: env.next_seed for env in envs if env.ran and env.next_seed is not None}
-            engine.post(worker, m.Call(verb, name, {i: arguments[i] for i in env_ids}, prime), env_ids)
-        _pump(engine)
-    for index, result in returned.items():
-        if verb == "set_attr" and isinstance(result, Parcel):
-            attributes = engine.envs[index].attributes
-            attributes.pop(name, None)  # replayed in the order of setting
-            attributes[name] = arguments[index]
-    engine.returned = {}
-    return [_open(returned[index], name) for index in arguments]
+            arguments = {index: self._arguments[index] for index in env_ids}
+            engine.crew.torn = True
+            engine.post(worker, m.Call(self._verb, self._name, arguments, prime), env_ids)
+            engine.crew.torn = False
+        return bool(unanswered)
 
+    def _pump(self) -> None:
+        ledger = self._engine.ledger
+        if not ledger.errors:
+            self._engine.crew.pump(spin=_SPIN)
+        if ledger.errors:
+            ledger.raise_error()
 
-def _pump(engine: Engine) -> None:
-    if not engine.ledger.errors:
-        engine.crew.pump(spin=0.0002)
-    if engine.ledger.errors:
-        engine.ledger.raise_error()
+    def wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while self._post():
+            self._pump()
+            if time.monotonic() > deadline and len(self._returned) < len(self._arguments):
+                raise TimeoutError(f"{self._name} had not returned in every env after {timeout:g} s")
+        self._engine.returned = {}
+        for index, result in self._returned.items():
+            if self._verb == "set_attr" and isinstance(result, Parcel):
+                attributes = self._engine.envs[index].attributes
+                attributes.pop(self._name, None)  # replayed in the order of setting
+                attributes[self._name] = self._arguments[index]
+        return tuple(_open(self._returned[index], self._name) for index in self._arguments)
 
 
 def _open(result: Parcel | m.Fault | Failure, name: str) -> Any:

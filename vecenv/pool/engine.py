@@ -23,6 +23,7 @@ from vecenv.pool.sites import Site
 from vecenv.records import Event
 from vecenv.settings import Settings
 from vecenv.specs import Description, Specs
+from vecenv.supervisor.trees import system
 from vecenv.transport import messages as m
 from vecenv.transport import table as tables
 
@@ -45,13 +46,14 @@ class Engine:
         self.rows = Rows(settings.num_envs, shareable=not settings.zeromq and not settings.inline)
         self.ledger = Ledger(settings.num_envs)
         self.journal = Journal(settings.log_dir)
-        self.specs = Specs()
+        self.specs = Specs(settings.same_bounds)
         self.crew = Crew(settings, site, self.workers, self)
         self.admission: Admission | None = None  # set once every worker has a machine
         self.broken: VecEnvError | None = None  # an error that no reset mends
         self.given_up: set[int] = set()  # envs that are not rebuilt until the caller resets them
         self.returned: dict[int, Parcel | m.Fault | Failure] = {}  # results of the current call
         self._fatal = Parcel(settings.restart.fatal, "restart.fatal", live=settings.inline)
+        self._crowded = not settings.zeromq and len(self.workers) >= system.usable_cores()
         self._descriptions: dict[bytes, Description] = {}
         self._deferred: set[Worker] = set()
         self._on_probation: set[Env | Worker] = set()
@@ -69,7 +71,7 @@ class Engine:
         worker.link.send(
             m.Setup(
                 settings.num_envs, worker.env_ids, self.same_step, settings.agents, self._fatal,
-                settings.raw_finals, settings.log_dir, settings.timeouts.start,
+                settings.raw_finals, settings.log_dir, settings.timeouts.start, worker.index if self._crowded else None,
             )
         )  # fmt: skip
         if self.rows.table.columns:
@@ -168,6 +170,8 @@ class Engine:
 
     def _stepped(self, worker: Worker, job: Job, done: m.Done) -> None:
         rows, ledger, good = self.rows, self.ledger, job.env_ids
+        if done.sealed:
+            rows.unseal(job, done.sealed)
         if done.rows is not None or job.table is not rows.table or rows.table.has_objects:
             rows.absorb(worker, job, tables.written_by_step(rows.back), job.where, len(good), done)
         if done.infos:
@@ -287,6 +291,10 @@ class Engine:
         for env in envs:
             env.go_down()
         self.ledger.stale.update(worker.env_ids)
+        for job in jobs:
+            if sealed := [index for index in job.env_ids if job.table.lengths[index]]:
+                self.journal.add_episodes([(job.table.returns[i], job.table.lengths[i]) for i in sealed])
+                self.rows.unseal(job, sealed)
         if phase == m.Phase.CALL:  # any other call is simply made again
             self.returned.update((i, failure) for job in jobs if job.kind is m.Call for i in job.env_ids)
         ran = any(env.ran for env in envs) if end.env is None else self.envs[end.env].ran

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.errors import VecEnvError
 from vecenv.parcel import Parcel
-from vecenv.pool import calls
 from vecenv.pool.admission import Admission
+from vecenv.pool.calls import PendingCall
 from vecenv.pool.crew import TICK
 from vecenv.pool.engine import Engine
 from vecenv.pool.failures import name_envs
@@ -49,7 +49,7 @@ class Pool:
         self._count = settings.num_envs
         self._everyone = frozenset(range(self._count))
         self._manual = settings.mode == AutoresetMode.DISABLED
-        self._pace = Pace(len(engine.workers))
+        self._pace = Pace()
         self._plan: tuple[Table, tuple[str, ...], float] | None = None
         self._commands: list[m.Step] = []
         self._whole_jobs: list[tuple[Worker, Job]] = []
@@ -107,7 +107,7 @@ class Pool:
         if env_ids is not None or ledger.stale or (self._manual and ledger.ended):
             self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
         else:
-            if self._plan != (table, columns, self._pace.workers):
+            if self._plan != (table, columns, self._pace.spin):
                 self._plan_whole_steps(columns)
             command, bare = self._commands[self.rows.back], not (self.settings.zeromq or table.has_objects)
             for worker, job in self._whole_jobs:
@@ -118,7 +118,7 @@ class Pool:
         crew.torn = False
 
     def _plan_whole_steps(self, columns: tuple[str, ...]) -> None:
-        table, spin = self.rows.table, self._pace.workers
+        table, spin = self.rows.table, self._pace.spin
         self._plan = table, columns, spin
         self._commands = [m.Step(None, bank, columns, spin) for bank in (0, 1)]
         self._whole_jobs = [
@@ -153,7 +153,7 @@ class Pool:
             else:
                 groups.setdefault(env.worker, []).append(index)
         for worker, group in groups.items():
-            command = m.Step(group, self.rows.back, columns, self._pace.workers)
+            command = m.Step(group, self.rows.back, columns, self._pace.spin)
             engine.post(worker, self._laden(command, group), group)
         for worker in troubled:
             engine.advance(worker)
@@ -164,7 +164,7 @@ class Pool:
         if not 0 < wanted <= len(ledger.pending) or self.closed or crew.torn or ledger.errors:
             self._refuse_to_receive(wanted)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        patience, spin = TICK, self._pace.trainer
+        patience, spin = TICK, self._pace.spin
         while ledger.ready_count < wanted:
             if timeout is not None:
                 patience = min(TICK, max(0.0, deadline - time.monotonic()))
@@ -186,7 +186,7 @@ class Pool:
             )
             ledger.clear()
         crew.torn = False
-        self._pace.observe(wanted)
+        self._pace.observe(wanted, time.perf_counter())
         return batch
 
     def _refuse_to_receive(self, wanted: int) -> None:
@@ -248,9 +248,9 @@ class Pool:
             self._crew.schedule(worker, 0.0)
         self._crew.torn = False
 
-    def call(self, verb: str, name: str, arguments: dict[int, Parcel]) -> list[Any]:
+    def call(self, verb: str, name: str, arguments: dict[int, Parcel]) -> PendingCall:
         self.check_open()
-        return calls.call(self._engine, verb, name, arguments)
+        return PendingCall(self._engine, verb, name, arguments)
 
     def set_options(self, options: dict[int, Parcel | None]) -> None:
         self.check_open()

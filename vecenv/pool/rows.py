@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecenv.errors import InsufficientMemoryError
@@ -68,6 +69,15 @@ class Rows:
         if self.table.has_objects:
             self.table.load_objects(parts, index, reply.objects or {})
 
+    def unseal(self, job: Job, env_ids: Sequence[int]) -> None:
+        """Take in last steps that a worker has left in the table."""
+        lengths = job.table.lengths
+        for env in env_ids:
+            lengths[env] = 0
+            self.finals[env] = None, None
+        if job.table is not self.table:
+            self.table.copy_from(job.table, tables.written_by_ending(self.back), list(env_ids))
+
     def crash(self, env: int, keep_final: bool) -> None:
         """Write the row of an episode that a failure has cut, from the last good one."""
         self._synthesize(env, "on_crash")
@@ -91,6 +101,7 @@ class Rows:
         self.infos.pop(env, None)
         self.finals.pop(env, None)
         self._crashed.discard(env)
+        self.table.lengths[env] = 0
 
     def take_all(self, order: list[int] | None) -> Batch:
         """With every row in, the banks just change places."""

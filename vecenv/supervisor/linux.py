@@ -7,6 +7,7 @@ import ctypes
 import os
 import resource
 import signal
+from collections.abc import Callable
 from typing import BinaryIO
 
 import psutil
@@ -95,6 +96,23 @@ def oom_kills() -> int:
 
 def usable_cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), cgroups.cpu_quota(cgroups.own("cpu")) or 1 << 20))
+
+
+def seat_keeper(seat: int) -> Callable[[], None]:
+    """A function that moves this thread back to its own core, and leaves it free to be moved again.
+
+    With one more polling process than cores, the kernel keeps moving one over, and as often as not
+    leaves two workers on one core. Pinning would stop that, but simulators would inherit it.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    home, current = cores[seat % len(cores)], _libc.sched_getcpu
+
+    def go_home() -> None:
+        if current() != home and home in (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, [home])
+            os.sched_setaffinity(0, allowed)
+
+    return go_home
 
 
 def prefer_as_oom_victim() -> None:

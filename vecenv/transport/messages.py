@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import marshal
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Setup(NamedTuple):
     raw_finals: bool  # final observations are wanted just as the env gave them
     log_dir: str | None
     start_timeout: float | None
+    seat: int | None  # its number, if the workers of this machine fill all of its cores
 
 
 class Order(NamedTuple):
@@ -99,7 +101,7 @@ class Close(NamedTuple):
 
 
 class Hello(NamedTuple):
-    versions: str = ""
+    """The first word over ZeroMQ. Nothing can be sent to a peer before it."""
 
 
 class Described(NamedTuple):
@@ -127,7 +129,7 @@ class Built(NamedTuple):
 
 
 class Ended(NamedTuple):
-    """Sent before an autoreset, so that a crash in it cannot take the episode's last step along."""
+    """Sent before an autoreset, where a crash in it would take along more than a seal can keep."""
 
     finals: dict[int, tuple[Packed | None, bytes | None]]  # info, and the raw observation
     episodes: list[tuple[float, int]]
@@ -138,6 +140,7 @@ class Ended(NamedTuple):
 class Done(NamedTuple):
     infos: dict[int, Packed]
     ended: Sequence[int]  # envs that now wait for a reset
+    sealed: Sequence[int]  # envs that ended and were reset, with no `Ended`
     episodes: Sequence[tuple[float, int]]
     faults: Sequence[Fault]
     stepped: int  # envs that took a real step, as opposed to a reset
@@ -198,6 +201,10 @@ class Pong(NamedTuple):
     pass
 
 
+class Gone(NamedTuple):
+    """From a remote node: its supervisor has ended, and the machine is still there."""
+
+
 class Started(NamedTuple):
     launch: int
     pid: int
@@ -242,11 +249,19 @@ _KINDS: list[Any] = [
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
-def encode(message: tuple[Any, ...]) -> bytes:
+_PICKLE = pickle.PROTO[0]
+
+
+def encode(message: Any) -> bytes:
+    # Nearly every reply holds only builtin values, and for those marshal is lighter.
+    if type(message) is Done and not message.faults and message.objects is None:
+        return marshal.dumps(message[:])  # type: ignore[arg-type]
     # As a plain tuple: pickling a class by name would cost more than all the rest.
     return pickle.dumps((_NUMBERS[type(message)], message[:]), pickle.HIGHEST_PROTOCOL)
 
 
 def decode(data: Any) -> Any:
+    if data[0] != _PICKLE:
+        return tuple.__new__(Done, marshal.loads(data))
     number, fields = pickle.loads(data)
     return tuple.__new__(_KINDS[number], fields)

@@ -13,7 +13,7 @@ from typing import Any
 from vecenv.transport.messages import decode, encode
 
 _HEADER = struct.Struct("<Q")
-_CHUNK = 1 << 16
+_CHUNK = 1 << 18
 # The caller may have SIGPIPE at its default, which kills.
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -34,9 +34,11 @@ class Stream:
         self.backlog: deque[tuple[memoryview, int | None]] = deque()
         self._fd_space = socket.CMSG_SPACE(64) if takes_fds else 0
         self._partial = bytearray()
+        self._first_chunk = 448 if blocking else 8192  # a command fits Python's small-object allocator
 
     def send(self, message: tuple[Any, ...], fd: int | None = None) -> None:
-        self.send_frame(frame(message), fd)
+        data = encode(message)
+        self.send_frame(_HEADER.pack(len(data)) + data, fd)
 
     def send_frame(self, data: bytes, fd: int | None = None) -> None:
         """Sending to a peer that is gone is no error: `read` reports that."""
@@ -75,13 +77,14 @@ class Stream:
 
     def read(self) -> list[Any]:
         """The messages that one read completes. Raises `BlockingIOError`, or at the end `EOFError`."""
+        size = _CHUNK if self._partial else self._first_chunk
         try:
             if self._fd_space:
-                data, rights, _, _ = self.sock.recvmsg(_CHUNK, self._fd_space, socket.MSG_CMSG_CLOEXEC)
+                data, rights, _, _ = self.sock.recvmsg(size, self._fd_space, socket.MSG_CMSG_CLOEXEC)
                 for _, _, fds in rights:
                     self.fds.extend(array.array("i", fds))
             else:
-                data = self.sock.recv(_CHUNK)
+                data = self.sock.recv(size)
         except ConnectionError:
             raise EOFError from None
         if not data:

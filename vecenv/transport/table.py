@@ -68,13 +68,17 @@ def union(columns: Columns, more: Columns) -> Columns:
     return result
 
 
+def _padded(size: int) -> int:
+    return -(-size // _CACHE_LINE) * _CACHE_LINE
+
+
 def _offsets(columns: Columns, rows: int) -> tuple[list[tuple[int, str, int]], int]:
-    places, size = [], 0
+    places, size = [], _padded(rows * 16)  # the seals come first
     for bank, roles in enumerate(_ROLES_IN_BANK):
         for name, column in columns.items():
             if column.role & roles:
                 places.append((bank, name, size))
-                size += -(-column.size * rows // _CACHE_LINE) * _CACHE_LINE
+                size += _padded(column.size * rows)
     return places, max(size, _CACHE_LINE)
 
 
@@ -98,6 +102,10 @@ class Table:
             self.banks[bank][name] = (
                 np.ndarray(shape, dtype, memory, offset) if shared else np.zeros(shape, object)
             )
+        # An env's seal is its episode's return and length, set once its last step is whole in the table
+        # and cleared when the trainer knows. It is what survives a crash in the autoreset.
+        self.returns = memoryview(memory)[: 8 * rows].cast("d")
+        self.lengths = memoryview(memory)[8 * rows : 16 * rows].cast("q")
         self.has_objects = any(column.dtype == "object" for column in columns.values())
         self._selected: dict[Parts, list[tuple[int, str, np.ndarray]]] = {}
 

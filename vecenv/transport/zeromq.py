@@ -12,7 +12,7 @@ import zmq
 from zmq.utils import z85
 
 from vecenv.transport.hub import Hub
-from vecenv.transport.messages import Attach, Hello, decode, encode
+from vecenv.transport.messages import Attach, Gone, Hello, decode, encode
 from vecenv.transport.waiting import spin
 from vecenv.version import __version__
 
@@ -131,6 +131,7 @@ class ZmqLink:
 
     def __init__(self, hub: ZmqHub, name: bytes, owner: Any) -> None:
         self.owner = owner
+        self.said_goodbye = False
         self.address = hub.address(name)
         self._hub = hub
         self._early: list[Any] | None = []
@@ -149,6 +150,9 @@ class ZmqLink:
             early, self._early = self._early or [], None
             for waiting in early:
                 self.send(waiting)
+        elif type(message) is Gone:
+            self.said_goodbye = True
+            self._hub.inbox.append((self, None))
         else:
             self._hub.inbox.append((self, message))
 

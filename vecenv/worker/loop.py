@@ -21,6 +21,7 @@ from vecenv.worker.sheet import Sheet
 from vecenv.worker.tenant import Tenant, seed_globals, seed_torch
 
 _STEPPING = Phase.STEP * PHASE_UNIT
+_NOTHING = None, None
 _FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
 
 
@@ -113,7 +114,7 @@ class Worker:
         for env, (seed, options) in command.requests.items():
             self._begin_episode(env, infos, faults, seed, options)
         exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
-        self._reply(m.Done(infos, (), (), faults, 0, 0.0, time.time(), *exported))
+        self._reply(m.Done(infos, (), (), (), faults, 0, 0.0, time.time(), *exported))
 
     def _begin_episode(
         self,
@@ -135,7 +136,7 @@ class Worker:
             faults.append(self._fault(env, error))
 
     def _step(self, command: m.Step) -> None:
-        began = time.perf_counter()
+        began = time.time()
         sheet, pulse, tenants, pack = self._sheet, self._pulse, self._tenants, info_codec.pack
         self.spin = command.spin
         env_ids: Sequence[int] = command.env_ids or self._setup.env_ids
@@ -165,29 +166,38 @@ class Worker:
             if adapter.ended:
                 ended.append(env)
         pulse[STEPS] += stepped
+        sealed: Sequence[int] = ()
         if ended and self._setup.same_step:
-            ended = self._autoreset(ended, command.bank, infos, faults)
+            sealed = self._secure_endings(ended, command.bank, infos)
+            if not self._retiring:
+                for env in ended:
+                    self._begin_episode(env, infos, faults)
+                ended = []
         episodes, sheet.episodes = sheet.episodes, []
-        objects, rows = sheet.export(tables.written_by_step(command.bank), index)
-        seconds = (time.perf_counter() - began) / len(env_ids)
-        self._reply(m.Done(infos, ended, episodes, faults, stepped, seconds, time.time(), objects, rows))
+        extras = (
+            _NOTHING if sheet.self_contained else sheet.export(tables.written_by_step(command.bank), index)
+        )
+        now = time.time()
+        fields = infos, ended, sealed, episodes, faults, stepped, (now - began) / len(env_ids), now, *extras
+        self._reply(tuple.__new__(m.Done, fields))
 
-    def _autoreset(
-        self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed], faults: list[m.Fault]
-    ) -> list[int]:
-        """Begin new episodes in the same step. Returns the envs that are left ended."""
+    def _secure_endings(
+        self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]
+    ) -> Sequence[int]:
+        """Put last steps where a crash in their autoresets cannot reach. Returns the envs that were sealed."""
         sheet, raw = self._sheet, self._setup.raw_finals
-        finals = {}
+        finals, bare = {}, sheet.self_contained and not self._retiring
         for env in ended:
             sheet.keep_final(env)
             finals[env] = infos.pop(env, None), self._tenants[env].adapter.raw_final() if raw else None
+            bare = bare and finals[env] == _NOTHING
+        if bare and len(ended) == len(sheet.episodes):
+            for env, episode in zip(ended, sheet.episodes):
+                sheet.seal(env, episode)
+            return ended
         episodes, sheet.episodes = sheet.episodes, []
         self._reply(m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended)))
-        if self._retiring:
-            return ended
-        for env in ended:
-            self._begin_episode(env, infos, faults)
-        return []
+        return ()
 
     def _call(self, command: m.Call) -> None:
         results, faults = {}, []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import itertools
 import os
 import select
 import socket
@@ -14,10 +15,12 @@ from typing import Any, NoReturn
 
 from vecenv.supervisor.trees import system
 from vecenv.transport import pulse
-from vecenv.transport.messages import Attach, Close, Phase
+from vecenv.transport.messages import Attach, Close, Phase, Setup
 from vecenv.transport.stream import Stream
 from vecenv.transport.waiting import spin
 from vecenv.worker.loop import Worker
+
+_SEAT_CHECK = 4  # steps
 
 
 class _SocketChannel:
@@ -76,10 +79,15 @@ def _serve(pulse_path: str, link: Any) -> None:
         channel = ZmqChannel(link)
     worker = Worker(channel.send, beat, own_process=True)
     beat[pulse.TOKEN] = 0
+    go_home, turns = None, itertools.cycle(range(_SEAT_CHECK))
     while not worker.closed:
         for command in channel.receive(worker.spin):
             if type(command) is Attach and channel.fds:
                 command = Attach(command.columns, channel.fds.popleft())
+            elif type(command) is Setup and command.seat is not None:
+                go_home = system.seat_keeper(command.seat)
             worker.obey(command)
+        if go_home and worker.spin and not next(turns):
+            go_home()
     beat[pulse.TOKEN] += Phase.CLOSE * pulse.PHASE_UNIT + pulse.NO_ENV
     atexit._run_exitfuncs()

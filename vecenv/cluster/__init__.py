@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster. Ray places supervisors, and ZeroMQ carries the steps."""

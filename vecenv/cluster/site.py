@@ -1,0 +1,206 @@
+"""Placing workers with Ray: a placement group reserves each worker's resources on some node."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import pickle
+import secrets
+import signal
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from vecenv.errors import StartupError
+from vecenv.options import RayCluster
+from vecenv.pool.members import Worker
+from vecenv.pool.sites import Node, Site, charter, launch_over_zeromq
+from vecenv.settings import Settings
+from vecenv.transport import messages as m
+from vecenv.transport.hub import Link
+from vecenv.transport.zeromq import ZmqHub, ZmqLink, versions
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError as error:
+    raise ImportError("cluster= needs Ray: run `pip install ray`, or install vecenv's extra `ray`") from error
+
+_LOOK_EVERY = 0.1
+# Ray takes about a minute to give up on a silent node. One that is still listed after this is back.
+_QUARANTINE = 180.0
+
+
+def _agent_class() -> Any:
+    # Defined here, it travels by value, and so runs even on a node that lacks vecenv.
+    class VecenvAgent:
+        def versions(self) -> str:
+            try:
+                from vecenv.transport.zeromq import versions
+            except ImportError as error:
+                return f"no working vecenv ({error})"
+            return versions()
+
+        def serve(self, sealed: bytes) -> None:
+            from vecenv.cluster.agent import serve
+
+            serve(sealed)
+
+    return ray.remote(num_cpus=0)(VecenvAgent)
+
+
+class RayNode(Node):
+    patience = 6.0
+    link: ZmqLink
+
+    def __init__(self, site: RaySite, node_id: str, host: str) -> None:
+        super().__init__(host)
+        self.node_id, self._site = node_id, site
+        self.link = ZmqLink(site.hub, f"node-{secrets.token_hex(8)}".encode(), self)
+        # Ray hides all GPUs from an actor that reserves none, and workers would inherit that.
+        keep_gpus = (
+            {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if site.uses_gpus else None
+        )
+        where = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        self._agent = site.agent.options(scheduling_strategy=where, runtime_env=keep_gpus).remote()
+        self._greeting: Any = self._agent.versions.remote()
+
+    def is_ready(self) -> bool:
+        """Nothing of ours is unpickled there until its versions are known to match."""
+        if self._greeting is not None and ray.wait([self._greeting], timeout=0)[0]:
+            theirs = ray.get(self._greeting)
+            if theirs != versions():
+                raise StartupError(
+                    f"The node {self.host} has {theirs}, but the trainer has {versions()}. Install the same "
+                    "versions on every node."
+                )
+            self._greeting = None
+            self._serving = self._agent.serve.remote(pickle.dumps((self._site.charter, self.link.address)))
+        return self._greeting is None
+
+    def launch(self, order: m.Launch, worker: Worker) -> Link:
+        return launch_over_zeromq(self._site.hub, self.link, order, worker)
+
+    def finish(self, patience: float) -> str:
+        self.link.send(m.Stop(0.0, 0.0))  # for a silent node, should it ever wake
+        self.link.close()
+        if not ray.is_initialized():  # at exit Ray may go first, and any call would start it again
+            return "Ray has shut down"
+        ray.kill(self._agent)  # its supervisor follows, and ends every tree
+        if not self.link.said_goodbye:
+            self._site.avoid(self.node_id)
+        return f"its supervisor on {self.host} has ended"
+
+
+@dataclass
+class _Seat:
+    group: Any
+    asked_at: float = field(default_factory=time.monotonic)
+    looked_at: float = 0.0
+    node_id: str | None = None
+
+
+class RaySite(Site):
+    hub: ZmqHub
+
+    def __init__(self, settings: Settings, cluster: RayCluster) -> None:
+        if not ray.is_initialized():
+            _connect(cluster.address)
+        self.hub = ZmqHub(ray.util.get_node_ip_address())
+        self.charter, self.agent = charter(settings), _agent_class()
+        self._resources = {k: float(v) for k, v in (cluster.resources_per_worker or {"CPU": 1}).items() if v}
+        self.uses_gpus = "GPU" in self._resources
+        self._deadline = settings.timeouts.start or math.inf
+        self._seats: dict[Worker, _Seat] = {}
+        self._nodes: dict[str, RayNode] = {}
+        self._avoided: dict[str, float] = {}
+
+    def place(self, worker: Worker) -> Node | None:
+        seat = self._seats.get(worker) or self._reserve(worker)
+        now = time.monotonic()
+        if seat.node_id is None and now >= seat.looked_at + _LOOK_EVERY:
+            seat.looked_at, table = now, ray.util.placement_group_table(seat.group)
+            if table.get("state") == "CREATED":
+                seat.node_id = table["bundles_to_node_id"][0]
+        node = None if seat.node_id is None else self._node(seat.node_id)
+        if node is not None:
+            seat.asked_at = math.inf
+        elif now > (asked_at := min(seat.asked_at, now)) + self._deadline:
+            reason = self._shortage() if seat.node_id is None else "Ray did not start an actor on its node"
+            self._release(worker)
+            raise StartupError(f"Worker {worker.index} found no place within {self._deadline:g} s: {reason}.")
+        else:
+            seat.asked_at = asked_at
+        return node
+
+    def _reserve(self, worker: Worker) -> _Seat:
+        avoided = [node for node, until in self._avoided.items() if time.monotonic() < until]
+        selector = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] if avoided else None
+        group = ray.util.placement_group([self._resources], "SPREAD", bundle_label_selector=selector)
+        self._seats[worker] = _Seat(group)
+        return self._seats[worker]
+
+    def _release(self, worker: Worker) -> None:
+        group = self._seats.pop(worker).group
+        # Removal waits for the group's node, which may be the silent one.
+        threading.Thread(target=_remove, args=[group], daemon=True).start()
+
+    def _node(self, node_id: str) -> RayNode | None:
+        node = self._nodes.get(node_id)
+        if node is None or node.lost:
+            host = next(entry["NodeManagerAddress"] for entry in ray.nodes() if entry["NodeID"] == node_id)
+            node = self._nodes[node_id] = RayNode(self, node_id, host)
+        try:
+            return node if node.is_ready() else None
+        except ray.exceptions.RayError:  # it went away while we were arriving
+            node.lost = True
+            node.finish(0.0)
+            return None
+
+    def avoid(self, node_id: str) -> None:
+        self._avoided[node_id] = time.monotonic() + _QUARANTINE
+        for worker in [worker for worker, seat in self._seats.items() if seat.node_id in (node_id, None)]:
+            self._release(worker)
+
+    def _shortage(self) -> str:
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._avoided]
+        taken = sum(seat.node_id is not None for seat in self._seats.values())
+        free = ray.available_resources()
+        stock = []
+        for name, amount in self._resources.items():
+            total = sum(node["Resources"].get(name, 0) for node in nodes)
+            left = min(free.get(name, 0), max(0, total - taken * amount))
+            stock.append(f"{amount:g} {name} (of {total:g} on reachable nodes, {left:g} is free)")
+        return f"no node has room for {', '.join(stock)}. Add nodes, or lower num_workers or resources_per_worker"
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # at exit, Ray may have gone first, and taken all this along
+            for node in self._nodes.values() if ray.is_initialized() else ():
+                if not node.lost:
+                    node.finish(0.0)
+            for worker in list(self._seats) if ray.is_initialized() else ():
+                self._release(worker)
+        super().close()
+
+
+def _remove(group: Any) -> None:
+    with contextlib.suppress(Exception):
+        if ray.is_initialized():
+            ray.util.remove_placement_group(group)
+
+
+def _connect(address: str) -> None:
+    if address.startswith("ray://"):
+        raise ValueError("Ray Client cannot be used, since workers connect to the trainer: run it on a node")
+    # Ray would replace the caller's handler.
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address=address, configure_logging=False)
+    except ConnectionError as error:
+        raise StartupError(
+            f"There is no Ray cluster at {address!r} ({error}). Start one with `ray start`."
+        ) from None
+    finally:
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)

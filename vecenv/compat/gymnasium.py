@@ -1,0 +1,127 @@
+"""Gymnasium's `AsyncVectorEnv`, with restarts."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gymnasium import Space, error
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces
+
+from vecenv.base import Seed
+from vecenv.compat._options import make_arguments
+from vecenv.factory import prepare
+from vecenv.vector_env import VectorEnv
+
+__all__ = ["AsyncVectorEnv"]
+
+
+class AsyncVectorEnv(VectorEnv):
+    """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
+
+    `shared_memory`, `context` and `daemon` change nothing: any space works, and envs may have children.
+    """
+
+    # Code that was written for the original may read an env's own info["crashed"].
+    _reserves_crashed = False
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], Any]],
+        shared_memory: bool = True,
+        copy: bool = True,
+        context: str | None = None,
+        daemon: bool = True,
+        worker: Any = None,
+        observation_mode: str | tuple[Space, Space] = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        **options: Any,
+    ) -> None:
+        if worker is not None:
+            raise TypeError("worker= cannot apply: vecenv runs its own worker loop. Use wrappers= instead")
+        if observation_mode not in ("same", "different") and not isinstance(observation_mode, tuple):
+            raise ValueError(
+                f"observation_mode must be 'same', 'different' or two spaces, not {observation_mode!r}"
+            )
+        self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+        self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
+        self._waiting: str | None = None
+        self._call: Any = None
+        fixed = {"copy": copy, "autoreset_mode": autoreset_mode}
+        settings, output = prepare(**make_arguments("AsyncVectorEnv", list(env_fns), options, **fixed))
+        super().__init__(replace(settings, same_bounds=observation_mode == "same"), output)
+        if isinstance(observation_mode, tuple):
+            self.observation_space, self.single_observation_space = observation_mode
+        elif observation_mode == "different":
+            described = [self._pool.specs.of_env[env] for env in range(self.num_envs)]
+            spaces = [one.behaviors["agent"].observation_space for one in described]
+            self.observation_space = batch_differing_spaces(spaces)
+
+    def _check_state(self, method: str, awaited: str | None = None) -> None:
+        if self.closed:
+            raise error.ClosedEnvironmentError(f"{method}() was called after close()")
+        if awaited is None and self._waiting is not None:
+            raise error.AlreadyPendingCallError(
+                f"{method}() was called before {self._waiting}_wait()", self._waiting
+            )
+        if awaited is not None and self._waiting != awaited:
+            raise error.NoAsyncCallError(
+                f"{method}() was called with no {awaited}_async() before it", awaited
+            )
+
+    def _wait(self, name: str, collect: Callable[[], Any]) -> Any:
+        """After a timeout the call stays pending, so its results can still be had."""
+        self._check_state(f"{name}_wait", name)
+        self._waiting = None
+        try:
+            return collect()
+        except TimeoutError as late:
+            if type(late) is not TimeoutError:  # an env's own
+                raise
+            self._waiting = name
+            raise multiprocessing.TimeoutError(f"{name}_wait(): {late}") from None
+
+    def reset_async(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
+        self._check_state("reset_async")
+        self._resetting = self._begin_reset(seed, options)
+        self._waiting = "reset"
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        return self._wait("reset", lambda: self._reset_results(self._end_reset(self._resetting, timeout)))
+
+    def reset(
+        self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self.reset_async(seed, options)
+        return self.reset_wait()
+
+    def step_async(self, actions: Any) -> None:
+        self._check_state("step_async")
+        self.send(actions)
+        self._waiting = "step"
+
+    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        return self._wait("step", lambda: self._results(self._pool.receive(None, timeout)))
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._check_state("step")
+        return super().step(actions)
+
+    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._check_state("call_async")
+        self._call = self._begin_call(name, args, kwargs, None)
+        self._waiting = "call"
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return self._wait("call", lambda: self._call.wait(timeout))
+
+    def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> tuple[Any, ...]:
+        self._check_state("call")
+        return super().call(name, *args, env_ids=env_ids, **kwargs)
+
+    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
+        self._check_state("set_attr")
+        super().set_attr(name, values, env_ids)

@@ -1,0 +1,179 @@
+"""PyMARL's and EPyMARL's `ParallelRunner`, with restarts."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from vecenv.compat._options import make_arguments
+from vecenv.config import options_from
+from vecenv.errors import EnvError
+from vecenv.factory import make_multi_agent
+from vecenv.records import EnvContext
+from vecenv.steps import MultiAgentStep
+
+__all__ = ["ParallelRunner"]
+
+# EPyMARL can load only one of these, so it registers the one in use when a run begins.
+_REGISTRARS = {"sc2": "register_smac", "sc2v2": "register_smacv2"}
+
+
+def _build(factory: Callable[..., Any], kwargs: dict[str, Any], ctx: EnvContext) -> Any:
+    # With its first seed, a rebuilt env would replay the episodes that it has already given.
+    reseed = ctx.restarts and kwargs.get("seed") is not None
+    return factory(**{**kwargs, "seed": ctx.seed} if reseed else kwargs)
+
+
+class _Tally:
+    """Episodes since the last log line, for training or for testing."""
+
+    def __init__(self) -> None:
+        self.returns: list[Any] = []
+        self.sums: defaultdict[str, Any] = defaultdict(int)
+
+
+class ParallelRunner:
+    """Register it in `runners/__init__.py`: `REGISTRY["parallel"] = ParallelRunner`.
+
+    `vecenv.make`'s options come as keywords, or from a `vecenv:` section of the run's config. An
+    episode that a failure cuts is played again from its start, so a batch holds only whole ones.
+    """
+
+    def __init__(self, args: Any, logger: Any, **options: Any) -> None:
+        self.args, self.logger, self.batch_size = args, logger, args.batch_size_run
+        envs = importlib.import_module("envs")
+        if registrar := getattr(envs, _REGISTRARS.get(args.env, ""), None):
+            registrar()
+        factories = [
+            functools.partial(_build, envs.REGISTRY[args.env], self._env_args(i))
+            for i in range(self.batch_size)
+        ]
+        options = {**options_from(getattr(args, "vecenv", None) or {}), **options}
+        arguments = make_arguments("ParallelRunner", factories, options, autoreset_mode="disabled", copy=True)
+        self.pool = make_multi_agent(**arguments)
+        (self.env_info,) = self.pool.call("get_env_info", env_ids=[0])
+        self.episode_limit = self.env_info["episode_limit"]
+        self.t = self.t_env = 0
+        self._common_reward = getattr(args, "common_reward", True)
+        self._tallies = {False: _Tally(), True: _Tally()}
+        self._logged_at: int | None = None
+
+    def _env_args(self, index: int) -> dict[str, Any]:
+        kwargs = dict(self.args.env_args)
+        if hasattr(self.args, "common_reward"):  # EPyMARL
+            kwargs.update(
+                common_reward=self.args.common_reward, reward_scalarisation=self.args.reward_scalarisation
+            )
+            kwargs["seed"] += index
+        return kwargs
+
+    def setup(self, scheme: Any, groups: Any, preprocess: Any, mac: Any) -> None:
+        self.scheme, self.groups, self.preprocess, self.mac = scheme, groups, preprocess, mac
+
+    def new_batch(self) -> Any:
+        kind = importlib.import_module("components.episode_buffer").EpisodeBatch
+        shape = self.batch_size, self.episode_limit + 1
+        return kind(self.scheme, self.groups, *shape, preprocess=self.preprocess, device=self.args.device)
+
+    def get_env_info(self) -> dict[str, Any]:
+        return self.env_info
+
+    def save_replay(self) -> None:
+        self.pool.call("save_replay", env_ids=[0])
+
+    def close_env(self) -> None:
+        self.pool.close()
+
+    def reset(self) -> None:
+        self.batch, self.t = self.new_batch(), 0
+        self._record_view(self.batch, self.pool.reset(), list(range(self.batch_size)))
+
+    def run(self, test_mode: bool = False) -> Any:
+        self.reset()
+        tally = self._tallies[bool(test_mode)]
+        cut = self._play(self.batch, list(range(self.batch_size)), test_mode, tally)
+        while cut:
+            # The agents' hidden states have one clock for the whole batch, so a replay needs its own.
+            again, self.t = self.new_batch(), 0
+            step = self.pool.reset(options={"reset_mask": np.isin(np.arange(self.batch_size), cut)})
+            self._record_view(again, step, cut)
+            replayed, cut = cut, self._play(again, cut, test_mode, tally)
+            for part in ("transition_data", "episode_data"):
+                for key, values in getattr(self.batch.data, part).items():
+                    values[replayed] = getattr(again.data, part)[key][replayed]
+        self._log_if_due(tally, test_mode)
+        return self.batch
+
+    def _record_view(self, batch: Any, step: MultiAgentStep, envs: list[int]) -> None:
+        rows, (agents,) = np.isin(step.env_ids, envs), step.behaviors.values()
+        view = {"state": step.state[rows], "obs": agents.obs[rows], "avail_actions": agents.action_mask[rows]}
+        batch.update(view, bs=envs, ts=self.t, mark_filled=True)
+
+    def _play(self, batch: Any, running: list[int], test_mode: bool, tally: _Tally) -> list[int]:
+        """Run these envs to the ends of their episodes. Returns those whose episodes were cut."""
+        self.mac.init_hidden(batch_size=self.batch_size)
+        returns: dict[int, Any] = dict.fromkeys(running, 0.0)
+        choosing, cut, steps = running, [], 0
+        while choosing:
+            # A last state gets an action too, as in the original: some critics bootstrap from it.
+            with torch.no_grad():
+                actions = self.mac.select_actions(
+                    batch, t_ep=self.t, t_env=self.t_env, bs=choosing, test_mode=test_mode
+                )
+            batch.update({"actions": actions.unsqueeze(1)}, bs=choosing, ts=self.t, mark_filled=False)
+            if not running:
+                break
+            self.pool.send({"agent": actions[[choosing.index(env) for env in running]]}, running)
+            step = self.pool.recv()
+            if test_mode and getattr(self.args, "render", False) and 0 in running:
+                self.pool.call("render", env_ids=[0])
+            rewards = step.team_reward[:, None] if self._common_reward else step.behaviors["agent"].reward
+            outcome = {"reward": rewards, "terminated": step.terminated[:, None]}
+            batch.update(outcome, bs=running, ts=self.t, mark_filled=False)
+            self.t += 1
+            self._record_view(batch, step, running)
+            choosing, running = [env for env, lost in zip(running, step.crashed) if not lost], []
+            for row, env in enumerate(step.env_ids.tolist()):
+                returns[env] = returns[env] + rewards[row]
+                if step.crashed[row]:
+                    cut.append(env)
+                elif step.terminated[row] or step.truncated[row]:
+                    steps += self.t
+                    tally.returns.append(returns[env])
+                    for key, value in {**step.infos[row], "ep_length": self.t}.items():
+                        tally.sums[key] += value
+                elif self.t >= self.episode_limit:
+                    raise EnvError(f"Env {env} went on past its episode_limit of {self.episode_limit} steps")
+                else:
+                    running.append(env)
+        self.t_env += 0 if test_mode else steps
+        return sorted(cut)
+
+    def _log_if_due(self, tally: _Tally, test_mode: bool) -> None:
+        if test_mode:
+            if len(tally.returns) >= max(1, self.args.test_nepisode // self.batch_size) * self.batch_size:
+                self._log(tally, "test_")
+        elif self._logged_at is None or self.t_env - self._logged_at >= self.args.runner_log_interval:
+            self._logged_at = self.t_env
+            self._log(tally, "")
+            if hasattr(self.mac.action_selector, "epsilon"):
+                self.logger.log_stat("epsilon", self.mac.action_selector.epsilon, self.t_env)
+
+    def _log(self, tally: _Tally, prefix: str) -> None:
+        returns = np.array(tally.returns)
+        series = {"return" if self._common_reward else "total_return": returns.sum(axis=1)}
+        if not self._common_reward:
+            series.update({f"agent_{i}_return": column for i, column in enumerate(returns.T)})
+        stats = {f"{key}_mean": total / len(returns) for key, total in tally.sums.items()}
+        for name, values in series.items():
+            stats.update({f"{name}_mean": values.mean(), f"{name}_std": values.std()})
+        for name, value in stats.items():
+            self.logger.log_stat(prefix + name, value, self.t_env)
+        tally.returns.clear()
+        tally.sums.clear()

@@ -1,0 +1,125 @@
+"""Stable-Baselines3's `SubprocVecEnv`, with restarts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv import infos
+from vecenv.adapters import Adapter
+from vecenv.adapters.base import layers
+from vecenv.compat._options import make_arguments
+from vecenv.factory import make
+from vecenv.pool.rows import Batch
+
+try:
+    from stable_baselines3.common.vec_env import VecEnv
+except ImportError as error:
+    raise ImportError(
+        "vecenv.compat.sb3 needs Stable-Baselines3: run `pip install stable-baselines3`, or install vecenv's extra `sb3`"
+    ) from error
+
+__all__ = ["SubprocVecEnv"]
+
+
+def _get(name: str, adapter: Adapter) -> Any:
+    return adapter.get_attr(name)
+
+
+def _has(name: str, adapter: Adapter) -> bool:
+    return any(hasattr(layer, name) for layer in layers(adapter.env))
+
+
+def _is_wrapped(wrapper: type, adapter: Adapter) -> bool:
+    return any(isinstance(layer, wrapper) for layer in layers(adapter.env))
+
+
+class SubprocVecEnv(VecEnv):
+    """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
+
+    An episode that a failure cuts ends as if by a time limit, with `info["crashed"]` set. `pool` is
+    the `vecenv.VectorEnv` beneath, for its `events`, `workers` and `stats()`. `start_method` changes nothing.
+    """
+
+    def __init__(
+        self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
+    ) -> None:
+        self.pool = make(
+            **make_arguments("SubprocVecEnv", list(env_fns), options, autoreset_mode="same_step", copy=True)
+        )
+        self.waiting = self.closed = False
+        super().__init__(
+            self.pool.num_envs, self.pool.single_observation_space, self.pool.single_action_space
+        )
+
+    def reset(self) -> Any:
+        pool = self.pool._pool
+        requests = {}
+        for env, (seed, options) in enumerate(zip(self._seeds, self._options)):
+            requests[env] = self.pool._request(seed, options or None)
+        pool.reset(requests)
+        self.waiting = False
+        batch = pool.receive()
+        self.reset_infos = [infos.unpack(batch.infos.get(env)) for env in range(self.num_envs)]
+        self._reset_seeds()
+        self._reset_options()
+        return self._observations(batch)
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.pool.send(actions)
+        self.waiting = True
+
+    def step_wait(self) -> Any:
+        self.waiting = False
+        batch = self.pool._pool.receive()
+        bank, results = batch.bank, []
+        terminated, truncated = bank["terminated"], bank["truncated"]
+        for env, timed_out in enumerate((truncated & ~terminated).tolist()):
+            info = infos.unpack(batch.infos.get(env))
+            if env in batch.finals:
+                self.reset_infos[env], (last, raw) = info, batch.finals[env]
+                info = infos.unpack(last)
+                info["terminal_observation"] = self.pool._final_obs(batch.final_bank, env, raw)
+                if bank["crashed"][env]:
+                    info["crashed"] = True
+            info["TimeLimit.truncated"] = timed_out
+            results.append(info)
+        return self._observations(batch), bank["reward"].copy(), terminated | truncated, results
+
+    def _observations(self, batch: Batch) -> Any:
+        return self.pool._reset_results(batch._replace(infos={}))[0]
+
+    def close(self) -> None:
+        self.closed = True
+        self.pool.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return list(self.pool.render()) if self.render_mode == "rgb_array" else [None] * self.num_envs
+
+    def _ids(self, indices: Any) -> list[int]:
+        return [range(self.num_envs)[index] for index in self._get_indices(indices)]
+
+    def _run(self, function: Callable[[Any, Adapter], Any], argument: Any, indices: Any) -> list[Any]:
+        name = getattr(argument, "__name__", argument)
+        return list(self.pool._ask("run", name, functools.partial(function, argument), self._ids(indices)))
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._run(_has, attr_name, None))
+
+    def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
+        return self._run(_get, attr_name, indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
+        ids = self._ids(indices)
+        self.pool.set_attr(attr_name, [value] * len(ids), ids)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return list(self.pool._ask("call", method_name, (method_args, method_kwargs), self._ids(indices)))
+
+    def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
+        return self._run(_is_wrapped, wrapper_class, indices)
