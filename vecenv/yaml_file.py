@@ -86,8 +86,9 @@ def _decode(data: bytes) -> str:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     # Bytes of another encoding do no harm in a comment. In a value they are refused later.
     text = data.decode(encoding, errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
-    # Text that was pasted from a web page may be indented with no-break spaces.
+    # Text that was pasted from a web page may have no-break spaces in its indents and after its keys.
     text = re.sub("(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), re.sub(r"\r+\n?", "\n", text))
+    text = re.sub("(?m)^([ -]*\\w+:)\u00a0", r"\1 ", text)
     return re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
 
 

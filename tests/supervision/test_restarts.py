@@ -194,6 +194,14 @@ def test_a_call_after_an_unseen_death_reaches_an_env_that_is_reset_once(make, tr
     assert info["crashed"][0] and obs[0, 3] == 1
 
 
+def test_a_masked_reset_takes_over_the_reset_that_a_call_needed(make):
+    envs = make(FaultyEnv, autoreset_mode="disabled")
+    envs.reset(seed=0)
+    kill(envs.workers[0].pid)
+    assert envs.get_attr("resets") == (1,)
+    assert envs.reset(options={"reset_mask": np.array([True])})[0][0, 3] == 1
+
+
 def test_a_death_in_a_call_fails_that_call_and_the_pool_goes_on(make):
     envs = make(FaultyEnv, 2, wrappers=[Runner])
     envs.reset()

@@ -1,18 +1,27 @@
 """The child process of `SimulatorEnv`: takes as much memory as it is told, and answers with its pid."""
 
+import contextlib
 import os
 import time
 
 
-def main() -> None:
+def serve() -> bool:
+    """Returns whether it was told to quit."""
     held = []
     while request := os.read(0, 8):
         if (size := int.from_bytes(request, "little", signed=True)) < 0:
-            return
+            return True
         if size:
             held.append(b"\1" * size)
         os.write(0, os.getpid().to_bytes(8, "little"))
-    time.sleep(3600)  # nobody told it to quit
+    return False
+
+
+def main() -> None:
+    with contextlib.suppress(OSError):
+        if serve():
+            return
+    time.sleep(3600)
 
 
 if __name__ == "__main__":

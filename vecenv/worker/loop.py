@@ -127,7 +127,7 @@ class Worker:
         tenant = self._tenants[env]
         self._enter(Phase.RESET if tenant.was_reset else Phase.FIRST_RESET, env)
         try:
-            if not (tenant.primed and seed is None and options is None):
+            if not (tenant.primed and seed is None and not (options and options.open())):
                 tenant.reset(seed, options, self._options.get(env))
             tenant.primed = tenant.adapter.ended = False
             if info := tenant.adapter.write_start():

@@ -1,0 +1,240 @@
+"""Strike pools with mixed faults at random moments, and check every row: python scripts/soak.py
+
+The seed fixes the faults, their targets and their delays. Where exactly each lands is up to the scheduler.
+"""
+
+import argparse
+import contextlib
+import gc
+import json
+import logging
+import os
+import random
+import signal
+import threading
+import time
+import uuid
+from collections import Counter
+
+import gymnasium
+import numpy as np
+import psutil
+
+import vecenv
+from vecenv.testing import FaultyEnv, SimulatorEnv
+
+ENVS, WORKERS, LENGTH, PADDING = 6, 4, 7, 20_000
+# The slow ones, which wait for a deadline, are rarer.
+WEIGHTS = {
+    "sigkill": 20, "sigsegv": 10, "mid-restart": 15, "mid-write": 15, "raise": 15, "exit": 10,
+    "hang": 3, "freeze": 2, "bloat": 3, "simulator": 2, "supervisor": 5,
+}  # fmt: skip
+
+
+class Mine:
+    def __array__(self, *args, **kwargs):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Twice(gymnasium.ObservationWrapper):
+    """Shows each observation twice, so that a worker can die between writing the two."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gymnasium.spaces.Tuple([env.observation_space] * 2)
+        self.fuse = -1
+
+    def plant(self, fault, phase, after):
+        if fault == "mid-write":
+            self.fuse = after
+        elif fault == "bloat":
+            self.ballast = b"\1" * 200_000_000
+        else:
+            self.unwrapped.arm(fault, phase, after)
+
+    def observation(self, observation):
+        self.fuse -= 1
+        return observation, Mine() if self.fuse == -1 else observation
+
+
+class Oracle:
+    """What one env must have produced, row by row."""
+
+    def __init__(self, mode):
+        self.mode, self.last, self.over, self.keys = mode, None, True, set()
+        self.crash_rows = 0
+
+    def begin(self, obs):
+        key, steps, total, resets = obs[:4].tolist()
+        assert (steps, total) == (0, 0) and (obs[4:] == key).all(), f"not a first observation: {obs}"
+        assert resets == 1 or resets == self.last[3] + 1, "a reset was lost or repeated"
+        assert resets > 1 or key not in self.keys, "a rebuilt env replays an episode"
+        self.keys.update([key] * (resets == 1))
+        self.last, self.over = obs.copy(), False
+
+    def step(self, action, obs, outcome, crashed, final):
+        if self.over:
+            assert outcome == (0, False, False) and not crashed, f"not a reset's row: {outcome}"
+            return self.begin(obs)
+        expected, wanted = self.last, (0, False, True)
+        if not crashed:
+            expected = self.last + 1
+            expected[:4] = self.last[:4] + np.array([0, 1, action, 0])
+            over, even = expected[1] == LENGTH, expected[0] % 2 == 0
+            wanted = (expected[1] + action / 4, over and even, over and not even)
+        self.crash_rows += crashed
+        self.last, self.over = expected, wanted[1] or wanted[2]
+        assert outcome == wanted, f"{outcome} is not {wanted}"
+        assert (final is not None) == (self.over and self.mode == "same_step")
+        assert all((half == expected).all() for half in final or [obs]), "a wrong observation"
+        if final is not None:
+            self.begin(obs)
+
+
+class Striker:
+    def __init__(self, envs, rng):
+        self.envs, self.rng, self.timer = envs, rng, None
+
+    def supervisor(self):
+        found = [p for p in psutil.Process().children(recursive=True) if _name(p) == "vecenv-super"]
+        return found[0] if found else None
+
+    def strike(self, fault):
+        rng = self.rng
+        delay, pick = rng.uniform(0, 0.01), rng.random()
+        if fault in ("mid-write", "raise", "exit", "hang", "bloat"):
+            plan = fault, rng.choice(["step", "step", "reset"]), rng.randrange(3)
+            with contextlib.suppress(vecenv.EnvError):  # an earlier fault may strike during the call
+                self.envs.call("plant", *plan, env_ids=[int(pick * ENVS)])
+        else:
+            self.timer = threading.Timer(delay, self._signal, [fault, pick, rng.uniform(0, 0.01)])
+            self.timer.start()
+
+    def _signal(self, fault, pick, later):
+        with contextlib.suppress(psutil.Error, IndexError, AttributeError):
+            supervisor = self.supervisor()
+            workers = supervisor.children()
+            targets = {
+                "supervisor": [supervisor],
+                "simulator": [p for w in workers for p in w.children()],
+            }.get(fault, workers)
+            number = {"sigsegv": signal.SIGSEGV, "freeze": signal.SIGSTOP}.get(fault, signal.SIGKILL)
+            targets[int(pick * len(targets))].send_signal(number)
+            deadline = time.monotonic() + 1
+            while fault == "mid-restart" and time.monotonic() < deadline:
+                if successors := set(supervisor.children()) - set(workers):
+                    time.sleep(later)
+                    successors.pop().kill()
+                    return
+
+
+def _name(process):
+    with contextlib.suppress(psutil.Error):
+        return process.name()
+
+
+def _holdings(process):
+    gc.collect()
+    return np.array([process.memory_info().rss, process.num_fds()])
+
+
+def play(envs, oracles, actions, rng):
+    """Receive some rows, check them, and send those envs on."""
+    obs, reward, terminated, truncated, info, ids = envs.recv(
+        rng.choice([None, rng.randint(1, ENVS)]), timeout=120
+    )
+    assert (obs[0] == obs[1]).all(), "a half-written row"
+    for row, env in enumerate(ids):
+        crashed, final = bool(info.get("crashed", [0] * ENVS)[row]), info.get("final_obs", [None] * ENVS)[row]
+        oracles[env].step(
+            actions[env], obs[0][row], (reward[row], terminated[row], truncated[row]), crashed, final
+        )
+        actions[env] = rng.randrange(3)
+    manual = np.isin(
+        np.arange(ENVS), [env for env in ids if oracles[env].over and oracles[env].mode == "disabled"]
+    )
+    if manual.any():
+        envs.async_reset(options={"reset_mask": manual})
+    envs.send(actions[ids[~manual[ids]]], ids[~manual[ids]])
+    return len(ids)
+
+
+def soak(mode, transport, faults, rng):
+    factories = [
+        lambda ctx, kind=kind: kind(episode_length=LENGTH, padding=PADDING)
+        for kind in [FaultyEnv, SimulatorEnv] * 3
+    ]
+    options = {
+        "restart": vecenv.RestartPolicy(max_restarts=10**6, max_in_a_row=100, backoff=0),
+        "timeouts": vecenv.Timeouts(start=5, reset=2.5, step=2.5, close=1),
+        "memory": vecenv.MemoryPolicy(hard_limit="180MB"),
+    }
+    with vecenv.make(
+        factories, wrappers=[Twice], num_workers=WORKERS, autoreset_mode=mode, transport=transport, device=None,
+        seed=rng.randrange(2**30), **options,
+    ) as envs:  # fmt: skip
+        striker, chooser = Striker(envs, rng), random.Random(rng.random())
+        oracles, actions = [Oracle(mode) for _ in range(ENVS)], np.zeros(ENVS, int)
+        envs.async_reset()
+        rows, holdings, struck = 0, [], Counter()
+        for count in range(faults):
+            # The last supervisor must live long enough to show any growth.
+            kinds = [kind for kind in WEIGHTS if kind != "supervisor" or count < faults // 4]
+            (fault,) = rng.choices(kinds, [WEIGHTS[kind] for kind in kinds])
+            struck[fault] += 1
+            since = time.time()
+            striker.strike(fault)
+            while time.time() < since + 1 and not any(event.time > since for event in envs.events[-1:]):
+                rows += play(envs, oracles, actions, chooser)
+            if striker.timer is not None:
+                striker.timer.join()
+            for _ in range(rng.randrange(30)):
+                rows += play(envs, oracles, actions, chooser)
+            if count in (faults // 2, faults - 1):
+                while None in [worker.pid for worker in envs.workers]:
+                    rows += play(envs, oracles, actions, chooser)
+                holdings.append([_holdings(psutil.Process()), _holdings(striker.supervisor())])
+        for env, oracle in enumerate(oracles):
+            assert oracle.crash_rows <= sum(env in event.env_ids for event in envs.events), (
+                "a crash row with no cause"
+            )
+        events = Counter(event.kind for event in envs.events)
+    growth = np.subtract(holdings[1], holdings[0])
+    # A worker that is between launches accounts for a few descriptors.
+    assert (growth < [4 << 20, 8]).all(), f"growth in bytes and descriptors: {growth}"
+    return {
+        "mode": mode, "transport": transport, "faults": struck, "events": events, "rows": rows,
+        "crash_rows": sum(oracle.crash_rows for oracle in oracles),
+        "trainer_growth": growth[0].tolist(), "supervisor_growth": growth[1].tolist(),
+    }  # fmt: skip
+
+
+def orphans(mark):
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            found += [process.pid] * (process.environ().get("VECENV_SOAK") == mark)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--transports", nargs="+", default=["shared_memory", "zmq"])
+    arguments = parser.parse_args()
+    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    os.environ["VECENV_SOAK"] = mark = uuid.uuid4().hex
+    rng = random.Random(arguments.seed)
+    runs = [
+        (mode, transport)
+        for mode in ("same_step", "next_step", "disabled")
+        for transport in arguments.transports
+    ]
+    for i, (mode, transport) in enumerate(runs):
+        print(json.dumps(soak(mode, transport, max(4, (arguments.faults + i) // len(runs)), rng)), flush=True)
+        assert not orphans(mark), f"orphans: {orphans(mark)}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""PPO on CartPole, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5"""
+
+import argparse
+import random
+
+import psutil
+import torch
+from torch import nn
+from torch.distributions import Categorical
+
+import vecenv
+
+ENVS, HORIZON, EPOCHS, MINIBATCHES = 16, 64, 6, 4
+GAMMA, LAMBDA, CLIP, GOAL = 0.99, 0.95, 0.2, 475
+
+
+def mlp(inputs, outputs):
+    return nn.Sequential(
+        nn.Linear(inputs, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, outputs)
+    )
+
+
+@torch.no_grad()
+def collect(envs, obs, actor, critic, kill_at):
+    rows = []
+    for step in range(HORIZON):
+        if step == kill_at:
+            psutil.Process(random.choice(envs.workers).pid).kill()
+        policy = Categorical(logits=actor(obs))
+        action = policy.sample()
+        next_obs, reward, terminated, truncated, info = envs.step(action)
+        value, next_value = critic(obs)[:, 0], critic(info["final_obs"])[:, 0]
+        error = 0.1 * reward + GAMMA * next_value * ~terminated - value
+        # A crash row is no real transition. With no error of its own, it only ends the trace.
+        real = ~info["crashed"]
+        rows.append((obs, action, policy.log_prob(action), value, error * real, terminated | truncated, real))
+        obs = next_obs
+    seen, actions, log_probs, values, advantages, done, real = map(torch.stack, zip(*rows))
+    for step in reversed(range(HORIZON - 1)):
+        advantages[step] += GAMMA * LAMBDA * ~done[step] * advantages[step + 1]
+    return obs, [field[real] for field in (seen, actions, log_probs, advantages, advantages + values)]
+
+
+def improve(batch, actor, critic, optimizer):
+    for _ in range(EPOCHS):
+        for rows in torch.randperm(len(batch[0])).chunk(MINIBATCHES):
+            obs, actions, log_probs, advantages, returns = (field[rows] for field in batch)
+            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+            ratio = (Categorical(logits=actor(obs)).log_prob(actions) - log_probs).exp()
+            gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+            optimizer.zero_grad()
+            (0.5 * (critic(obs)[:, 0] - returns).square().mean() - gain.mean()).backward()
+            optimizer.step()
+
+
+def train(kill_every=0, seed=0, device="cpu", updates=400):
+    """Yields the steps taken, the mean return of the last 100 episodes, and the restarts."""
+    torch.manual_seed(seed)
+    random.seed(seed)
+    actor, critic = mlp(4, 2).to(device), mlp(4, 1).to(device)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
+    restart = vecenv.RestartPolicy(max_restarts=updates)
+    with vecenv.make("CartPole-v1", ENVS, num_workers=4, device=device, seed=seed, restart=restart) as envs:
+        obs, _ = envs.reset()
+        for update in range(1, updates + 1):
+            kill_at = random.randrange(HORIZON) if kill_every and update % kill_every == 0 else None
+            obs, batch = collect(envs, obs, actor, critic, kill_at)
+            improve(batch, actor, critic, optimizer)
+            stats = envs.stats()
+            mean = sum(stats["recent_returns"]) / len(stats["recent_returns"])
+            yield stats["steps"], mean, stats["restarts"]
+            if mean >= GOAL:
+                return
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kill-every", type=int, default=5, help="updates between kills; 0 for none")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    torch.set_num_threads(1)
+    for steps, mean, restarts in train(**vars(parser.parse_args())):
+        print(f"{steps} steps, {restarts} restarts, mean return {mean:.1f}")

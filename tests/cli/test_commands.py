@@ -1,0 +1,243 @@
+"""The command line, run as a user would."""
+
+import json
+import os
+import socket
+import stat
+import sys
+
+import pytest
+
+from tests.support import kill, linux_only, python_env, run, side_packages, supervisor_of, wait_until, zeros
+from vecenv.cli.bench import interleave
+from vecenv.testing import FaultyEnv
+
+MODULE = """
+import os, random, gymnasium, numpy as np
+from vecenv.testing import FaultyEnv
+class Noisy(FaultyEnv):
+    def step(self, action):
+        os.write(1, b"chatter\\n")
+        return super().step(action)
+def rude():
+    raise ValueError("[bold]\\x1b[2J[/nope]")
+class Sloppy(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 1, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+    def reset(self, seed=None, options=None):
+        return np.float32([2 + random.SystemRandom().random()]), {}
+    def step(self, action):
+        return np.float32([np.nan]), 0.0, False, False, {}
+"""
+
+
+@pytest.fixture
+def vecenv(tmp_path):
+    (tmp_path / "mine.py").write_text(MODULE)
+
+    def command(*words, **options):
+        result = run(sys.executable, "-m", "vecenv", *words, cwd=tmp_path, **options)
+        assert options.get("code") == 1 or "Traceback" not in result.stderr
+        return json.loads(result.stdout) if "--json" in words else result
+
+    return command
+
+
+@pytest.mark.parametrize("workers", ["0", "2"])
+def test_run_takes_just_that_many_steps_and_json_is_alone_on_stdout(vecenv, workers):
+    report = vecenv(
+        "run",
+        "mine:Noisy",
+        "--num-envs",
+        4,
+        "--num-workers",
+        workers,
+        "--steps",
+        103,
+        "--device",
+        "none",
+        "--json",
+    )
+    assert (report["steps"], report["episodes"], report["num_envs"], report["format"]) == (103, 4, 4, 1)
+
+
+def test_run_follows_its_seed_and_flags_override_the_file(vecenv, tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "a b.yml").write_text("env: CartPole-v1\nnum_envs: 9\nautoreset_mode: disabled")
+    one, other = (
+        vecenv("run", "a b.yml", "--num-envs", 2, "--seed", 1, "--steps", 300, "--json") for _ in range(2)
+    )
+    assert one["num_envs"] == 2 and sorted(one["recent_returns"]) == sorted(other["recent_returns"]) != []
+
+
+def test_run_takes_envs_with_several_agents(vecenv):
+    shown = vecenv(
+        "run", "vecenv.testing:BattleEnv", "--num-envs", 3, "--steps", 100, "--device", "none"
+    ).stdout
+    assert "100 in" in shown and "Recent mean return" in shown
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "CartPol-v1", "--device", "none"], "CartPole"),
+        (["run", "missing.yaml"], "cannot be read"),
+        (["run", "CartPole-v1", "--num-envs", "0"], "--num-envs"),
+        (["run", "CartPole-v1", "--num-workers", "few"], "whole number or auto"),
+        (["stress", "CartPole-v1", "--budget", "lots"], "not a size"),
+        (["bench", "CartPole-v1", "--peers", "rivals"], "--peers takes"),
+    ],
+)
+def test_bad_usage_exits_with_2(vecenv, words, message):
+    assert message in vecenv(*words, code=2).stderr
+
+
+def test_a_failure_exits_with_1_and_its_text_stays_text(vecenv):
+    shown = vecenv("run", "mine:rude", "--device", "none", code=1).stderr
+    assert r"[bold]\x1b[2J[/nope]" in shown and "\x1b" not in shown and "cli/app.py" not in shown
+
+
+@linux_only
+def test_stress_finds_a_leak_and_stays_under_its_budget(vecenv, tmp_path):
+    (tmp_path / "leak.yaml").write_text(
+        "factory: vecenv.testing:SimulatorEnv\nenv_kwargs: {memory: 100MB, leak: 2MB}"
+    )
+    report = vecenv("stress", "leak.yaml", "--budget", "450MB", "--seconds", 20, "--json")
+    assert report["growth_per_step"] == pytest.approx(2e6, rel=0.1) and report["growth_per_episode"] >= 36e6
+    assert report["fits"] == 3 and [size["num_envs"] for size in report["sizes"]] == [1, 2, 3]
+    assert (
+        100e6 < report["memory_per_env"] < 130e6
+        and max(size["peak_memory"] for size in report["sizes"]) < 450e6
+    )
+    assert (
+        set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit"}
+        and report["seconds_until_limit"] > 0
+    )
+
+
+@linux_only
+def test_stress_drills_any_env_and_draws_a_plot(vecenv, tmp_path):
+    pytest.importorskip("matplotlib")
+    words = "--num-envs", 2, "--seconds", 0.3, "--chaos", "--plot", "a plot.png"
+    shown = vecenv("stress", "vecenv.testing:BattleEnv", *words).stdout
+    assert "No leak" in shown and all(kind in shown for kind in (" exit", " timeout", " memory"))
+    assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_missing_extra_says_what_to_install(tmp_path):
+    hide = "import sys; sys.modules.update(dict.fromkeys(['matplotlib', 'ray', 'stable_baselines3']));"
+    for program, code, words in [
+        (
+            "from vecenv.cli.app import main; sys.argv[1:] = 'bench X --plot p.png'.split(); main()",
+            2,
+            "extra `plot`",
+        ),
+        (
+            "import vecenv; vecenv.make('CartPole-v1', device=None, cluster=vecenv.RayCluster())",
+            1,
+            "extra `ray`",
+        ),
+        ("import vecenv.compat.sb3", 1, "extra `sb3`"),
+    ]:
+        assert words in run(sys.executable, "-c", hide + program, code=code).stderr
+
+
+QUICK = "--num-envs", 2, "--rounds", 1, "--seconds", 0.05, "--device", "none"
+
+
+def test_bench_compares_with_the_limit_and_the_peers(vecenv, tmp_path):
+    pytest.importorskip("matplotlib")
+    report = vecenv(
+        "bench", "CartPole-v1", *QUICK, "--peers", "gymnasium,sb3,torchrl", "--plot", "p.png", "--json"
+    )
+    names = [result["name"] for result in report["results"]]
+    assert (
+        names[:4] == ["limit", "vecenv", "Gymnasium SyncVectorEnv", "Gymnasium AsyncVectorEnv"]
+        and not report["skipped"]
+    )
+    assert (
+        all(result["steps_per_second"] > 0 for result in report["results"]) and (tmp_path / "p.png").exists()
+    )
+
+
+@pytest.mark.parametrize(
+    "env",
+    ["vecenv.testing:BattleEnv", "mpe2.simple_spread_v4:parallel_env", "pettingzoo.classic.tictactoe_v3:env"],
+)
+def test_bench_takes_envs_with_several_agents(vecenv, env):
+    pytest.importorskip(env.partition(":")[0])
+    assert [result["name"] for result in vecenv("bench", env, *QUICK, "--json")["results"]] == [
+        "limit",
+        "vecenv",
+    ]
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "vecenv.testing:BattleEnv"])
+def test_tune_names_the_best_setting(vecenv, env):
+    report = vecenv("bench", env, *QUICK, "--tune", "--json")
+    best = max(report["results"][1:], key=lambda result: result["steps_per_second"])
+    assert len(report["results"]) == 4 and report["best"] == {
+        key: best[key] for key in ("num_workers", "batch_size")
+    }
+
+
+def test_rounds_are_interleaved_and_those_with_stolen_time_are_dropped():
+    order = []
+    meters = {name: lambda _, name=name: order.append(name) or len(order) for name in "ab"}
+    rates, dropped = interleave(meters, 2, 0, stolen=lambda: 1e6 * (len(order) >= 3))
+    assert ("".join(order), rates, dropped) == ("abbaab", {"a": [1, 5], "b": [2, 6]}, 1)
+
+
+def findings(report):
+    assert all(bool(found["remedy"]) == (found["status"] != "ok") for found in report["findings"])
+    return {found["check"]: found for found in report["findings"] if found["status"] != "ok"}
+
+
+def test_doctor_passes_a_sound_env_and_finds_a_sloppy_ones_faults(vecenv):
+    pytest.importorskip("torch")
+    about_envs = {"env", "observations", "nan", "seed"}
+    assert not about_envs & set(findings(vecenv("doctor", "vecenv.testing:BattleEnv", "--json")))
+    assert about_envs & set(findings(vecenv("doctor", "mine:Sloppy", "--json", code=1))) == about_envs - {
+        "env"
+    }
+
+
+def test_doctor_runs_on_a_broken_install(vecenv):
+    broken = python_env(side_packages("broken"))
+    found = findings(vecenv("doctor", "--json", code=1, env=broken))
+    assert (
+        "0.29.1 is older" in found["gymnasium"]["detail"]
+        and "unrelated" in found["smac"]["detail"]
+        and "workers" in found
+    )
+    assert "vecenv doctor" in vecenv("run", "CartPole-v1", code=1, env=broken).stderr
+
+
+def test_doctor_sees_a_busy_unity_port(monkeypatch):
+    from vecenv.cli.doctor import _machine
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setattr("vecenv.unity.EDITOR_PORT", server.getsockname()[1])
+        assert [found.status for found in _machine() if found.check == "unity port"] == ["warning"]
+
+
+@linux_only
+def test_top_shows_a_running_pool_to_its_owner_only(vecenv, make):
+    from vecenv.supervisor.feed import socket_folder
+
+    envs = make(FaultyEnv, 3, num_workers=2)
+    envs.reset()
+    kill(envs.workers[1].pid)
+    envs.step(zeros(3))
+    (pool,) = vecenv("top", os.getpid(), "--json")["pools"]
+    shown = [(w["pid"], w["envs"], w["state"], w["restarts"], w["memory"] > 0) for w in pool["workers"]]
+    assert shown == [(envs.workers[0].pid, 2, "idle", 0, True), (envs.workers[1].pid, 1, "idle", 1, True)]
+    (path,) = socket_folder().glob(f"{os.getpid()}-*")
+    assert (stat.S_IMODE(path.stat().st_mode), stat.S_IMODE(path.parent.stat().st_mode)) == (0o600, 0o700)
+
+    # The publisher leaves when nobody watches, and comes back for the next reader.
+    supervisor = supervisor_of(envs)
+    wait_until(lambda: len(supervisor.children()) == 2, "the publisher to leave")
+    assert "SIGKILL" in vecenv("top", os.getpid(), "--once").stdout
+    envs.close()
+    assert not path.exists() and "no running pool" in vecenv("top", os.getpid(), code=1).stderr

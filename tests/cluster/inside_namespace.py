@@ -1,0 +1,163 @@
+"""A head and two nodes, each in a network namespace. `test_cluster.py` starts this file."""
+
+import contextlib
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+import vecenv
+from scripts import ray_sandbox
+from tests.envs import Echo, Gated
+from tests.support import assert_same, kinds, start_python, wait_until, zeros
+from vecenv.testing import BattleEnv, FaultyEnv, SimulatorEnv
+
+CLUSTER = vecenv.RayCluster(ray_sandbox.ADDRESS)
+
+
+@pytest.fixture(scope="module")
+def spare_nodes():
+    with ray_sandbox.head():
+        yield []
+
+
+@pytest.fixture(autouse=True)
+def nothing_left(nodes):
+    yield
+    wait_until(lambda: not any(map(ours_on, nodes)), "the nodes to be empty")
+
+
+@pytest.fixture
+def nodes(spare_nodes):
+    """Two nodes of four CPUs. A test that harms one removes it from the list."""
+    while len(spare_nodes) < 2:
+        spare_nodes.append(ray_sandbox.Node(cpus=4))
+    return spare_nodes
+
+
+def ours_on(node):
+    found = []
+    for process in node.processes():
+        with contextlib.suppress(psutil.Error):
+            if any("vecenv-supervisor" in word or "simulator.py" in word for word in process.cmdline()):
+                found.append(process)
+    return found
+
+
+def test_trajectories_equal_those_on_one_machine(make, make_multi, nodes):
+    here, there = (make(Echo, 5, num_workers=4, cluster=cluster, seed=0) for cluster in (None, CLUSTER))
+    assert sorted(worker.host for worker in there.workers) == sorted([node.host for node in nodes] * 2)
+    assert all(worker.memory > 0 for worker in there.workers)
+    assert_same(there.reset(), here.reset())
+    for _ in range(50):
+        assert_same(there.step(zeros(5)), here.step(zeros(5)))
+    here, there = (make_multi(BattleEnv, 2, cluster=cluster, seed=0) for cluster in (None, CLUSTER))
+    assert_same(there.reset(), here.reset())
+    for _ in range(30):
+        assert_same(there.step(there.sample_actions()), here.step(here.sample_actions()))
+
+
+def test_a_config_names_the_cluster_and_supervision_holds_on_each_node(tmp_path):
+    (tmp_path / "cluster.yaml").write_text(f"""
+        factory: vecenv.testing:SimulatorEnv
+        env_kwargs: [{{fault: segfault}}, {{fault: hang}}, {{leak: 300MB}}, {{}}]
+        timeouts: {{step: 3}}
+        memory: {{hard_limit: 200MB}}
+        cluster: {{address: "{ray_sandbox.ADDRESS}", resources_per_worker: {{CPU: 0.5}}}}
+        device: none
+    """)
+    with vecenv.make_from_config(tmp_path / "cluster.yaml") as envs:
+        envs.reset()
+        assert envs.step(zeros(4))[4]["crashed"][[0, 1, 3]].tolist() == [True, True, False]
+        assert sorted(kinds(envs)) == ["exit", "memory", "timeout"]
+
+
+def test_admission_holds_for_each_node(make):
+    options = {
+        "env_kwargs": {"memory": "100MB"},
+        "memory": vecenv.MemoryPolicy(total_limit="330MB"),
+        "cluster": CLUSTER,
+    }
+    with make(SimulatorEnv, 4, **options) as envs:
+        assert len(envs.reset()[0]) == 4
+    with pytest.raises(vecenv.InsufficientMemoryError, match="2 fit"):
+        make(SimulatorEnv, 8, **options).reset()
+
+
+def test_missing_resources_are_named(make):
+    cluster = vecenv.RayCluster(ray_sandbox.ADDRESS, {"CPU": 1, "starcraft_licence": 1})
+    with pytest.raises(vecenv.StartupError, match=r"1 starcraft_licence \(of 0 "):
+        make(FaultyEnv, 2, cluster=cluster, timeouts=vecenv.Timeouts(start=3))
+
+
+def test_another_version_on_a_node_is_named(make, monkeypatch):
+    monkeypatch.setattr("vecenv.transport.zeromq.__version__", "99.0")
+    with pytest.raises(
+        vecenv.StartupError, match=f"has vecenv {vecenv.__version__} .*trainer has vecenv 99.0"
+    ):
+        make(FaultyEnv, cluster=CLUSTER)
+
+
+def test_a_killed_supervisor_is_replaced_on_its_node(make, nodes):
+    envs = make(SimulatorEnv, 2, cluster=CLUSTER)
+    envs.reset()
+    hosts = [worker.host for worker in envs.workers]
+    next(process for process in ours_on(nodes[0]) if process.name() == "vecenv-super").kill()
+    wait_until(lambda: envs.events)
+    assert envs.step(zeros(2))[4]["crashed"].tolist() == [host == nodes[0].host for host in hosts]
+    assert [worker.host for worker in envs.workers] == hosts
+
+
+def test_a_trainer_that_pauses_loses_nothing_and_one_that_is_killed_leaves_nothing(nodes):
+    trainer = start_python(f"""
+        import ctypes, os, signal, vecenv
+        from vecenv.testing import SimulatorEnv
+        cluster = vecenv.RayCluster({ray_sandbox.ADDRESS!r})
+        envs = vecenv.make(SimulatorEnv, 4, env_kwargs=dict(launch="session"), cluster=cluster, device=None)
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        envs.reset()
+        for pause in (lambda: ctypes.PyDLL(None).sleep(12), lambda: os.system("kill -STOP $PPID; sleep 12; kill -CONT $PPID")):
+            envs.send([0] * 4)
+            pause()
+            envs.recv()
+        print(envs.step([0] * 4)[1].tolist(), envs.events)
+        envs.call("arm", "hang")
+        envs.step([0] * 4)
+    """)
+    assert trainer.stdout.readline() == "[3.0, 3.0, 3.0, 3.0] []\n", trainer.stderr.read()
+    assert all(map(ours_on, nodes))
+    trainer.send_signal(signal.SIGKILL)
+    trainer.communicate()
+
+
+@pytest.mark.parametrize("harm", ["kill", "freeze", "unplug"])
+def test_a_lost_node_costs_its_own_episodes_and_no_others(make, nodes, tmp_path, harm):
+    options = {"env_kwargs": {"launch": "session", "episode_length": 99_999}, "wrappers": [Gated]}
+    envs = make(SimulatorEnv, 4, cluster=CLUSTER, **options)
+    last, _ = envs.reset(seed=0)
+    victim = nodes.pop()
+    lost = np.array([worker.host == victim.host for worker in envs.workers])
+    try:
+        (gate := tmp_path / "gate").touch()
+        envs.set_attr("gate", str(gate))
+        envs.send([1] * 4)
+        getattr(victim, harm)()
+        gate.unlink()
+        obs, _, _, truncated, info, _ = envs.recv()
+        assert lost.sum() == 2 and info["crashed"].tolist() == truncated.tolist() == lost.tolist()
+        assert_same(np.stack(info["final_obs"][lost]), last[lost])
+        assert kinds(envs) == ["lost"] * 2 and {worker.host for worker in envs.workers} == {nodes[0].host}
+        if harm == "freeze":
+            victim.freeze(False)  # its workers now finish the step, and answer
+
+        def step():
+            nonlocal obs
+            before, (obs, reward, *_) = obs, envs.step([2] * 4)
+            assert (obs[:, :3] == before[:, :3] + [0, 1, 2]).all() and (reward == obs[:, 1] + 0.5).all()
+            return not ours_on(victim)
+
+        wait_until(step, "the lost node to end its workers")
+        assert (obs[~lost, 0] == last[~lost, 0]).all() and len(envs.events) == 2
+    finally:
+        victim.kill()

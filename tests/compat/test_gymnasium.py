@@ -1,0 +1,101 @@
+"""The drop-in for AsyncVectorEnv, against the real one."""
+
+import contextlib
+import multiprocessing
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import error, spaces
+
+from tests.envs import Echo, Gated
+from tests.support import assert_same, kill, kinds
+from vecenv.compat.gymnasium import AsyncVectorEnv
+from vecenv.testing import FaultyEnv
+
+CARTS = [lambda: gymnasium.make("CartPole-v1")] * 3
+
+
+def test_it_equals_the_original_under_gymnasiums_wrappers():
+    def wrapped(envs):
+        wrappers = gymnasium.wrappers.vector
+        return wrappers.NormalizeReward(wrappers.NormalizeObservation(envs))
+
+    with (
+        contextlib.closing(wrapped(gymnasium.vector.AsyncVectorEnv(CARTS, context="fork"))) as theirs,
+        AsyncVectorEnv(CARTS) as envs,
+    ):
+        ours = wrapped(envs)
+        assert ours.metadata == theirs.metadata and len(envs.workers) == 3
+        assert_same(ours.reset(seed=0), theirs.reset(seed=0))
+        for _ in range(40):
+            assert_same(ours.step(np.ones(3, int)), theirs.step(np.ones(3, int)))
+        assert envs.np_random_seed == theirs.unwrapped.np_random_seed
+
+
+def test_the_async_methods_and_their_errors(tmp_path):
+    with AsyncVectorEnv([lambda: Gated(FaultyEnv())] * 2) as envs:
+        for name in ("reset", "step", "call"):
+            with pytest.raises(error.NoAsyncCallError) as caught:
+                getattr(envs, f"{name}_wait")()
+            assert caught.value.name == name
+        envs.reset_async(seed=0)
+        with pytest.raises(error.AlreadyPendingCallError):
+            envs.step_async([0, 0])
+        assert envs.reset_wait(timeout=60)[0].shape == (2, 4)
+        envs.set_attr("gate", str(gate := tmp_path / "gate"))
+        gate.touch()
+        envs.step_async([1, 2])
+        for attempt in (envs.reset, lambda: envs.call("resets"), lambda: envs.set_attr("gate", None)):
+            with pytest.raises(error.AlreadyPendingCallError):
+                attempt()
+        with pytest.raises(multiprocessing.TimeoutError):
+            envs.step_wait(timeout=0.05)
+        gate.unlink()
+        assert envs.step_wait()[1].tolist() == [1.25, 1.5]
+        envs.call_async("get_wrapper_attr", "resets")
+        assert envs.call_wait() == (1, 1)
+        envs.close(terminate=True)
+        with pytest.raises(error.ClosedEnvironmentError):
+            envs.step([0, 0])
+
+
+def test_arguments():
+    with pytest.raises(TypeError, match="worker="):
+        AsyncVectorEnv(CARTS, worker=print)
+    with pytest.raises(TypeError, match="device="):
+        AsyncVectorEnv(CARTS, device="cpu")
+    factories = [lambda high=high: Echo(spaces.Box(0, high, (2,))) for high in (1, 5)]
+    with AsyncVectorEnv(factories, observation_mode="different", num_workers=1) as envs:
+        assert (
+            envs.observation_space.high[:, 0].tolist() == [1, 5] and envs.reset()[0] in envs.observation_space
+        )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchrl_collects_from_it_through_a_crash():
+    torch, collectors = pytest.importorskip("torch"), pytest.importorskip("torchrl.collectors")
+    from torchrl.envs import GymWrapper
+
+    def collect(envs, between=lambda: None):
+        env = GymWrapper(envs, categorical_action_encoding=True)
+        env.set_seed(0)
+        kind = getattr(collectors, "Collector", None) or collectors.SyncDataCollector
+        collector = kind(
+            env,
+            lambda data: data.set("action", torch.ones(3, dtype=torch.long)),
+            frames_per_batch=45,
+            total_frames=90,
+            trust_policy=True,
+        )
+        batches = [(batch.clone(), between())[0] for batch in collector]
+        collector.shutdown()
+        return batches
+
+    same_step = gymnasium.vector.AutoresetMode.SAME_STEP
+    theirs = collect(gymnasium.vector.AsyncVectorEnv(CARTS, context="fork", autoreset_mode=same_step))
+    with AsyncVectorEnv(CARTS, autoreset_mode=same_step) as envs:
+        ours = collect(envs, lambda: envs.events or kill(envs.workers[0].pid))
+    for key in ("observation", ("next", "observation"), ("next", "reward"), ("next", "done")):
+        assert torch.equal(ours[0][key], theirs[0][key]) and torch.equal(ours[1][key][1:], theirs[1][key][1:])
+    assert ours[0]["next", "done"].any() and ours[1]["next", "truncated"][0, 0] and kinds(envs) == ["exit"]

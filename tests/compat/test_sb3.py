@@ -1,0 +1,90 @@
+"""The drop-in for SubprocVecEnv, in the real Stable-Baselines3."""
+
+import contextlib
+
+import gymnasium
+import numpy as np
+import pytest
+
+import vecenv
+from tests.envs import Echo
+from tests.support import assert_same, kill, kinds
+
+sb3 = pytest.importorskip("stable_baselines3")
+from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
+from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
+from stable_baselines3.common.monitor import Monitor  # noqa: E402
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize  # noqa: E402
+
+from vecenv.compat.sb3 import SubprocVecEnv  # noqa: E402
+
+PPO = {"n_steps": 64, "batch_size": 64, "n_epochs": 2, "seed": 0, "device": "cpu"}
+
+
+def test_ppo_learns_the_same_weights_as_with_dummy_vec_env():
+    def train(kind):
+        envs = make_vec_env("CartPole-v1", 2, seed=0, vec_env_cls=kind, env_kwargs={"max_episode_steps": 15})
+        with contextlib.closing(VecNormalize(envs)) as envs:
+            model = sb3.PPO("MlpPolicy", envs, **PPO).learn(512)
+            return (
+                model.policy.parameters_to_vector(),
+                evaluate_policy(model, envs, 4),
+                envs.env_is_wrapped(Monitor),
+            )
+
+    assert_same(train(SubprocVecEnv), train(DummyVecEnv))
+
+
+def test_results_and_methods_equal_dummy_vec_envs():
+    factories = [lambda: Echo(gymnasium.spaces.Dict(a=gymnasium.spaces.Box(0, 1, (2,))))] * 3
+    theirs = DummyVecEnv(factories)
+    with contextlib.closing(SubprocVecEnv(factories, "spawn", num_workers=2)) as ours:
+        for envs in (ours, theirs):
+            envs.seed(0)
+            envs.set_options([{}, {"level": 1}, {}])
+            envs.set_attr("pair", [1, 2], indices=[0, -1])
+        assert_same(ours.reset(), dict(theirs.reset()))
+        for _ in range(30):
+            (obs, reward, done, infos), want = ours.step(np.ones(3, int)), theirs.step(np.ones(3, int))
+            assert_same((obs, reward.astype(np.float32), done, infos), (dict(want[0]), *want[1:]))
+        assert ours.reset_infos == theirs.reset_infos and ours.get_attr("options") == theirs.get_attr(
+            "options"
+        )
+        assert ours.get_attr("pair", 2) == [[1, 2]] and callable(ours.get_attr("close", 0)[0])
+        assert ours.has_attr("options") and not ours.has_attr("pair")
+        assert ours.env_method("has_wrapper_attr", "pair") == [True, False, True]
+        with pytest.raises(AttributeError):
+            ours.get_attr("nonsense")
+    with pytest.raises(TypeError, match="autoreset_mode="):
+        SubprocVecEnv(factories, autoreset_mode="next_step")
+
+
+def test_maskable_ppo_trains_on_through_crashes():
+    contrib = pytest.importorskip("sb3_contrib")
+
+    class Masked(gymnasium.Wrapper):
+        def action_masks(self):
+            return np.array([self.unwrapped.state is not None, False])
+
+        def step(self, action):
+            assert action == 0
+            return self.env.step(action)
+
+    options = {"restart": vecenv.RestartPolicy(max_restarts=5)}
+    envs = make_vec_env(
+        "CartPole-v1", 2, wrapper_class=Masked, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options
+    )
+    cut = []
+
+    def callback(variables, _):
+        cut.extend(info for info in variables["infos"] if info.get("crashed"))
+        if variables["self"].num_timesteps in (40, 200):
+            kill(envs.pool.workers[1].pid)
+        return True
+
+    with contextlib.closing(envs):
+        model = contrib.MaskablePPO("MlpPolicy", envs, **PPO).learn(384, callback)
+        assert model.num_timesteps == 384 and kinds(envs.pool) == ["exit"] * 2
+    assert [(info["TimeLimit.truncated"], info["terminal_observation"].shape) for info in cut] == [
+        (True, (4,))
+    ] * 2
