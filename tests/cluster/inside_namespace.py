@@ -117,7 +117,8 @@ def test_a_trainer_that_pauses_loses_nothing_and_one_that_is_killed_leaves_nothi
         envs = vecenv.make(SimulatorEnv, 4, env_kwargs=dict(launch="session"), cluster=cluster, device=None)
         assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         envs.reset()
-        for pause in (lambda: ctypes.PyDLL(None).sleep(12), lambda: os.system("kill -STOP $PPID; sleep 12; kill -CONT $PPID")):
+        stop = "kill -STOP $PPID; sleep 12; kill -CONT $PPID"
+        for pause in (lambda: ctypes.PyDLL(None).sleep(12), lambda: os.system(stop)):
             envs.send([0] * 4)
             pause()
             envs.recv()

@@ -3,6 +3,7 @@
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.support import kill, kinds
@@ -32,7 +33,8 @@ class EpisodeBatch:
 
     def update(self, data, bs, ts, mark_filled):
         for key, value in {**data, **({"filled": [1] * len(bs)} if mark_filled else {})}.items():
-            self[key][bs, ts] = torch.as_tensor(value).float().reshape(len(bs), *WIDTHS[key])
+            assert isinstance(value, list | torch.Tensor)
+            self[key][bs, ts] = torch.as_tensor(np.array(value)).float().reshape(len(bs), *WIDTHS[key])
 
 
 class LastLegalAction:

@@ -30,6 +30,11 @@ def _build(factory: Callable[..., Any], kwargs: dict[str, Any], ctx: EnvContext)
     return factory(**{**kwargs, "seed": ctx.seed} if reseed else kwargs)
 
 
+def _as_lists(fields: dict[str, np.ndarray]) -> dict[str, list[np.ndarray]]:
+    """A list with a row for each env is the one form that both frameworks convert."""
+    return {key: list(rows) for key, rows in fields.items()}
+
+
 class _Tally:
     """Episodes since the last log line, for training or for testing."""
 
@@ -113,7 +118,7 @@ class ParallelRunner:
     def _record_view(self, batch: Any, step: MultiAgentStep, envs: list[int]) -> None:
         rows, (agents,) = np.isin(step.env_ids, envs), step.behaviors.values()
         view = {"state": step.state[rows], "obs": agents.obs[rows], "avail_actions": agents.action_mask[rows]}
-        batch.update(view, bs=envs, ts=self.t, mark_filled=True)
+        batch.update(_as_lists(view), bs=envs, ts=self.t, mark_filled=True)
 
     def _play(self, batch: Any, running: list[int], test_mode: bool, tally: _Tally) -> list[int]:
         """Run these envs to the ends of their episodes. Returns those whose episodes were cut."""
@@ -135,7 +140,7 @@ class ParallelRunner:
                 self.pool.call("render", env_ids=[0])
             rewards = step.team_reward[:, None] if self._common_reward else step.behaviors["agent"].reward
             outcome = {"reward": rewards, "terminated": step.terminated[:, None]}
-            batch.update(outcome, bs=running, ts=self.t, mark_filled=False)
+            batch.update(_as_lists(outcome), bs=running, ts=self.t, mark_filled=False)
             self.t += 1
             self._record_view(batch, step, running)
             choosing, running = [env for env, lost in zip(running, step.crashed) if not lost], []
