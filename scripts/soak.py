@@ -140,9 +140,21 @@ def _holdings(process):
 
 def play(envs, oracles, actions, rng):
     """Receive some rows, check them, and send those envs on."""
-    obs, reward, terminated, truncated, info, ids = envs.recv(
-        rng.choice([None, rng.randint(1, ENVS)]), timeout=120
-    )
+    *result, ids = envs.recv(rng.choice([None, rng.randint(1, ENVS)]), timeout=120)
+    rows = check(oracles, actions, rng, ids, *result)
+    # Whole steps take a path of their own, where no env is left running or finished.
+    while (
+        len(ids) == ENVS and rng.random() < 0.8 and not any(o.over and o.mode == "disabled" for o in oracles)
+    ):
+        rows += check(oracles, actions, rng, range(ENVS), *envs.step(actions))
+    manual = np.isin(np.arange(ENVS), [e for e in ids if oracles[e].over and oracles[e].mode == "disabled"])
+    if manual.any():
+        envs.async_reset(options={"reset_mask": manual})
+    envs.send(actions[ids[~manual[ids]]], ids[~manual[ids]])
+    return rows
+
+
+def check(oracles, actions, rng, ids, obs, reward, terminated, truncated, info):
     assert (obs[0] == obs[1]).all(), "a half-written row"
     for row, env in enumerate(ids):
         crashed, final = bool(info.get("crashed", [0] * ENVS)[row]), info.get("final_obs", [None] * ENVS)[row]
@@ -150,12 +162,6 @@ def play(envs, oracles, actions, rng):
             actions[env], obs[0][row], (reward[row], terminated[row], truncated[row]), crashed, final
         )
         actions[env] = rng.randrange(3)
-    manual = np.isin(
-        np.arange(ENVS), [env for env in ids if oracles[env].over and oracles[env].mode == "disabled"]
-    )
-    if manual.any():
-        envs.async_reset(options={"reset_mask": manual})
-    envs.send(actions[ids[~manual[ids]]], ids[~manual[ids]])
     return len(ids)
 
 

@@ -51,6 +51,19 @@ def test_tensors_hold_what_numpy_results_do(make, device):
     assert any("final_info" in ours[4] for ours, _ in results)
 
 
+def test_the_usual_step_equals_send_and_recv(make):
+    stepped, sent = (make(Echo, 4, num_workers=2, device="cpu", seed=0) for _ in range(2))
+    stepped.reset()
+    sent.reset()
+    for step in range(200):
+        if step == 100:
+            for envs in (stepped, sent):
+                kill(envs.workers[0].pid)
+        sent.send([0] * 4)
+        assert_same(stepped.step([0] * 4), sent.recv()[:5])
+    assert stepped.stats()["episodes"] == sent.stats()["episodes"] and stepped.stats()["steps"] == 800
+
+
 def test_crash_rows_and_partial_batches_are_tensors_too(make, device):
     envs = make(FaultyEnv, 3, device=device)
     first, _ = envs.reset(seed=0)

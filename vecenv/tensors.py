@@ -26,11 +26,12 @@ class Output:
     """NumPy arrays."""
 
     device: Any = None
+    on_cpu = False  # results are tensors, and `wrap` alone makes them
     reward_dtype: np.dtype = np.dtype(np.float64)
 
     def __init__(self, copy: bool) -> None:
         self.copy = copy
-        self._wrap: Callable[[np.ndarray], Any] = np.asarray
+        self.wrap: Callable[[np.ndarray], Any] = np.asarray
 
     def obs_dtype(self, dtype: np.dtype) -> np.dtype:
         """The dtype to deliver for an observation leaf of `dtype`."""
@@ -38,7 +39,7 @@ class Output:
 
     def deliver(self, fields: Sequence[Field]) -> list[Any]:
         """One result for each field. Only a view of the table needs a copy."""
-        results, copy, wrap = [], self.copy, self._wrap
+        results, copy, wrap = [], self.copy, self.wrap
         for array, dtype in fields:
             if array.dtype is not dtype:
                 array = array.astype(dtype)
@@ -53,6 +54,7 @@ class Output:
 
 
 class CpuOutput(Output):
+    on_cpu = True
     reward_dtype = _FLOAT32
 
     def __init__(self, copy: bool, device: Any, obs_dtype: Any) -> None:
@@ -60,7 +62,7 @@ class CpuOutput(Output):
 
         super().__init__(copy)
         self.device = device
-        self._wrap = torch.from_numpy
+        self.wrap = torch.from_numpy
         self._obs_dtype = obs_dtype
         self.casts_late = obs_dtype not in (torch.float16, torch.float32, torch.float64)
         self._floats = _FLOAT32 if self.casts_late else torch.empty(0, dtype=obs_dtype).numpy().dtype
@@ -102,6 +104,8 @@ class Staging:
 
 class StagedOutput(CpuOutput):
     """All of a step's fields go to the device in one transfer."""
+
+    on_cpu = False
 
     def __init__(self, copy: bool, device: Any, obs_dtype: Any, staging: Staging | None = None) -> None:
         super().__init__(copy, device, obs_dtype)

@@ -52,6 +52,8 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
             self._obs.flat and bool(self._numeric) and not getattr(self._output, "casts_late", False)
         )
         self._same_step = self.autoreset_mode == gymnasium.vector.AutoresetMode.SAME_STEP
+        usual = self._plain and self._same_step and self._output.copy and self._output.on_cpu
+        self._wrap: Any = self._output.wrap if usual else None
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
@@ -77,8 +79,11 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env: `(obs, reward, terminated, truncated, info)`."""
-        self.send(actions)
-        return self._results(self._pool.receive())
+        pool = self._pool
+        pool.check_sendable(None)
+        columns = self._actions.write(actions, pool.rows.table.banks[ACTIONS], None, self.num_envs)
+        batch = pool.step(columns)
+        return self._usual_results(batch) if self._wrap else self._results(batch)
 
     def send(self, actions: Any, env_ids: Any = None) -> None:
         """Start stepping all envs, or those named, and return at once."""
@@ -109,6 +114,22 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         return tree.join(
             [v if leaf.dtype is OBJECT else next(tensors) for leaf, v in zip(tree.leaves, values)]
         )
+
+    def _usual_results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """`_results` for the default options, every env and one observation array, with no detours."""
+        _, bank, infos, finals, final_bank, _ = batch
+        wrap, dtype = self._wrap, self._dtypes[0]
+        obs = last = wrap(bank["obs0"].astype(dtype))
+        info = self._infos(batch) if infos else {}
+        if finals:
+            array = bank["obs0"].astype(dtype)
+            for env in finals:
+                array[env] = final_bank["obs0"][env]
+            last = wrap(array)
+            self._add_finals(info, batch, dict(zip(finals, finals)))
+        info["crashed"], info["final_obs"] = wrap(bank["crashed"].copy()), last
+        reward = wrap(bank["reward"].astype(np.float32))
+        return obs, reward, wrap(bank["terminated"].copy()), wrap(bank["truncated"].copy()), info
 
     def _results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         bank, ids, count = batch.bank, batch.env_ids, len(self._numeric)

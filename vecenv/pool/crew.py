@@ -38,17 +38,19 @@ class Crew:
         self.workers = workers
         # True while state is changing. If it stays so, an interrupt has left that state in doubt.
         self.torn = False
+        self.calm = False  # nothing has happened since `Lockstep` last looked
         self._settings, self._site, self._listener = settings, site, listener
-        self._hub = site.hub
+        self.hub = site.hub
         self._nodes: list[Node] = []
         self._launches: dict[int, Worker] = {}
         self._numbers = itertools.count()
         self._unlaunched = set(workers)
-        self._ticked_at = self._pinged_at = time.monotonic()
+        self.tick_at = self._pinged_at = time.monotonic()
 
     def pump(self, timeout: float = TICK, spin: float = 0.0) -> None:
         """Wait for news, at most `timeout`, and pass on all that there is."""
-        hub, inbox, listener = self._hub, self._hub.inbox, self._listener
+        hub, inbox, listener = self.hub, self.hub.inbox, self._listener
+        self.calm = False
         ready = () if inbox else hub.wait(timeout, spin)
         self.torn = True
         hub.read(ready)
@@ -60,7 +62,7 @@ class Crew:
                     self._from_node(owner, message)
                 elif link is owner.link and message is not None:
                     listener.replied(owner, message)
-            if time.monotonic() < self._ticked_at + TICK:
+            if time.monotonic() < self.tick_at:
                 break
             self._tick()
         self.torn = False
@@ -128,9 +130,9 @@ class Crew:
         """What a worker finished before it died is real, and must be heard first."""
         assert worker.link is not None
         worker.link.drain()
-        unheard = any(link is worker.link for link, _ in self._hub.inbox)
+        unheard = any(link is worker.link for link, _ in self.hub.inbox)
         if unheard:
-            self._hub.inbox.append((node.link, message))
+            self.hub.inbox.append((node.link, message))
         return unheard
 
     def _bury(self, worker: Worker, end: m.Exited) -> None:
@@ -153,7 +155,7 @@ class Crew:
 
     def _tick(self) -> None:
         now = time.monotonic()
-        elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK), now
+        elapsed, self.tick_at = min(now - self.tick_at + TICK, _LONGEST_TICK), now + TICK
         for node in list(self._nodes):
             if node.pinged and self._fell_silent(node, elapsed):
                 self._lose(node, f"its supervisor on {node.host} has not answered for {node.silence:.0f} s")
@@ -179,7 +181,7 @@ class Crew:
             return None
         was_torn, self.torn = self.torn, True
         node.link.send(question)
-        inbox, seen, answer = self._hub.inbox, 0, None
+        inbox, seen, answer = self.hub.inbox, 0, None
         while answer is None:
             news = [
                 (i, message) for i, (link, message) in enumerate(inbox) if link is node.link and i >= seen
@@ -194,7 +196,7 @@ class Crew:
                 break
             else:
                 began = time.monotonic()
-                self._hub.read(self._hub.wait(TICK))
+                self.hub.read(self.hub.wait(TICK))
                 if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
                     inbox.append((node.link, None))
         self.torn = was_torn
@@ -223,10 +225,10 @@ class Crew:
             deadline = time.monotonic() + (math.inf if grace is None else grace + 0.5)
             remaining = {node.link for node in self._nodes}
             while remaining and time.monotonic() < deadline:
-                if not self._hub.inbox:
-                    self._hub.read(self._hub.wait(TICK))
-                remaining -= {link for link, message in self._hub.inbox if message is None}
-                self._hub.inbox.clear()
+                if not self.hub.inbox:
+                    self.hub.read(self.hub.wait(TICK))
+                remaining -= {link for link, message in self.hub.inbox if message is None}
+                self.hub.inbox.clear()
         finally:
             self._let_go()
 
@@ -244,6 +246,6 @@ class Crew:
             with contextlib.suppress(Exception):
                 self._unlink(worker)
             worker.forget_launch()
-        self._hub.inbox.clear()
+        self.hub.inbox.clear()
         if interrupt is not None:
             raise interrupt

@@ -58,6 +58,14 @@ class Engine:
         self._deferred: set[Worker] = set()
         self._on_probation: set[Env | Worker] = set()
 
+    @property
+    def watchful(self) -> bool:
+        """Whether even an uneventful reply has consequences."""
+        return (
+            bool(self._on_probation or self.crew.hub.inbox)
+            or self.settings.restart.recycle_episodes is not None
+        )
+
     # Commands
 
     def post(self, worker: Worker, command: Any, env_ids: list[int], resume: bool = False) -> None:

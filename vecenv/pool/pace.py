@@ -8,10 +8,11 @@ from __future__ import annotations
 
 SPIN = 0.001
 _WINDOW, _LEAST_ROUNDS = 0.015, 8
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 3.2
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 6.4
 # A longer round is a pause for learning, or an env so slow that polling cannot matter.
 _LONGEST_ROUND = 0.02
-_POLLING_MUST_GAIN = 1.02
+# Between quick rounds a tie is noise, and polling wins it. Between slow ones polling must earn its keep.
+_QUICK_ROUND, _QUICK_HANDICAP, _SLOW_HANDICAP = 0.005, 0.85, 1.02
 
 
 class Pace:
@@ -39,10 +40,10 @@ class Pace:
 
     def _judge(self, cost: float, now: float) -> None:
         if self.spin:
-            cost *= _POLLING_MUST_GAIN
+            cost *= _QUICK_HANDICAP if self._spent < _QUICK_ROUND * self._rounds else _SLOW_HANDICAP
         if self._on_trial:
             won = cost < self._usual
-            self._wait = _SHORTEST_WAIT if won else min(2 * self._wait, _LONGEST_WAIT)
+            self._wait = _SHORTEST_WAIT if won else min(4 * self._wait, _LONGEST_WAIT)
             self._on_trial, self._trial_at = False, now + self._wait
             self._usual = min(cost, self._usual)
             if not won:

@@ -17,6 +17,7 @@ from vecenv.pool.calls import PendingCall
 from vecenv.pool.crew import TICK
 from vecenv.pool.engine import Engine
 from vecenv.pool.failures import name_envs
+from vecenv.pool.lockstep import Lockstep
 from vecenv.pool.members import Job, Request, State, Worker
 from vecenv.pool.pace import Pace
 from vecenv.pool.rows import Batch
@@ -50,6 +51,7 @@ class Pool:
         self._everyone = frozenset(range(self._count))
         self._manual = settings.mode == AutoresetMode.DISABLED
         self._pace = Pace()
+        self._lockstep = Lockstep(engine)
         self._plan: tuple[Table, tuple[str, ...], float] | None = None
         self._commands: list[m.Step] = []
         self._whole_jobs: list[tuple[Worker, Job]] = []
@@ -100,10 +102,23 @@ class Pool:
             if not group.isdisjoint(asked):
                 raise ValueError(f"{name_envs(sorted(group.intersection(asked)))} {problem}")
 
+    def step(self, columns: tuple[str, ...]) -> Batch:
+        """`send` to all envs, and `receive` from all."""
+        lockstep = self._lockstep
+        if not (self._crew.calm and columns == lockstep.columns and self._pace.spin):
+            self.send(None, columns)
+        elif (batch := lockstep.step()) is not None:
+            self._pace.observe(self._count, time.perf_counter())
+            return batch
+        batch = self.receive()
+        if self._plan == (self.rows.table, columns, self._pace.spin):
+            lockstep.arm(self._commands, self._whole_jobs)
+        return batch
+
     def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> None:
         """Step with the actions that stand in these columns of the table."""
         ledger, crew, table = self.ledger, self._crew, self.rows.table
-        crew.torn = True
+        crew.torn, crew.calm = True, False
         if env_ids is not None or ledger.stale or (self._manual and ledger.ended):
             self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
         else:
@@ -250,10 +265,12 @@ class Pool:
 
     def call(self, verb: str, name: str, arguments: dict[int, Parcel]) -> PendingCall:
         self.check_open()
+        self._crew.calm = False
         return PendingCall(self._engine, verb, name, arguments)
 
     def set_options(self, options: dict[int, Parcel | None]) -> None:
         self.check_open()
+        self._crew.calm = False
         for index, parcel in options.items():
             env = self._engine.envs[index]
             env.options = parcel
@@ -308,7 +325,7 @@ class Pool:
                 raise
         finally:
             self._site.close()
-            self._plan, self._whole_jobs = None, []
+            self._plan, self._whole_jobs, self._lockstep = None, [], Lockstep(self._engine)
             self.rows.table = Table({}, 0)
 
 

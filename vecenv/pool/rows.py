@@ -106,7 +106,9 @@ class Rows:
     def take_all(self, order: list[int] | None) -> Batch:
         """With every row in, the banks just change places."""
         banks, crashed = self.table.banks, bool(self._crashed)
-        batch = Batch(order, banks[self.back], self.infos, self.finals, banks[FINAL], crashed)
+        batch = tuple.__new__(
+            Batch, (order, banks[self.back], self.infos, self.finals, banks[FINAL], crashed)
+        )
         self.infos, self.finals = {}, {}
         self.back = 1 - self.back
         if crashed:

@@ -260,6 +260,12 @@ def encode(message: Any) -> bytes:
     return pickle.dumps((_NUMBERS[type(message)], message[:]), pickle.HIGHEST_PROTOCOL)
 
 
+def decode_plain(data: bytes) -> Any:
+    """The fields of a `Done` with no faults, objects or rows; `None` for any other message."""
+    fields = None if data[0] == _PICKLE else marshal.loads(data)
+    return fields if fields and fields[-1] is None else None
+
+
 def decode(data: Any) -> Any:
     if data[0] != _PICKLE:
         return tuple.__new__(Done, marshal.loads(data))

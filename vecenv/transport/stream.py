@@ -10,7 +10,7 @@ import struct
 from collections import deque
 from typing import Any
 
-from vecenv.transport.messages import decode, encode
+from vecenv.transport.messages import Step, decode, decode_plain, encode
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = 1 << 18
@@ -34,6 +34,7 @@ class Stream:
         self.backlog: deque[tuple[memoryview, int | None]] = deque()
         self._fd_space = socket.CMSG_SPACE(64) if takes_fds else 0
         self._partial = bytearray()
+        self._known: dict[bytes, list[Any]] = {}
         self._first_chunk = 448 if blocking else 8192  # a command fits Python's small-object allocator
 
     def send(self, message: tuple[Any, ...], fd: int | None = None) -> None:
@@ -91,9 +92,37 @@ class Stream:
             raise EOFError
         buffer = self._partial
         if not buffer and len(data) > 8 and _HEADER.unpack_from(data)[0] == len(data) - 8:
-            return [decode(data[8:])]
+            messages = self._known.get(data) if self._fd_space else None
+            if messages is None:
+                messages = [decode(data[8:])]
+                # A worker gets the same few steps again and again.
+                if type(messages[0]) is Step and messages[0].objects is None and len(self._known) < 64:
+                    self._known[data] = messages
+            return messages
         buffer += data
-        messages = []
+        return self.complete_messages()
+
+    def read_plain(self) -> Any:
+        """The fields of a lone `Done` that needs no closer look. Anything else waits in `complete_messages`."""
+        try:
+            data = self.sock.recv(self._first_chunk)
+        except OSError:  # `read` will meet it again
+            return None
+        if (
+            len(data) > 8
+            and _HEADER.unpack_from(data)[0] == len(data) - 8
+            and (fields := decode_plain(data[8:]))
+        ):
+            return fields
+        self._partial += data
+        return None
+
+    @property
+    def at_rest(self) -> bool:
+        return not self.backlog and not self._partial
+
+    def complete_messages(self) -> list[Any]:
+        buffer, messages = self._partial, []
         while len(buffer) >= 8 and len(buffer) >= (end := 8 + _HEADER.unpack_from(buffer)[0]):
             messages.append(decode(buffer[8:end]))
             del buffer[:end]

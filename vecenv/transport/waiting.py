@@ -16,11 +16,13 @@ def spin(poll: Callable[[int], Any], seconds: float) -> Any:
     Waking a sleeping core costs more than a cheap env's step. Yielding between polls lets a
     process with real work have the core.
     """
-    found = poll(0)
-    if not found and seconds:
+    if not seconds:
+        return ()
+    # The other side has only just been given its work, so yield before the first look.
+    _yield()
+    if not (found := poll(0)):
         deadline = time.perf_counter() + seconds
-        while True:
+        while not found and time.perf_counter() < deadline:
             _yield()
-            if (found := poll(0)) or time.perf_counter() > deadline:
-                break
+            found = poll(0)
     return found
