@@ -6,6 +6,7 @@ It prints each figure beside its target, and draws docs/performance.png.
 import argparse
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import signal
@@ -207,7 +208,9 @@ def policies():
         (CHEETAH, 16, lambda obs: mlp(obs.float())),
         (PONG, 8, lambda obs: cnn(obs[:, ::2, ::2].permute(0, 3, 1, 2) / 255).argmax(1)),
     ]
-    for env, count, policy in loops:
+    usual = torch.get_num_threads()
+    for threads, (env, count, policy) in itertools.product((1, usual), loops):
+        torch.set_num_threads(threads)
         factories = [functools.partial(gymnasium.make, env)] * count
         makers = {
             "SyncVectorEnv": functools.partial(gymnasium.vector.SyncVectorEnv, factories),
@@ -216,7 +219,11 @@ def policies():
         }
         ratio = compare({name: _with_policy(make, policy, count) for name, make in makers.items()})
         for peer in list(makers)[:2]:
-            report(f"{env} x{count} with a policy, over {peer}", f"{ratio('vecenv', peer):.2f}", "above 1")
+            report(
+                f"{env} x{count} with a policy on {threads} threads, over {peer}",
+                f"{ratio('vecenv', peer):.2f}",
+                "above 1",
+            )
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -109,3 +110,9 @@ def assert_same(ours, theirs, where="result"):
         assert getattr(ours, "dtype", None) == getattr(theirs, "dtype", None), where
         assert np.shape(ours) == np.shape(theirs), where
         np.testing.assert_array_equal(ours, theirs, err_msg=where)
+
+
+def examples(page, needs="", language="python"):
+    """A page's code blocks. One that needs more than packages has `<!-- needs: what -->` above it."""
+    blocks = re.findall(rf"(?:<!-- needs: (\w+) -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return [code for need, code in blocks if need == needs]

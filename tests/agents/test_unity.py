@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.support import kinds, linux_only, side_packages
+from tests.support import ROOT, examples, kinds, linux_only, python_env, run_python, side_packages
 
 pytestmark = linux_only
 RUNNER, GHOST = "Runner?team=0", "Ghost?team=1"
@@ -142,3 +142,9 @@ def test_a_missing_build_or_package_says_so(make_unity, make_multi, build):
         make_unity(vecenv.unity_player("nowhere"))
     with pytest.raises(vecenv.StartupError, match="pip install --no-deps"):
         make_multi(vecenv.unity_player(build))
+
+
+def test_the_example_in_the_docs_runs(build):
+    pytest.importorskip("torch")
+    (example,) = examples(ROOT / "docs/multi-agent.md", needs="unity")
+    run_python(example.replace("builds/3DBall.x86_64", str(build)), env=python_env(side_packages("unity")))

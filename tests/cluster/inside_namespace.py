@@ -10,7 +10,7 @@ import pytest
 import vecenv
 from scripts import ray_sandbox
 from tests.envs import Echo, Gated
-from tests.support import assert_same, kinds, start_python, wait_until, zeros
+from tests.support import ROOT, assert_same, examples, kinds, run_python, start_python, wait_until, zeros
 from vecenv.testing import BattleEnv, FaultyEnv, SimulatorEnv
 
 CLUSTER = vecenv.RayCluster(ray_sandbox.ADDRESS)
@@ -71,6 +71,11 @@ def test_a_config_names_the_cluster_and_supervision_holds_on_each_node(tmp_path)
         envs.reset()
         assert envs.step(zeros(4))[4]["crashed"][[0, 1, 3]].tolist() == [True, True, False]
         assert sorted(kinds(envs)) == ["exit", "memory", "timeout"]
+
+
+def test_the_example_in_the_docs_runs():
+    (example,) = examples(ROOT / "docs/cluster.md", needs="ray")
+    assert len(set(run_python(example).stdout.split())) == 2
 
 
 def test_admission_holds_for_each_node(make):

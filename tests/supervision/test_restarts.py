@@ -84,6 +84,18 @@ def test_a_row_that_was_being_written_is_never_seen(make, transport):
     assert_same(envs.step(zeros(2))[0], good)
 
 
+def test_a_last_step_with_no_info_survives_a_kill_in_its_autoreset(make, transport):
+    envs = make(FaultyEnv, 2, env_kwargs={"episode_length": 1}, num_workers=1, transport=transport)
+    for _ in range(5):
+        keys = envs.reset(seed=0)[0][:, 0]
+        envs.call("arm", "kill", "reset", env_ids=[1])
+        _, reward, _, _, info = envs.step([1, 2])
+        assert reward.tolist() == [1.25, 1.5] and "crashed" not in info
+        assert [final[:2].tolist() for final in info["final_obs"]] == [[key, 1] for key in keys]
+        envs.step([0, 0])
+    assert envs.stats()["episodes"] == 20 and kinds(envs) == ["exit"] * 5
+
+
 @pytest.mark.parametrize("fault", ["segfault", "raise"])
 def test_a_failure_in_the_autoreset_cuts_no_episode(make, transport, mode, fault):
     wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]

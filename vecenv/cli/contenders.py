@@ -189,8 +189,8 @@ def _pufferlib(workers: int, target: Target, count: int) -> Iterator[Meter]:
 
     factory = _factories(target, count)[0]
 
-    def build(buf: Any = None, seed: int = 0) -> Any:
-        return pufferlib.emulation.GymnasiumPufferEnv(env_creator=factory, buf=buf)
+    def build(seed: int = 0, **shared: Any) -> Any:
+        return pufferlib.emulation.GymnasiumPufferEnv(env_creator=factory, **shared)
 
     backend = pufferlib.vector.Multiprocessing
     envs = pufferlib.vector.make(
@@ -214,7 +214,7 @@ def peers(target: Target, count: int, wanted: str) -> dict[str, Contender]:
         "pufferlib": (
             "pufferlib",
             {
-                f"PufferLib, {n} workers": _restarted(functools.partial(_pufferlib, n))
+                f"PufferLib, num_workers={n}": _restarted(functools.partial(_pufferlib, n))
                 for n in sorted({1, system.usable_cores()})
             },
         ),

@@ -12,9 +12,10 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError
 from vecenv.parcel import Parcel
+from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
 from vecenv.pool.crew import Crew
-from vecenv.pool.failures import Budget, Failure, fatal_error, name_envs
+from vecenv.pool.failures import Budget, Failure, fatal_error
 from vecenv.pool.journal import Journal
 from vecenv.pool.ledger import Ledger
 from vecenv.pool.members import Env, Job, Request, State, Worker
@@ -162,10 +163,7 @@ class Engine:
             else:
                 self._was_reset(worker, job, reply)
         elif kind is m.Ended:
-            ended = list(reply.finals)
-            parts = tables.written_by_ending(self.rows.back)
-            self.rows.absorb(worker, worker.jobs[0], parts, ended, len(ended), reply)
-            self.rows.finals.update(reply.finals)
+            self.rows.absorb_endings(worker, worker.jobs[0], reply)
             self._count_episodes(worker, reply.episodes)
         elif kind is m.Described:
             self._described(reply)
@@ -196,7 +194,7 @@ class Engine:
             ledger.ended.update(done.ended)
         ledger.finish(good, done.finished)
         if worker.warned and done.ended:
-            self.recycle_if_due(worker)
+            recycling.recycle_if_due(self, worker)
 
     def _sort_out(self, worker: Worker, job: Job, done: m.Done) -> list[int]:
         """The envs of a step whose rows stand as they are."""
@@ -226,7 +224,7 @@ class Engine:
             worker.settled = True
             # Waiting for the answer keeps a leak out of the baseline.
             self.crew.ask(worker.node, m.Settle(worker.launch))
-            self.warn_if_due(worker)
+            recycling.warn_if_due(self, worker)
             self._leave_gate(worker, resetting=True, through=True)
 
     def _built(self, worker: Worker, job: Job, built: m.Built) -> None:
@@ -299,10 +297,7 @@ class Engine:
         for env in envs:
             env.go_down()
         self.ledger.stale.update(worker.env_ids)
-        for job in jobs:
-            if sealed := [index for index in job.env_ids if job.table.lengths[index]]:
-                self.journal.add_episodes([(job.table.returns[i], job.table.lengths[i]) for i in sealed])
-                self.rows.unseal(job, sealed)
+        self.journal.add_episodes(self.rows.salvage(worker, jobs, end.will))
         if phase == m.Phase.CALL:  # any other call is simply made again
             self.returned.update((i, failure) for job in jobs if job.kind is m.Call for i in job.env_ids)
         ran = any(env.ran for env in envs) if end.env is None else self.envs[end.env].ran
@@ -313,7 +308,7 @@ class Engine:
 
     def _charge(self, member: Env | Worker, failure: Failure, ran: bool) -> float | None:
         """Seconds until the restart, or `None` if there will be none."""
-        self._record(failure.event())
+        self.record(failure.event())
         self._on_probation.add(member)
         verdict = member.budget.charge(failure, time.monotonic(), ran)
         if isinstance(verdict, VecEnvError):
@@ -342,7 +337,7 @@ class Engine:
         else:
             self.fail(worker.env_ids, error)
 
-    def _record(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         self.journal.add_event(event)
         brief = {
             "time": event.time,
@@ -352,42 +347,13 @@ class Engine:
         }
         self.crew.broadcast(m.Publish(brief))
 
-    # Recycling
-
     def _count_episodes(self, worker: Worker, episodes: Any) -> None:
         self.journal.add_episodes(episodes)
         worker.episodes += len(episodes)
         if self.settings.restart.recycle_episodes is not None:
-            self.warn_if_due(worker)
-
-    def warn_if_due(self, worker: Worker) -> None:
-        """A worker must know that an episode is its last before that episode ends."""
-        limit = self.settings.restart.recycle_episodes
-        ahead = 0 if self.specs.of_env[worker.env_ids[0]].endless else 1
-        due = worker.bloated or (limit is not None and worker.episodes + ahead >= limit)
-        if due and not worker.warned and worker.link is not None:
-            worker.warned = True
-            worker.link.send(m.Retire())
+            recycling.warn_if_due(self, worker)
 
     def bloated(self, worker: Worker) -> None:
-        self.warn_if_due(worker)
+        recycling.warn_if_due(self, worker)
         if worker.env_ids[0] in self.ledger.ended and not worker.jobs:
-            self.recycle_if_due(worker)
-
-    def recycle_if_due(self, worker: Worker) -> None:
-        """Call it only between episodes."""
-        limit, env = self.settings.restart.recycle_episodes, self.envs[worker.env_ids[0]]
-        reason = worker.bloated
-        if reason is None and limit is not None and worker.episodes >= limit:
-            reason = f"it has run {worker.episodes} episodes"
-        if reason is None or worker.link is None or worker.leaving:
-            return
-        message = f"{name_envs([env.index]).capitalize()} (worker {worker.index}) is being recycled: {reason}"
-        self._record(Event(time.time(), "recycle", worker.index, (env.index,), message))
-        self.journal.recycles += 1
-        worker.leaving = True
-        self.post(worker, m.Close(), [])
-        env.go_down()
-        self.ledger.stale.add(env.index)
-        if env.index in self.ledger.unfinished():
-            self.answer_step(env)
+            recycling.recycle_if_due(self, worker)

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.errors import VecEnvError
 from vecenv.parcel import Parcel
+from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
 from vecenv.pool.calls import PendingCall
 from vecenv.pool.crew import TICK
@@ -234,8 +235,8 @@ class Pool:
             ledger.errors.pop(index, None)
             if env.worker.settled and index not in ledger.stale and len(env.worker.env_ids) == 1:
                 env.worker.episodes += index not in ledger.ended  # the caller ends this episode
-                engine.recycle_if_due(env.worker)
-                engine.warn_if_due(env.worker)
+                recycling.recycle_if_due(engine, env.worker)
+                recycling.warn_if_due(engine, env.worker)
             env.owed = request
             if request.seed is not None:
                 env.latest_seed = request.seed

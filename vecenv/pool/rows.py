@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from vecenv.pool.members import Job, Worker
 from vecenv.sizes import format_size
 from vecenv.supervisor.trees import system
 from vecenv.transport import table as tables
+from vecenv.transport.messages import Ended
 from vecenv.transport.table import FINAL, ROW, VIEW, Bank, Columns, Index, Parts, Table
 
 
@@ -68,6 +70,26 @@ class Rows:
             self.table.copy_from(job.table, parts, index)
         if self.table.has_objects:
             self.table.load_objects(parts, index, reply.objects or {})
+
+    def absorb_endings(self, worker: Worker, job: Job, reply: Ended) -> None:
+        ended = list(reply.finals)
+        self.absorb(worker, job, tables.written_by_ending(self.back), ended, len(ended), reply)
+        self.finals.update(reply.finals)
+
+    def salvage(self, worker: Worker, jobs: Sequence[Job], will: bytes | None) -> list[tuple[float, int]]:
+        """Take in the last steps of a worker that died in their autoresets. Returns those episodes."""
+        episodes = []
+        for job in jobs:
+            if sealed := [env for env in job.env_ids if job.table.lengths[env]]:
+                episodes += [(job.table.returns[env], job.table.lengths[env]) for env in sealed]
+                self.unseal(job, sealed)
+        if will is not None and jobs:
+            worker.layout, ended = pickle.loads(will)
+            unheard = self.finals.keys().isdisjoint(ended.finals)
+            if unheard and tables.covers(self.table.columns, worker.layout):
+                self.absorb_endings(worker, jobs[0], ended)
+                episodes += ended.episodes
+        return episodes
 
     def unseal(self, job: Job, env_ids: Sequence[int]) -> None:
         """Take in last steps that a worker has left in the table."""

@@ -226,7 +226,7 @@ class Supervisor:
         self._ticks += 1
         if not all(map(trees.is_alive, self._parents)):
             self._stop(_ORPHAN_GRACE, 0.0)
-        walking = self._ticks % (2 if self._guard.per_tree else _WALK_EVERY) == 0
+        walking = self._ticks % _WALK_EVERY == 0
         if walking:
             self._assign_strays()
         for ward in self._watched():

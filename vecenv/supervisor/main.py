@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import os
 import signal
 import socket
@@ -46,9 +47,9 @@ def main(charter: boot.Charter, control: int | bytes, parent: int) -> NoReturn:
 
 def _load_for_workers() -> None:
     """What is loaded and frozen here, all forked workers share."""
-    import numpy.random  # noqa: F401
-
-    gc.collect()
+    for name in ("numpy.random", "gymnasium.envs.classic_control", "gymnasium.envs.toy_text"):
+        importlib.import_module(name)
+    # With no collection first: the holes that it leaves would be filled, and so copied, by each worker.
     gc.freeze()
 
 

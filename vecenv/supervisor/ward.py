@@ -139,7 +139,10 @@ class Ward:
 
     def _report(self, kind: str, reason: str, exit_code: int | None, stack: str | None) -> Exited:
         reading = self.reading
-        return Exited(self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env)
+        will = self._monitor.will(reading.command) if reading.phase == Phase.RESET else None
+        return Exited(
+            self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env, will
+        )
 
     def close(self) -> None:
         self._monitor.close()

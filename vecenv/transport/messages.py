@@ -219,6 +219,7 @@ class Exited(NamedTuple):
     log_tail: str = ""
     phase: int = Phase.IDLE
     env: int | None = None
+    will: bytes | None = None
 
 
 class Bloated(NamedTuple):

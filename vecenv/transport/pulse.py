@@ -2,6 +2,7 @@
 
 A worker stores one number before each call. The supervisor times how long that number stays the
 same, so deadlines cost a step neither a clock nor a system call. Stack dumps follow the page.
+Further on lies the will: what the worker wants the trainer to have if it dies in this command.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from typing import BinaryIO, NamedTuple
 from vecenv.transport.messages import Phase
 
 SIZE = mmap.PAGESIZE
-TOKEN, STEPS, CONDEMNED = 0, 1, 2
+TOKEN, STEPS, CONDEMNED, _WILL_SIZE, _WILL_COMMAND = range(5)
+_WILL = 1 << 20
 # A token is a command count, a phase and an env index.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
@@ -49,6 +51,13 @@ def attach(path: str | None) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), SIZE)).cast("q")
 
 
+def write_will(path: str, beat: memoryview, will: bytes) -> None:
+    with open(path, "r+b") as file:
+        file.seek(_WILL)
+        file.write(will)
+    beat[_WILL_SIZE], beat[_WILL_COMMAND] = len(will), beat[TOKEN] // COMMAND_UNIT
+
+
 class Monitor:
     """The supervisor's side."""
 
@@ -67,7 +76,13 @@ class Monitor:
 
     def stack(self) -> str:
         self._file.seek(SIZE)
-        return self._file.read(1 << 16).decode(errors="replace")
+        return self._file.read(1 << 16).rstrip(b"\0").decode(errors="replace")
+
+    def will(self, command: int) -> bytes | None:
+        self._file.seek(8 * _WILL_SIZE)
+        size, written_in = struct.unpack("qq", self._file.read(16))
+        self._file.seek(_WILL)
+        return self._file.read(size) if size and written_in == command else None
 
     def close(self) -> None:
         self._file.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import sys
 import time
 import traceback
@@ -31,6 +32,7 @@ class Worker:
     def __init__(self, send: Callable[[Any], None], pulse: memoryview, own_process: bool) -> None:
         self.closed = False
         self.spin = 0.0
+        self.leave_will: Callable[[bytes], None] | None = None
         self._send, self._pulse, self._own_process = send, pulse, own_process
         self._command = 0
         self._tenants: dict[int, Tenant] = {}
@@ -196,7 +198,10 @@ class Worker:
                 sheet.seal(env, episode)
             return ended
         episodes, sheet.episodes = sheet.episodes, []
-        self._reply(m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended)))
+        message = m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended))
+        if self.leave_will is not None:
+            self.leave_will(pickle.dumps((sheet.columns, message)))
+        self._reply(message)
         return ()
 
     def _call(self, command: m.Call) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import itertools
 import os
 import select
@@ -65,7 +66,8 @@ def _serve(pulse_path: str, link: Any) -> None:
     # Line by line, so that a crash leaves its last words. A fork's streams were made for other files.
     sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
     beat = pulse.attach(pulse_path)
-    stacks = os.open(pulse_path, os.O_WRONLY | os.O_APPEND)
+    stacks = os.open(pulse_path, os.O_WRONLY)
+    os.lseek(stacks, pulse.SIZE, os.SEEK_SET)
     faulthandler.enable(stacks)
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
@@ -78,6 +80,8 @@ def _serve(pulse_path: str, link: Any) -> None:
 
         channel = ZmqChannel(link)
     worker = Worker(channel.send, beat, own_process=True)
+    if not isinstance(link, int):  # ZeroMQ sends from a thread, which a crash may never let run
+        worker.leave_will = functools.partial(pulse.write_will, pulse_path, beat)
     beat[pulse.TOKEN] = 0
     go_home, turns = None, itertools.cycle(range(_SEAT_CHECK))
     while not worker.closed:

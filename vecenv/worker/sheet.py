@@ -40,6 +40,10 @@ class Sheet:
         self._cells: list[dict[str, Any]] = []
         self._action_views: list[np.ndarray] = []
 
+    @property
+    def columns(self) -> Columns:
+        return self._table.columns
+
     def attach(self, table: Table, shared: bool) -> None:
         self._attached, self._shared, self.action_columns = table, shared, ()
         self._action_views = []

@@ -1,0 +1,39 @@
+"""A wheel and a git URL each install outside the checkout, and run the main job."""
+
+import os
+import site
+import sys
+import venv
+
+import pytest
+
+from tests.support import ROOT, run
+
+pytest.importorskip("hatchling")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs(tmp_path, source):
+    pip = sys.executable, "-m", "pip", "--quiet"
+    offline = "--no-deps", "--no-build-isolation", "--no-index"
+    if source == "wheel":
+        run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, ROOT)
+        (package,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        package = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    venv.create(home := tmp_path / "venv", symlinks=True)
+    (packages,) = home.glob("lib/*/site-packages")
+    # The dependencies are borrowed. Their folder's own .pth files, and so the checkout, are not.
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
+    outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    run(home / "bin/python", *pip[1:], "install", *offline, "--ignore-installed", package, **outside)
+    assert (packages / "vecenv/py.typed").exists()
+    where = run(home / "bin/python", "-c", "import vecenv; print(vecenv.__file__)", **outside).stdout
+    assert where.startswith(str(packages))
+    for env in ("CartPole-v1", "vecenv.testing:BattleEnv"):
+        shown = run(
+            home / "bin/vecenv", "run", env, "--num-envs", 4, "--steps", 200, "--json", **outside
+        ).stdout
+        assert '"steps": 200' in shown

@@ -1,0 +1,90 @@
+"""The agents of one env: the columns of each behavior, and each agent's current step."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from vecenv.adapters import base
+from vecenv.errors import BadData
+from vecenv.leaves import Tree, mask_width
+from vecenv.specs import Behavior
+from vecenv.transport.table import OUTCOME, VIEW, Column, Columns
+
+
+class Cohort:
+    """The agents of one behavior in one env."""
+
+    def __init__(self, name: str, behavior: Behavior) -> None:
+        self.name, self.behavior = name, behavior
+        self.obs = Tree(behavior.observation_space, "obs")
+        self.actions = Tree(behavior.action_space, "action")
+        self.mask_width = mask_width(self.actions)
+        self.obs_names = list(base.view_columns(f"{name}/obs", self.obs))
+        self.taken: set[int] = set()
+
+    def columns(self) -> Columns:
+        name, slots = self.name, self.behavior.slots
+        if self.behavior.roster is None:
+            slots = 1 << max(slots - 1, 0).bit_length()  # so that the table seldom has to grow
+        each = (slots,)
+        # A live agent's latest observation stays in the row between its decisions, for the crash row.
+        columns = {
+            **base.view_columns(f"{name}/obs", self.obs, each),
+            f"{name}/live": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/present": Column(VIEW, "bool", each, on_crash=f"{name}/live", on_skip=0),
+            f"{name}/active": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/id": Column(VIEW, "int64", each),
+            f"{name}/reward": Column(OUTCOME, "float64", each, on_crash=0, on_skip=0),
+            f"{name}/terminated": Column(OUTCOME, "bool", each, on_crash=0, on_skip=0),
+            f"{name}/truncated": Column(OUTCOME, "bool", each, on_crash=f"{name}/live", on_skip=0),
+            **base.action_columns(f"{name}/action", self.actions, each),
+        }
+        if self.mask_width:
+            columns[f"{name}/forbidden"] = Column(VIEW, "bool", (slots, self.mask_width), on_skip=0)
+        if self.behavior.named:
+            columns[f"{name}/name"] = Column(VIEW, "object", each)
+        if self.behavior.groups:
+            columns[f"{name}/group"] = Column(VIEW, "int64", each)
+            columns[f"{name}/group_reward"] = Column(OUTCOME, "float64", each, on_crash=0, on_skip=0)
+        return columns
+
+
+@dataclass
+class Agent:
+    """One agent's episode. The fields from `present` on describe the current step only."""
+
+    name: Hashable
+    cohort: Cohort
+    slot: int
+    obs: Any = None
+    group: int = 0
+    total: float = 0.0
+    decisions: int = 0
+    present: bool = False
+    reward: float = 0.0
+    group_reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    mask: Any = None
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
+    @property
+    def active(self) -> bool:
+        return self.present and not self.done
+
+    def report(
+        self, obs: Any, reward: Any = 0.0, terminated: Any = False, truncated: Any = False, mask: Any = None
+    ) -> None:
+        self.present, self.obs, self.mask = True, obs, mask
+        try:
+            self.reward = base.as_reward(reward)
+            self.terminated = base.as_flag(terminated, "terminated")
+            self.truncated = base.as_flag(truncated, "truncated")
+        except BadData as error:
+            raise BadData(f"agent {self.name!r}: {error}") from None
+        self.total += self.reward
