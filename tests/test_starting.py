@@ -198,6 +198,12 @@ def test_workers_get_their_variables_one_thread_and_no_torch(make, tmp_path, mon
     assert envs.call("run", lambda env: sys.flags.hash_randomization) == (1, 0)
 
 
+def test_a_python_built_without_memfd_create_works(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nvars(os).pop('memfd_create', None)")
+    program = "import vecenv; print(vecenv.make('CartPole-v1', 2, device=None).reset()[0].shape)"
+    assert run_python(program, env=python_env(tmp_path)).stdout == "(2, 4)\n"
+
+
 def test_the_caller_is_left_as_it_was():
     run_python("""
         import logging, multiprocessing, os, signal, sys, threading

@@ -21,6 +21,13 @@ _RANGES = {
     "numpy": ("1.23.5", 3), "gymnasium": ("1.1", 2), "torch": ("2.1", 3),
     "cloudpickle": ("2.2", 4), "psutil": ("5.9", 8), "pyzmq": ("25", 28),
 }  # fmt: skip
+_POOL_PROBE = """
+import vecenv
+try:
+    vecenv.make("CartPole-v1", 2, device=None).reset()
+except vecenv.VecEnvError as error:
+    sys.exit(str(error).splitlines()[0])
+"""
 _TORCH_PROBE = """
 import json
 from vecenv.tensors import exchange_problem
@@ -87,7 +94,7 @@ def _probe(program: str) -> tuple[bool, str]:
 
 
 def _engine() -> Finding:
-    ran, line = _probe("import vecenv\nvecenv.make('CartPole-v1', 2, device=None).reset(); print('started')")
+    ran, line = _probe(_POOL_PROBE)
     detail = "a pool of two workers starts" if ran else f"a pool does not start: {line}"
     return judge(
         "workers",

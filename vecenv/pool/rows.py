@@ -57,7 +57,10 @@ class Rows:
                 f"{format_size(available)} is available: at most {fits} fit. Use fewer envs.",
                 fits,
             )
-        self.table = Table.shareable(columns, old.rows) if self._shareable else Table(columns, old.rows)
+        if self._shareable:
+            self.table = Table.in_new_file(columns, old.rows, system.memory_file("vecenv-table"))
+        else:
+            self.table = Table(columns, old.rows)
         if in_use:
             self.table.copy_from(old, tables.EVERYTHING, slice(None))
         return True

@@ -18,9 +18,10 @@ from vecenv.supervisor.process import TAG, Process
 FORKS = True
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 5  # envs claim SIGUSR1 and SIGUSR2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
+_MFD_CLOEXEC = 1
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = resource.getpagesize()
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _read = cgroups.read
 
@@ -132,9 +133,18 @@ def set_name(name: str) -> None:
     _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
+def memory_file(name: str) -> int:
+    """A descriptor for memory that needs no room in /dev/shm, and goes away with its last user."""
+    # Through libc, since some Pythons, conda's among them, are built without os.memfd_create.
+    fd = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def scratch_file() -> tuple[BinaryIO, str]:
     """A file that leaves nothing behind, and a path by which a child can open it."""
-    fd = os.memfd_create("vecenv-pulse")
+    fd = memory_file("vecenv-pulse")
     return open(fd, "r+b", buffering=0), f"/proc/{os.getpid()}/fd/{fd}"
 
 

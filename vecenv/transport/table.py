@@ -110,9 +110,7 @@ class Table:
         self._selected: dict[Parts, list[tuple[int, str, np.ndarray]]] = {}
 
     @classmethod
-    def shareable(cls, columns: Columns, rows: int) -> Table:
-        # A memfd needs no room in /dev/shm, and goes away with its last user.
-        fd = os.memfd_create("vecenv-table")
+    def in_new_file(cls, columns: Columns, rows: int, fd: int) -> Table:
         os.ftruncate(fd, table_size(columns, rows))
         return cls(columns, rows, fd)
 
