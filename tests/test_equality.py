@@ -113,7 +113,7 @@ def test_any_spaces_workers_and_calls_equal_sync_vector_env(obs, action, count, 
 def test_gymnasiums_vector_wrappers_work(make):
     wrappers = gymnasium.wrappers.vector
     envs = make("CartPole-v1", 3, autoreset_mode="NextStep")
-    envs = wrappers.DictInfoToList(wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(envs)))
+    envs = wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(envs))
     envs.reset(seed=0)
-    infos = [info for _ in range(30) for info in envs.step(np.zeros(3, int))[4] if "episode" in info]
-    assert infos and all(info["episode"]["r"] == info["episode"]["l"] for info in infos)
+    infos = [info for _ in range(30) if "episode" in (info := envs.step(np.zeros(3, int))[4])]
+    assert infos and all((info["episode"]["r"] == info["episode"]["l"]).all() for info in infos)

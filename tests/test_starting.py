@@ -241,6 +241,7 @@ def test_the_descriptor_limit_gives_a_refusal_or_a_working_pool():
 
 @pytest.mark.parametrize("version", ["0.23.1", "0.26.2"])
 def test_old_gym_envs_work_through_the_same_call(version):
+    pytest.importorskip("pygame")
     program = """
         import functools, gym, gymnasium, vecenv
         short = functools.partial(gym.wrappers.TimeLimit, max_episode_steps=5)

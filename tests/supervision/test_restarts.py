@@ -323,8 +323,9 @@ def test_a_pool_can_be_reset_after_an_interrupt_at_any_moment(make, transport):
     try:
         for attempt in range(8):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0.003 + attempt / 1000)
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.003 + attempt / 1000, 1.0)
                 play(envs, "same_step", 1_000_000)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             assert_same(envs.reset(seed=0)[0][:, :3], first[:, :3])
             assert envs.step([0, 1, 2, 1])[1].tolist() == [1, 1.25, 1.5, 1.25]
     finally:

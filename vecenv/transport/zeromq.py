@@ -48,19 +48,20 @@ def _frames(message: Any) -> list[Any]:
 def _send(sock: zmq.Socket, frames: list[Any]) -> None:
     for part in frames[:-1]:
         sock.send(part, 2)  # SNDMORE as a plain int: the enum is slow
-    sock.send(frames[-1], copy=len(frames[-1]) < zmq.COPY_THRESHOLD)
+    sock.send(frames[-1])
 
 
 def _receive(sock: zmq.Socket, flags: int = 0) -> list[Any]:
-    frames = [sock.recv(flags, copy=False)]
-    while frames[-1].more:
-        frames.append(sock.recv(copy=False))
+    # As bytes: a zero-copy frame has a finalizer, in which a Ctrl-C would be lost.
+    frames = [sock.recv(flags)]
+    while sock.get(zmq.RCVMORE):
+        frames.append(sock.recv())
     return frames
 
 
 def _message(frames: list[Any]) -> Any:
-    message = decode(frames[0].buffer)
-    return message if len(frames) == 1 else tuple.__new__(type(message), (*message, frames[1].buffer))
+    message = decode(frames[0])
+    return message if len(frames) == 1 else tuple.__new__(type(message), (*message, frames[1]))
 
 
 def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
@@ -115,7 +116,7 @@ class ZmqHub(Hub):
         except zmq.Again:
             return
         # A name is never used twice, so late words from a peer that was given up find no link.
-        if (link := self.links.get(name.bytes)) is not None:
+        if (link := self.links.get(name)) is not None:
             link.arrived(_message(frames))
 
     def close(self) -> None:
