@@ -261,7 +261,7 @@ def test_old_gym_envs_work_through_the_same_call(version):
 
 
 def test_gym_021s_interface_is_seeded_through_seed(make, monkeypatch):
-    monkeypatch.syspath_prepend(side_packages("gym-0.23.1"))
+    monkeypatch.syspath_prepend(side_packages("gym-0.26.2"))
 
     def factory():
         import gym

@@ -30,7 +30,7 @@ def step_until_event(envs):
     return rows
 
 
-@pytest.mark.parametrize("launch", ["shell", "daemon"])
+@pytest.mark.parametrize("launch", ["shell", pytest.param("daemon", marks=linux_only)])
 def test_memory_is_the_whole_trees(make, launch):
     envs = make(SimulatorEnv, env_kwargs=[{"memory": size, "launch": launch} for size in (0, 200 * MB)])
     envs.reset()
