@@ -32,7 +32,7 @@ class PoolFace:
         self._output = output
         self._pool = pool = Pool(settings)
         # Runs when this object is collected, or at the latest when the interpreter exits.
-        self._finalizer = weakref.finalize(self, pool.close, True)
+        weakref.finalize(self, pool.close, True)
         self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
         try:

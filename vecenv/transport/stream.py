@@ -38,8 +38,7 @@ class Stream:
         self._first_chunk = 448 if blocking else 8192  # a command fits Python's small-object allocator
 
     def send(self, message: tuple[Any, ...], fd: int | None = None) -> None:
-        data = encode(message)
-        self.send_frame(_HEADER.pack(len(data)) + data, fd)
+        self.send_frame(frame(message), fd)
 
     def send_frame(self, data: bytes, fd: int | None = None) -> None:
         """Sending to a peer that is gone is no error: `read` reports that."""
