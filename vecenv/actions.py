@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy import ndarray
 
 from vecenv import parcel
 from vecenv.errors import BadData
@@ -51,7 +52,7 @@ def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
 class SingleAgentActions:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._shape = tree.leaves[0].shape if tree.flat else None
+        self._shape = tree.leaves[0].shape if tree.flat else ()
         # For the usual batch, which needs no cast: its column, by dtype.
         self._direct: dict[np.dtype, tuple[str]] = {}
         if tree.flat and (dtype := tree.leaves[0].dtype) is not OBJECT:
@@ -62,11 +63,11 @@ class SingleAgentActions:
         self, actions: Any, bank: dict[str, np.ndarray], env_ids: list[int] | None, count: int
     ) -> tuple[str, ...]:
         """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        index = slice(None) if env_ids is None else env_ids
-        if type(actions) is not np.ndarray:
+        index = ... if env_ids is None else env_ids
+        if type(actions) is not ndarray:
             actions = to_numpy(actions)
-        if type(actions) is np.ndarray and (names := self._direct.get(actions.dtype)):  # noqa: SIM102
-            if actions.shape == (count, *self._shape):  # type: ignore[misc]
+        if type(actions) is ndarray and (names := self._direct.get(actions.dtype)):  # noqa: SIM102
+            if actions.shape == (count,) + self._shape:  # noqa: RUF005
                 bank[names[0]][index] = actions
                 return names
         columns = {}

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from vecenv.infos import INFO_KIND
 from vecenv.options import check_amount, check_count
 from vecenv.parcel import Parcel
 from vecenv.pool.calls import PendingCall
@@ -60,10 +61,13 @@ class PoolFace:
         pool = self._pool
         if len(env_ids) == self.num_envs:
             return pool.receive(None, timeout)
-        infos = pool.receive(None, timeout).infos if pool.ledger.pending else {}
-        return Batch(
-            None, pool.rows.front, {env: infos[env] for env in env_ids if env in infos}, {}, {}, False
-        )
+        infos = {}
+        if pool.ledger.pending:
+            batch = pool.receive(None, timeout)
+            infos = {env: info for env in env_ids if (info := pool.rows.info_of(batch, env))}
+        # The other rows still hold the infos of their last steps.
+        bank = {**pool.rows.front, INFO_KIND: np.zeros(self.num_envs, np.int64)}
+        return Batch(None, bank, infos, {}, {}, False)
 
     def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> Request:
         return Request(seed, None if options is None else self._parcel(options, "options"))

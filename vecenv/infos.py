@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,46 +16,58 @@ from vecenv.errors import BadData
 
 # A signature that names keys and types, with the values as a struct; or None, with a pickle.
 Packed = tuple[bytes | None, bytes]
+Columns = list[tuple[str, str, np.ndarray, np.dtype]]
 
-_CODES: dict[type, str] = {
-    float: "d", int: "q", bool: "?",
-    np.float64: "d", np.float32: "f", np.float16: "e",
-    np.int64: "q", np.int32: "i", np.int16: "h", np.int8: "b",
-    np.uint64: "Q", np.uint32: "I", np.uint16: "H", np.uint8: "B",
-}  # fmt: skip
+# A small record can travel in its env's row instead: one column has its number, and one its bytes.
+INFO_KIND, INFO_DATA, INFO_SLOTS = "info#kind", "info#data", 16
+
+# Every number takes eight bytes, and is narrowed again to its own type.
+_FLOATS = float, np.float64, np.float32, np.float16
+_INTS = int, bool, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, np.uint16, np.uint8
+_CODES: dict[type, str] = {**dict.fromkeys(_FLOATS, "d"), **dict.fromkeys(_INTS, "q")}
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
-class _Record:
+class Record:
     """How a flat dict of numbers, with these keys and types, is laid out as bytes."""
 
     def __init__(self, keys: tuple[str, ...], types: tuple[type, ...]) -> None:
         self.keys, self.types = keys, types
         self.signature = pickle.dumps((keys, types))
-        self.struct = struct.Struct("<" + "".join(_CODES[kind] for kind in types))
-        self.dtype = np.dtype([(f"f{i}", kind) for i, kind in enumerate(types)])
-        self.fields = [(key, f"_{key}", f"f{i}") for i, key in enumerate(keys)]
+        # Every worker arrives at the same one, and it is never zero.
+        self.number = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little") + 1
+        self.codes = "".join(_CODES[kind] for kind in types)
+        self.struct = struct.Struct("<" + self.codes)
+
+    def columns(self, rows: np.ndarray) -> Columns:
+        """For each key: itself, its mask's key, a view of its values in `rows`, and their own dtype."""
+        return [
+            (key, f"_{key}", rows[:, place].view(code), np.dtype(kind))
+            for place, (key, kind, code) in enumerate(zip(self.keys, self.types, self.codes))
+        ]
 
 
 @functools.lru_cache(maxsize=256)
-def _record_for(keys: tuple[Any, ...], types: tuple[type, ...]) -> _Record | None:
+def _record_for(keys: tuple[Any, ...], types: tuple[type, ...]) -> Record | None:
     plain = all(type(key) is str and key != "final_obs" for key in keys)
-    return _Record(keys, types) if plain and all(kind in _CODES for kind in types) else None
+    return Record(keys, types) if plain and all(kind in _CODES for kind in types) else None
 
 
 @functools.lru_cache(maxsize=256)
-def _record_of(signature: bytes) -> _Record:
-    return _Record(*pickle.loads(signature))
+def record_of(signature: bytes) -> Record:
+    return Record(*pickle.loads(signature))
+
+
+def record_for(info: dict[Any, Any]) -> Record | None:
+    return _record_for(tuple(info), tuple(map(type, info.values())))
 
 
 def pack(info: Any) -> Packed:
     """A snapshot of `info`, which the env is free to change afterwards."""
     if type(info) is dict:
-        values = info.values()
-        record = _record_for(tuple(info), tuple(map(type, values)))
-        if record is not None:
+        if (record := record_for(info)) is not None:
             try:
-                return record.signature, record.struct.pack(*values)
+                return record.signature, record.struct.pack(*info.values())
             except struct.error:  # an int beyond 64 bits
                 pass
     elif not isinstance(info, Mapping):
@@ -71,7 +84,7 @@ def unpack(packed: Packed | None) -> dict[Any, Any]:
     signature, data = packed
     if signature is None:
         return pickle.loads(data)
-    record = _record_of(signature)
+    record = record_of(signature)
     return {key: kind(x) for key, kind, x in zip(record.keys, record.types, record.struct.unpack(data))}
 
 
@@ -80,16 +93,17 @@ def batch(rows: list[Packed | None]) -> dict[Any, Any]:
     if None not in rows:
         signatures, data = zip(*rows)
         if signatures[0] is not None and signatures.count(signatures[0]) == len(rows):
-            record = _record_of(signatures[0])
-            table = np.frombuffer(b"".join(data), record.dtype)
-            everyone = np.empty(len(rows), bool)
-            everyone.fill(True)
-            result = {}
-            for key, mask, field in record.fields:
-                result[key] = table[field].copy()
-                result[mask] = everyone.copy()
-            return result
+            table = np.frombuffer(b"".join(data), np.int64).reshape(len(rows), -1)
+            return from_columns(record_of(signatures[0]).columns(table), np.ones(len(rows), bool))
     return _merge({row: unpack(packed) for row, packed in enumerate(rows) if packed}, len(rows))
+
+
+def from_columns(columns: Columns, everyone: np.ndarray) -> dict[Any, Any]:
+    """The batch of infos that all have the same keys and types."""
+    result = {}
+    for key, mask_key, values, dtype in columns:
+        result[key], result[mask_key] = values.astype(dtype), everyone.copy()
+    return result
 
 
 def _merge(infos: dict[int, Any], count: int) -> dict[Any, Any]:
@@ -109,7 +123,7 @@ def _merge(infos: dict[int, Any], count: int) -> dict[Any, Any]:
     return result
 
 
-def mask(rows: Mapping[int, Any], count: int) -> np.ndarray:
+def mask(rows: Iterable[int], count: int) -> np.ndarray:
     array = np.zeros(count, bool)
     for row in rows:
         array[row] = True

@@ -15,13 +15,14 @@ from gymnasium.vector.utils import batch_space
 from vecenv import infos
 from vecenv.actions import SingleAgentActions
 from vecenv.base import PoolFace, Seed
+from vecenv.infos import INFO_KIND
 from vecenv.leaves import OBJECT, Tree
 from vecenv.pool.rows import Batch
 from vecenv.specs import BehaviorSpec
 from vecenv.tensors import Field
 from vecenv.transport.table import ACTIONS, Bank
 
-_BOOL = np.dtype(bool)
+_BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 
 class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
@@ -38,6 +39,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         if self._pool.settings.seed is not None:
             self.action_space.seed(self._pool.settings.seed)
         self._obs = Tree(behavior.observation_space, "obs")
+        self._row_infos = self._pool.rows.row_infos
         self._action_tree = Tree(behavior.action_space, "actions")
         self._actions = SingleAgentActions(self._action_tree)
         self._numeric = [
@@ -74,8 +76,11 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         return self._reset_results(self._end_reset(self._begin_reset(seed, options)))
 
     def _reset_results(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
+        return self._whole_obs(batch), self._infos(batch)
+
+    def _whole_obs(self, batch: Batch) -> Any:
         leaves = self._output.deliver([(batch.bank[name], dtype) for name, dtype in self._numeric])
-        return self._join_obs(leaves, batch, {}), self._infos(batch)
+        return self._join_obs(leaves, batch, {})
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step every env: `(obs, reward, terminated, truncated, info)`."""
@@ -117,19 +122,30 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
 
     def _usual_results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """`_results` for the default options, every env and one observation array, with no detours."""
-        _, bank, infos, finals, final_bank, _ = batch
+        _, bank, _, finals, final_bank, _ = batch
         wrap, dtype = self._wrap, self._dtypes[0]
-        obs = last = wrap(bank["obs0"].astype(dtype))
-        info = self._infos(batch) if infos else {}
+        array = bank["obs0"].astype(dtype)
+        obs = last = wrap(array)
+        reward = wrap(bank["reward"].astype(_FLOAT32))
+        terminated, truncated = wrap(bank["terminated"].copy()), wrap(bank["truncated"].copy())
+        crashed = wrap(bank["crashed"].copy())
+        info = self._infos(batch)
         if finals:
-            array = bank["obs0"].astype(dtype)
-            for env in finals:
-                array[env] = final_bank["obs0"][env]
+            array, ended, rows, kinds = (
+                array.copy(),
+                np.zeros(len(array), _BOOL),
+                final_bank["obs0"],
+                final_bank[INFO_KIND],
+            )
+            bare = True
+            for env, (packed, _) in finals.items():
+                array[env], ended[env] = rows[env], True
+                bare = bare and not (packed or kinds.item(env))
             last = wrap(array)
-            self._add_finals(info, batch, dict(zip(finals, finals)))
-        info["crashed"], info["final_obs"] = wrap(bank["crashed"].copy()), last
-        reward = wrap(bank["reward"].astype(np.float32))
-        return obs, reward, wrap(bank["terminated"].copy()), wrap(bank["truncated"].copy()), info
+            info["final_info"] = {} if bare else self._final_infos(batch, _final_rows(batch), len(array))
+            info["_final_info"] = ended
+        info["crashed"], info["final_obs"] = crashed, last
+        return obs, reward, terminated, truncated, info
 
     def _results(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         bank, ids, count = batch.bank, batch.env_ids, len(self._numeric)
@@ -146,7 +162,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
             ]
         values = self._output.deliver(fields)
         obs = values[0] if self._plain else self._join_obs(values, batch, {})
-        info = self._infos(batch) if batch.infos else {}
+        info = self._infos(batch)
         if rows:
             self._add_finals(info, batch, rows)
         if on_device:
@@ -175,7 +191,7 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         return self._obs.join(leaves)
 
     def _infos(self, batch: Batch) -> dict[str, Any]:
-        info = infos.batch(list(map(batch.infos.get, batch.env_ids or range(self.num_envs))))
+        info = self._row_infos.batch(batch.bank, batch.env_ids, batch.infos)
         return self._free_crashed(info) if "crashed" in info else info
 
     def _free_crashed(self, info: dict[str, Any]) -> dict[str, Any]:
@@ -189,19 +205,19 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
 
     def _add_finals(self, info: dict[str, Any], batch: Batch, rows: Mapping[int, int]) -> None:
         count = self.num_envs if batch.env_ids is None else len(batch.env_ids)
-        mask = np.zeros(count, bool)
-        packed: list[infos.Packed | None] = []
-        for env, row in rows.items():
-            mask[row] = True
-            if (final := batch.finals[env][0]) is not None:
-                packed = packed or [None] * count
-                packed[row] = final
-        info["final_info"], info["_final_info"] = infos.batch(packed) if packed else {}, mask
+        mask = infos.mask(rows.values(), count)
+        info["final_info"], info["_final_info"] = self._final_infos(batch, rows, count), mask
         if self.device is None:
             finals = {
                 row: self._final_obs(batch.final_bank, env, batch.finals[env][1]) for env, row in rows.items()
             }
             info["final_obs"], info["_final_obs"] = infos.objects(finals, count), mask.copy()
+
+    def _final_infos(self, batch: Batch, rows: Mapping[int, int], count: int) -> dict[str, Any]:
+        packed: list[infos.Packed | None] = [None] * count
+        for env, row in rows.items():
+            packed[row] = self._pool.rows.final_info_of(batch, env)
+        return infos.batch(packed) if any(packed) else {}
 
     def _final_obs(self, bank: Bank, env: int, raw: bytes | None) -> Any:
         if raw is not None:

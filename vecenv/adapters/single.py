@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from gymnasium import spaces
+from numpy import float64, ndarray  # by name: Python cannot cache lookups in a module that has __getattr__
 
 from vecenv import parcel
-from vecenv.adapters import base
+from vecenv.adapters import base, info_row
+from vecenv.infos import INFO_KIND
 from vecenv.leaves import OBJECT, Tree
 from vecenv.specs import Behavior
 from vecenv.transport.table import OUTCOME, Column
@@ -37,6 +38,7 @@ class SingleAgent(base.Adapter):
         self._dtype = self._obs.leaves[0].dtype if plain else None
         self._shape = self._obs.leaves[0].shape if plain else None
         self._latest: Any = None
+        self._info_row = info_row.InfoRow(sheet, index)
         self._return, self._length = 0.0, 0
         self.description.behaviors = {
             "agent": Behavior(env.observation_space, env.action_space, 1, ["agent"])
@@ -44,6 +46,7 @@ class SingleAgent(base.Adapter):
         self.description.columns = {
             **obs_columns,
             "reward": Column(OUTCOME, "float64", on_crash=0),
+            **info_row.COLUMNS,
             **base.ENV_FLAGS,
             **base.action_columns("action", self._actions),
         }
@@ -65,11 +68,11 @@ class SingleAgent(base.Adapter):
 
     def write_start(self) -> Any:
         obs = self._latest
-        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
             self.sheet.bank["obs0"][self.index] = obs
         else:
             self._write_obs(obs)
-        return self._info
+        return self._info_row.write(self._info)
 
     def step(self, action: tuple[Any, ...]) -> Any:
         result = self.env.step(action[0] if self._actions.flat else self._actions.join(action))
@@ -78,8 +81,8 @@ class SingleAgent(base.Adapter):
         obs, reward, terminated, truncated, info = result
         sheet, index = self.sheet, self.index
         if type(reward) is not float:
-            reward = float(reward) if type(reward) is np.float64 else base.as_reward(reward, _SEVERAL)
-        if type(obs) is np.ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
+            reward = float(reward) if type(reward) is float64 else base.as_reward(reward, _SEVERAL)
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
             sheet.bank["obs0"][index] = obs
         else:
             self._write_obs(obs)
@@ -88,7 +91,10 @@ class SingleAgent(base.Adapter):
         self._length += 1
         if terminated is not False or truncated is not False:
             self._write_end(obs, terminated, truncated)
-        return info
+        if info:
+            return self._info_row.write(info)
+        sheet.cells[INFO_KIND][index] = 0
+        return None
 
     def _write_obs(self, obs: Any) -> None:
         values = self._obs.split(obs, extra_keys=True)
@@ -96,8 +102,10 @@ class SingleAgent(base.Adapter):
             self.sheet.bank[name][self.index] = base.encode(value, leaf)
 
     def _write_end(self, obs: Any, terminated: Any, truncated: Any) -> None:
-        terminated = base.as_flag(terminated, "terminated", _SEVERAL)
-        truncated = base.as_flag(truncated, "truncated", _SEVERAL)
+        if type(terminated) is not bool:
+            terminated = base.as_flag(terminated, "terminated", _SEVERAL)
+        if type(truncated) is not bool:
+            truncated = base.as_flag(truncated, "truncated", _SEVERAL)
         if terminated or truncated:
             self.sheet.cells["terminated"][self.index] = terminated
             self.sheet.cells["truncated"][self.index] = truncated
@@ -106,7 +114,7 @@ class SingleAgent(base.Adapter):
 
     def raw_final(self) -> bytes | None:
         obs = self._latest
-        if type(obs) is np.ndarray and obs.dtype is self._dtype:
+        if type(obs) is ndarray and obs.dtype is self._dtype:
             return None
         try:
             return parcel.dumps(obs)

@@ -13,7 +13,6 @@ from vecenv.adapters import Adapter
 from vecenv.adapters.base import layers
 from vecenv.compat._options import make_arguments
 from vecenv.factory import make
-from vecenv.pool.rows import Batch
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -63,10 +62,10 @@ class SubprocVecEnv(VecEnv):
         pool.reset(requests)
         self.waiting = False
         batch = pool.receive()
-        self.reset_infos = [infos.unpack(batch.infos.get(env)) for env in range(self.num_envs)]
+        self.reset_infos = [infos.unpack(pool.rows.info_of(batch, env)) for env in range(self.num_envs)]
         self._reset_seeds()
         self._reset_options()
-        return self._observations(batch)
+        return self.pool._whole_obs(batch)
 
     def step_async(self, actions: np.ndarray) -> None:
         self.pool.send(actions)
@@ -75,22 +74,19 @@ class SubprocVecEnv(VecEnv):
     def step_wait(self) -> Any:
         self.waiting = False
         batch = self.pool._pool.receive()
-        bank, results = batch.bank, []
+        rows, bank, results = self.pool._pool.rows, batch.bank, []
         terminated, truncated = bank["terminated"], bank["truncated"]
         for env, timed_out in enumerate((truncated & ~terminated).tolist()):
-            info = infos.unpack(batch.infos.get(env))
+            info = infos.unpack(rows.info_of(batch, env))
             if env in batch.finals:
-                self.reset_infos[env], (last, raw) = info, batch.finals[env]
-                info = infos.unpack(last)
+                self.reset_infos[env], raw = info, batch.finals[env][1]
+                info = infos.unpack(rows.final_info_of(batch, env))
                 info["terminal_observation"] = self.pool._final_obs(batch.final_bank, env, raw)
                 if bank["crashed"][env]:
                     info["crashed"] = True
             info["TimeLimit.truncated"] = timed_out
             results.append(info)
-        return self._observations(batch), bank["reward"].copy(), terminated | truncated, results
-
-    def _observations(self, batch: Batch) -> Any:
-        return self.pool._reset_results(batch._replace(infos={}))[0]
+        return self.pool._whole_obs(batch), bank["reward"].copy(), terminated | truncated, results
 
     def close(self) -> None:
         self.closed = True

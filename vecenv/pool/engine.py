@@ -167,6 +167,8 @@ class Engine:
             self._count_episodes(worker, reply.episodes)
         elif kind is m.Described:
             self._described(reply)
+        elif kind is m.InfoKind:
+            self.rows.row_infos.signatures[reply.number] = reply.signature
         elif kind is m.Layout:
             worker.layout = reply.columns
         elif kind is m.Built:
@@ -184,7 +186,7 @@ class Engine:
             rows.infos.update(done.infos)
         if done.episodes:
             self._count_episodes(worker, done.episodes)
-        if done.stepped:
+        if done.seconds:
             self.journal.step_times.append(done.seconds)
         if done.faults or self._on_probation or (done.ended and self.same_step):
             good = self._sort_out(worker, job, done)
@@ -199,7 +201,7 @@ class Engine:
     def _sort_out(self, worker: Worker, job: Job, done: m.Done) -> list[int]:
         """The envs of a step whose rows stand as they are."""
         failed = {fault.env for fault in done.faults}
-        for index in job.env_ids if done.stepped else ():
+        for index in job.env_ids if done.seconds else ():
             if index not in self.ledger.ended and (index not in failed or index in self.rows.finals):
                 for member in (self.envs[index], worker):
                     member.budget.succeeded()

@@ -6,92 +6,101 @@ it visits. This keeps no books unless something unusual comes; then it hands the
 
 from __future__ import annotations
 
-import time
-from typing import Any
+from time import monotonic
 
 from gymnasium.vector import AutoresetMode
 
 from vecenv.pool.engine import Engine
 from vecenv.pool.members import Job, Worker
+from vecenv.pool.pace import Pace
 from vecenv.pool.rows import Batch
-from vecenv.transport.hub import StreamLink
-from vecenv.transport.messages import Step
-from vecenv.transport.stream import frame
-from vecenv.transport.waiting import spin
+from vecenv.transport import mailbox
+from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE
+from vecenv.transport.messages import Collect
+from vecenv.transport.waiting import give_way
 
 
 class Lockstep:
     """Usable for as long as `crew.calm` holds: any other use of the pool ends that."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._commands: list[Step] = []
+    def __init__(self, engine: Engine, pace: Pace) -> None:
+        self._engine, self._crew, self._rows, self._journal = engine, engine.crew, engine.rows, engine.journal
+        self._pace = pace
+        self._count = engine.settings.num_envs
         self._manual = engine.settings.mode == AutoresetMode.DISABLED
+        self._usable = mailbox.USABLE and not (engine.settings.zeromq or engine.settings.inline)
+        self._jobs: list[tuple[Worker, Job]] = []
 
-    def arm(self, commands: list[Step], jobs: list[tuple[Worker, Job]]) -> None:
+    def arm(self, columns: tuple[str, ...], jobs: list[tuple[Worker, Job]]) -> None:
         """Call after a whole step. Does nothing unless the pool is at rest, with nothing owed or due."""
-        engine, ledger = self._engine, self._engine.ledger
-        links = [
-            worker.link for worker, _ in jobs if isinstance(worker.link, StreamLink) and worker.link.at_rest
-        ]
-        unusual = ledger.stale or ledger.errors or (self._manual and ledger.ended) or engine.watchful
-        if unusual or len(links) < len(engine.workers) or any(w.jobs or w.warned for w, _ in jobs):
+        engine, ledger, table = self._engine, self._engine.ledger, self._rows.table
+        if not (self._usable and self._pace.spin) or table.has_objects:
             return
-        if commands[0].spin and not engine.rows.table.has_objects:
-            if commands is not self._commands:
-                self._commands, self._frames = commands, [frame(command) for command in commands]
-            self.columns, self.spin, self._jobs = commands[0].columns, commands[0].spin, jobs
-            self._streams = {link.stream.sock.fileno(): link.stream for link in links}
-            self._links = dict(zip(self._streams, links))
-            self._poll = engine.crew.hub.poll
-            engine.crew.calm = True
+        unusual = ledger.stale or ledger.errors or (self._manual and ledger.ended) or engine.watchful
+        if unusual or any(worker.jobs or worker.warned for worker, _ in jobs):
+            return
+        if jobs is not self._jobs:
+            self._jobs, self._bell = jobs, mailbox.bell(table)
+            self._boxes = [mailbox.Box(table, worker.env_ids) for worker, _ in jobs]
+            self._words = [box.words for box in self._boxes]
+        self._columns, self._until = columns, min(self._crew.tick_at, self._pace.due)
+        self._crew.calm = True
 
-    def step(self) -> Batch | None:
-        """The step's rows; or `None`, with the step still running and the engine in charge of it."""
-        engine, streams = self._engine, self._streams
-        crew, rows = engine.crew, engine.rows
-        crew.torn = True
-        command = self._frames[rows.back]
-        for stream in streams.values():
-            stream.send_frame(command)
-        engine.journal.steps += rows.table.rows
-        replies: dict[int, Any] = {}
-        while len(replies) < len(streams):
-            ready = spin(self._poll, self.spin)
-            for fd, _ in ready:
-                if fd in replies or fd not in streams or (done := streams[fd].read_plain()) is None:
-                    ready = ()
-                    break
-                replies[fd] = done
-            if not ready:
-                self._hand_over(replies)
+    def step(self, columns: tuple[str, ...]) -> Batch | None:
+        """The step's rows. Else `None`: the step has not begun, or is pending with the engine."""
+        for words in self._words:
+            if not words[LISTENING]:
                 return None
-        batch = self._commit(replies)
-        crew.torn = False
-        return batch
-
-    def _commit(self, replies: dict[int, Any]) -> Batch:
-        engine = self._engine
-        rows, journal, waiting = engine.rows, engine.journal, engine.ledger.ended
+        if columns != self._columns:
+            return None
+        crew, bell, rows, journal = self._crew, self._bell, self._rows, self._journal
+        crew.torn, crew.calm = True, False
+        bell[0] = order = (bell[0] | 1) + 1 + rows.back
+        answered = False
+        try:
+            give_way()
+            for words in self._words:
+                if words[ANSWERED] != order and not self._wait(words, order):
+                    return None
+            answered = True
+        finally:  # an interrupt, too, leaves the step with the engine
+            journal.steps += self._count
+            if not answered:
+                self._hand_over(order)
+        waiting = self._engine.ledger.ended
         waiting.clear()
-        for infos, ended, sealed, episodes, _, stepped, seconds, _, _, _ in replies.values():
-            if infos:
+        for box in self._boxes:
+            if box.words[NEWS_SIZE]:
+                infos, ended, sealed, episodes = box.read_news()
                 rows.infos.update(infos)
-            if episodes:
-                journal.add_episodes(episodes)
                 waiting.update(ended)
                 rows.unseal(self._jobs[0][1], sealed)
-            if stepped:
+                journal.add_episodes(episodes)
+            if seconds := box.seconds[0]:
                 journal.step_times.append(seconds)
-        if time.monotonic() >= engine.crew.tick_at or (self._manual and waiting):
-            engine.crew.calm = False
-        return rows.take_all(None)
+        batch = rows.take_all(None)
+        self._pace.marks.append(now := monotonic())
+        crew.torn, crew.calm = False, now < self._until and not (waiting and self._manual)
+        return batch
 
-    def _hand_over(self, replies: dict[int, Any]) -> None:
-        engine = self._engine
-        for worker, job in self._jobs:
+    def _wait(self, words: memoryview, order: int) -> bool:
+        """Whether a worker answers soon, and before anything comes over a socket."""
+        poll, deadline = self._crew.hub.poll, monotonic() + mailbox.PATIENCE
+        while True:
+            give_way()
+            if words[ANSWERED] == order:
+                return True
+            if poll(0) or monotonic() > deadline:
+                return False
+
+    def _hand_over(self, order: int) -> None:
+        crew = self._crew
+        for (worker, job), box in zip(self._jobs, self._boxes):
+            assert worker.link is not None
             worker.jobs.append(job)
-            engine.ledger.pending.update(job.env_ids)
-        for fd, link in self._links.items():
-            link.resume(replies.get(fd))
-        engine.crew.calm = engine.crew.torn = False
+            self._engine.ledger.pending.update(job.env_ids)
+            if box.words[ANSWERED] == order:
+                crew.hub.inbox.append((worker.link, box.as_reply()))
+            else:
+                worker.link.send(Collect())
+        crew.torn = False

@@ -51,8 +51,8 @@ class Pool:
         self._count = settings.num_envs
         self._everyone = frozenset(range(self._count))
         self._manual = settings.mode == AutoresetMode.DISABLED
-        self._pace = Pace()
-        self._lockstep = Lockstep(engine)
+        self._pace = Pace(self._count)
+        self._lockstep = Lockstep(engine, self._pace)
         self._plan: tuple[Table, tuple[str, ...], float] | None = None
         self._commands: list[m.Step] = []
         self._whole_jobs: list[tuple[Worker, Job]] = []
@@ -86,6 +86,8 @@ class Pool:
             raise VecEnvError("this pool was interrupted in the middle of its work: call reset() to go on")
 
     def check_sendable(self, env_ids: list[int] | None, skip_ended: bool = False) -> None:
+        if self._crew.calm:
+            return
         ledger = self.ledger
         if not (self.closed or self._crew.torn or self._engine.broken or ledger.errors or ledger.unusable):  # noqa: SIM102
             if not ledger.pending and not (self._manual and ledger.ended):
@@ -105,15 +107,13 @@ class Pool:
 
     def step(self, columns: tuple[str, ...]) -> Batch:
         """`send` to all envs, and `receive` from all."""
-        lockstep = self._lockstep
-        if not (self._crew.calm and columns == lockstep.columns and self._pace.spin):
-            self.send(None, columns)
-        elif (batch := lockstep.step()) is not None:
-            self._pace.observe(self._count, time.perf_counter())
+        if self._crew.calm and (batch := self._lockstep.step(columns)):
             return batch
+        if not self.ledger.pending:
+            self.send(None, columns)
         batch = self.receive()
         if self._plan == (self.rows.table, columns, self._pace.spin):
-            lockstep.arm(self._commands, self._whole_jobs)
+            self._lockstep.arm(columns, self._whole_jobs)
         return batch
 
     def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> None:
@@ -202,7 +202,7 @@ class Pool:
             )
             ledger.clear()
         crew.torn = False
-        self._pace.observe(wanted, time.perf_counter())
+        self._pace.observe(wanted, time.monotonic())
         return batch
 
     def _refuse_to_receive(self, wanted: int) -> None:
@@ -314,7 +314,7 @@ class Pool:
         # A fork of the trainer, such as a DataLoader's, must leave the pool alone.
         if self.closed or os.getpid() != self._owner:
             return
-        self.closed = True
+        self.closed, self._crew.calm = True, False
         self.journal.ended = time.monotonic()
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
         grace = self.settings.timeouts.close
@@ -326,8 +326,8 @@ class Pool:
                 raise
         finally:
             self._site.close()
-            self._plan, self._whole_jobs, self._lockstep = None, [], Lockstep(self._engine)
-            self.rows.table = Table({}, 0)
+            self._plan, self._whole_jobs, self._lockstep = None, [], Lockstep(self._engine, self._pace)
+            self.rows.release()
 
 
 _FINISHED = "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first"

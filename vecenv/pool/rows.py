@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from vecenv.errors import InsufficientMemoryError
 from vecenv.infos import Packed
 from vecenv.pool.members import Job, Worker
+from vecenv.pool.row_infos import RowInfos
 from vecenv.sizes import format_size
 from vecenv.supervisor.trees import system
 from vecenv.transport import table as tables
@@ -21,7 +22,7 @@ class Batch(NamedTuple):
 
     env_ids: list[int] | None
     bank: Bank
-    infos: dict[int, Packed]
+    infos: dict[int, Packed]  # those that are not in the rows
     finals: dict[int, tuple[Packed | None, bytes | None]]  # envs that were reset in this step
     final_bank: Bank
     any_crashed: bool
@@ -35,6 +36,7 @@ class Rows:
         self.back = 0
         self.infos: dict[int, Packed] = {}
         self.finals: dict[int, tuple[Packed | None, bytes | None]] = {}
+        self.row_infos = RowInfos(count)
         self._crashed: set[int] = set()
         self._shareable = shareable
 
@@ -61,9 +63,20 @@ class Rows:
             self.table = Table.in_new_file(columns, old.rows, system.memory_file("vecenv-table"))
         else:
             self.table = Table(columns, old.rows)
+        self.row_infos.forget_table()
         if in_use:
             self.table.copy_from(old, tables.EVERYTHING, slice(None))
         return True
+
+    def release(self) -> None:
+        self.table = Table({}, 0)
+        self.row_infos.forget_table()
+
+    def info_of(self, batch: Batch, env: int) -> Packed | None:
+        return self.row_infos.of(batch.bank, env, batch.infos.get(env))
+
+    def final_info_of(self, batch: Batch, env: int) -> Packed | None:
+        return self.row_infos.of(batch.final_bank, env, batch.finals[env][0])
 
     def absorb(self, worker: Worker, job: Job, parts: Parts, index: Index, count: int, reply: Any) -> None:
         """Bring in whatever the worker did not write in the current table itself."""
@@ -87,7 +100,8 @@ class Rows:
                 episodes += [(job.table.returns[env], job.table.lengths[env]) for env in sealed]
                 self.unseal(job, sealed)
         if will is not None and jobs:
-            worker.layout, ended = pickle.loads(will)
+            worker.layout, signatures, ended = pickle.loads(will)
+            self.row_infos.signatures.update(signatures)
             unheard = self.finals.keys().isdisjoint(ended.finals)
             if unheard and tables.covers(self.table.columns, worker.layout):
                 self.absorb_endings(worker, jobs[0], ended)

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from vecenv.transport.messages import Attach, Done, Step
+from vecenv.transport.messages import Attach, Step
 from vecenv.transport.stream import Stream, frame
 from vecenv.transport.table import Table
 from vecenv.transport.waiting import spin
@@ -114,17 +114,6 @@ class StreamLink:
             self._hub.inbox.append((self, None))
             return False
         return True
-
-    @property
-    def at_rest(self) -> bool:
-        return self._fd >= 0 and self.stream.at_rest
-
-    def resume(self, done: Any) -> None:
-        """Put in the inbox what someone else has read from the stream: `done`'s fields, or a remainder."""
-        messages = [] if done is None else [Done(*done)]
-        self._hub.inbox.extend((self, message) for message in messages + self.stream.complete_messages())
-        if self.stream.backlog:
-            self._hub.backlogged.add(self)
 
     def drain(self) -> None:
         while self._fd >= 0 and self._read():

@@ -60,7 +60,7 @@ class Build(NamedTuple):
 
 class Attach(NamedTuple):
     columns: Columns
-    table: Any = None  # the link fills in a descriptor, or in one process the table itself
+    table: Any = None  # over a socket it travels as a descriptor, and over ZeroMQ not at all
 
 
 class SetOptions(NamedTuple):
@@ -80,6 +80,10 @@ class Step(NamedTuple):
     spin: float  # seconds to poll for the next command before sleeping
     objects: Any = None
     rows: Any = None
+
+
+class Collect(NamedTuple):
+    """Answer the bell's last ring over the socket, if that has not been done."""
 
 
 class Call(NamedTuple):
@@ -115,6 +119,13 @@ class Layout(NamedTuple):
     columns: Columns
 
 
+class InfoKind(NamedTuple):
+    """What a number in the rows that follow stands for."""
+
+    number: int
+    signature: bytes
+
+
 class Fault(NamedTuple):
     env: int
     phase: int
@@ -138,14 +149,13 @@ class Ended(NamedTuple):
 
 
 class Done(NamedTuple):
+    finished: float
     infos: dict[int, Packed]
     ended: Sequence[int]  # envs that now wait for a reset
     sealed: Sequence[int]  # envs that ended and were reset, with no `Ended`
     episodes: Sequence[tuple[float, int]]
     faults: Sequence[Fault]
-    stepped: int  # envs that took a real step, as opposed to a reset
-    seconds: float  # for each env
-    finished: float
+    seconds: float  # for each env; zero if none took a real step, as opposed to a reset
     objects: Any
     rows: Any
 
@@ -259,12 +269,6 @@ def encode(message: Any) -> bytes:
         return marshal.dumps(message[:])  # type: ignore[arg-type]
     # As a plain tuple: pickling a class by name would cost more than all the rest.
     return pickle.dumps((_NUMBERS[type(message)], message[:]), pickle.HIGHEST_PROTOCOL)
-
-
-def decode_plain(data: bytes) -> Any:
-    """The fields of a `Done` with no faults, objects or rows; `None` for any other message."""
-    fields = None if data[0] == _PICKLE else marshal.loads(data)
-    return fields if fields and fields[-1] is None else None
 
 
 def decode(data: Any) -> Any:

@@ -10,7 +10,7 @@ import struct
 from collections import deque
 from typing import Any
 
-from vecenv.transport.messages import Step, decode, decode_plain, encode
+from vecenv.transport.messages import Step, decode, encode
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = 1 << 18
@@ -99,28 +99,9 @@ class Stream:
                     self._known[data] = messages
             return messages
         buffer += data
-        return self.complete_messages()
+        return self._complete_messages()
 
-    def read_plain(self) -> Any:
-        """The fields of a lone `Done` that needs no closer look. Anything else waits in `complete_messages`."""
-        try:
-            data = self.sock.recv(self._first_chunk)
-        except OSError:  # `read` will meet it again
-            return None
-        if (
-            len(data) > 8
-            and _HEADER.unpack_from(data)[0] == len(data) - 8
-            and (fields := decode_plain(data[8:]))
-        ):
-            return fields
-        self._partial += data
-        return None
-
-    @property
-    def at_rest(self) -> bool:
-        return not self.backlog and not self._partial
-
-    def complete_messages(self) -> list[Any]:
+    def _complete_messages(self) -> list[Any]:
         buffer, messages = self._partial, []
         while len(buffer) >= 8 and len(buffer) >= (end := 8 + _HEADER.unpack_from(buffer)[0]):
             messages.append(decode(buffer[8:end]))

@@ -22,6 +22,7 @@ ROW = VIEW | OUTCOME
 FINAL, ACTIONS = 2, 3
 _ROLES_IN_BANK = (ROW, ROW, VIEW, ACTION)
 _CACHE_LINE = 64
+_MAIL = 2048  # bytes for each row, and as many for the bell
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,13 @@ def _padded(size: int) -> int:
 
 
 def _offsets(columns: Columns, rows: int) -> tuple[list[tuple[int, str, int]], int]:
-    places, size = [], _padded(rows * 16)  # the seals come first
+    places, size = [], _padded(rows * 16) + (rows + 1) * _MAIL  # the seals and the mail come first
     for bank, roles in enumerate(_ROLES_IN_BANK):
         for name, column in columns.items():
             if column.role & roles:
                 places.append((bank, name, size))
                 size += _padded(column.size * rows)
-    return places, max(size, _CACHE_LINE)
+    return places, size
 
 
 def table_size(columns: Columns, rows: int) -> int:
@@ -106,6 +107,7 @@ class Table:
         # and cleared when the trainer knows. It is what survives a crash in the autoreset.
         self.returns = memoryview(memory)[: 8 * rows].cast("d")
         self.lengths = memoryview(memory)[8 * rows : 16 * rows].cast("q")
+        self._mail = memoryview(memory)[_padded(rows * 16) :]
         self.has_objects = any(column.dtype == "object" for column in columns.values())
         self._selected: dict[Parts, list[tuple[int, str, np.ndarray]]] = {}
 
@@ -120,6 +122,10 @@ class Table:
             os.close(fd)
 
     __del__ = release
+
+    def mail(self, rows: range) -> memoryview:
+        """Room for `mailbox`. Row -1 has some too."""
+        return self._mail[(rows.start + 1) * _MAIL : (rows.stop + 1) * _MAIL]
 
     def select(self, parts: Parts) -> list[tuple[int, str, np.ndarray]]:
         if parts not in self._selected:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_yield = getattr(os, "sched_yield", lambda: time.sleep(0))
+give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def spin(poll: Callable[[int], Any], seconds: float) -> Any:
@@ -19,10 +19,10 @@ def spin(poll: Callable[[int], Any], seconds: float) -> Any:
     if not seconds:
         return ()
     # The other side has only just been given its work, so yield before the first look.
-    _yield()
+    give_way()
     if not (found := poll(0)):
         deadline = time.perf_counter() + seconds
         while not found and time.perf_counter() < deadline:
-            _yield()
+            give_way()
             found = poll(0)
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hmac
 import platform
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -185,7 +184,6 @@ class ZmqChannel:
         sock.connect(address.endpoint)
         self._poller = zmq.Poller()
         self._poller.register(sock, zmq.POLLIN)
-        self.fds: deque[int] = deque()
         self.send(Hello())
 
     def send(self, message: Any) -> None:

@@ -9,9 +9,11 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from vecenv import infos as info_codec
+from vecenv.adapters import Adapter
 from vecenv.errors import BadData, BadEnv, GameRelaunched
 from vecenv.parcel import Parcel
 from vecenv.transport import messages as m
@@ -21,7 +23,9 @@ from vecenv.transport.pulse import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, 
 from vecenv.worker.sheet import Sheet
 from vecenv.worker.tenant import Tenant, seed_globals, seed_torch
 
-_STEPPING = Phase.STEP * PHASE_UNIT
+_STEPPING, _RESETTING, _STARTING = (
+    phase * PHASE_UNIT for phase in (Phase.STEP, Phase.RESET, Phase.FIRST_RESET)
+)
 _NOTHING = None, None
 _FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
 
@@ -32,10 +36,12 @@ class Worker:
     def __init__(self, send: Callable[[Any], None], pulse: memoryview, own_process: bool) -> None:
         self.closed = False
         self.spin = 0.0
+        self.has_spoken = False  # in the latest step, ahead of its reply
         self.leave_will: Callable[[bytes], None] | None = None
         self._send, self._pulse, self._own_process = send, pulse, own_process
         self._command = 0
         self._tenants: dict[int, Tenant] = {}
+        self._team: list[Adapter] = []  # the tenants' adapters, in order
         self._options: dict[int, Parcel | None] = {}
         self._retiring = False
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -44,13 +50,16 @@ class Worker:
             m.Attach: self._attach,
             m.SetOptions: self._set_options,
             m.Reset: self._reset,
-            m.Step: self._step,
             m.Call: self._call,
             m.Retire: self._retire,
             m.Close: self._close,
         }
 
     def obey(self, command: Any) -> None:
+        if type(command) is m.Step:
+            self.spin, fields = command.spin, self.take_step(command)
+            self._send(tuple.__new__(m.Done, (time.time(), *fields)))
+            return
         self._command += COMMAND_UNIT
         self._handlers[type(command)](command)
         self._pulse[TOKEN] = self._command
@@ -64,6 +73,7 @@ class Worker:
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
         self._pulse[TOKEN] = self._command
         self._send(message)
+        self.has_spoken = True
 
     def _set_up(self, setup: m.Setup) -> None:
         self._enter(Phase.BUILD)
@@ -95,12 +105,12 @@ class Worker:
                 faults.append(self._fault(env, error))
             if self._own_process and not had_torch:
                 seed_torch(order.seed)
+        # A whole step comes only when every env is up.
+        self._team = [one.adapter for _, one in sorted(self._tenants.items()) if hasattr(one, "adapter")]
         self._reply(m.Built(faults))
 
     def _attach(self, command: m.Attach) -> None:
-        table = command.table
-        if not isinstance(table, tables.Table):
-            table = tables.Table(command.columns, self._setup.num_envs, command.table)
+        table = command.table or tables.Table(command.columns, self._setup.num_envs)
         self._sheet.attach(table, shared=command.table is not None)
 
     def _set_options(self, command: m.SetOptions) -> None:
@@ -116,7 +126,7 @@ class Worker:
         for env, (seed, options) in command.requests.items():
             self._begin_episode(env, infos, faults, seed, options)
         exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
-        self._reply(m.Done(infos, (), (), (), faults, 0, 0.0, time.time(), *exported))
+        self._reply(m.Done(time.time(), infos, (), (), (), faults, 0.0, *exported))
 
     def _begin_episode(
         self,
@@ -127,7 +137,7 @@ class Worker:
         options: Parcel | None = None,
     ) -> None:
         tenant = self._tenants[env]
-        self._enter(Phase.RESET if tenant.was_reset else Phase.FIRST_RESET, env)
+        self._pulse[TOKEN] = self._command + (_RESETTING if tenant.was_reset else _STARTING) + env
         try:
             if not (tenant.primed and seed is None and not (options and options.open())):
                 tenant.reset(seed, options, self._options.get(env))
@@ -137,51 +147,54 @@ class Worker:
         except Exception as error:
             faults.append(self._fault(env, error))
 
-    def _step(self, command: m.Step) -> None:
-        began = time.time()
-        sheet, pulse, tenants, pack = self._sheet, self._pulse, self._tenants, info_codec.pack
-        self.spin = command.spin
-        env_ids: Sequence[int] = command.env_ids or self._setup.env_ids
-        index = command.env_ids or sheet.everyone
-        stepped = len(env_ids)
-        sheet.turn_to(command.bank, index)
+    def take_step(self, command: m.Step) -> tuple[Any, ...]:
+        """Returns the fields of the step's `Done`, from the second on."""
+        began = perf_counter()
+        env_ids, bank, _, _, _, _ = command
+        sheet, pulse = self._sheet, self._pulse
+        self._command = idle = self._command + COMMAND_UNIT
+        self.has_spoken = False
+        team = self._team if env_ids is None else [self._tenants[env].adapter for env in env_ids]
         infos: dict[int, info_codec.Packed] = {}
         ended: list[int] = []
         faults: list[m.Fault] = []
-        token = self._command + _STEPPING
-        for env, action in zip(env_ids, sheet.actions(command, index, stepped)):
-            adapter = tenants[env].adapter
+        token, stepped = idle + _STEPPING, len(team)
+        for adapter, action in zip(team, sheet.begin_step(command)):
             if adapter.ended:
                 stepped -= 1
-                self._begin_episode(env, infos, faults)
+                self._begin_episode(adapter.index, infos, faults)
                 continue
-            pulse[TOKEN] = token + env
+            pulse[TOKEN] = token + adapter.index
             try:
                 if info := adapter.step(action):
-                    infos[env] = pack(info)
+                    infos[adapter.index] = info_codec.pack(info)
                 if self._retiring:
                     adapter.wind_up()
             except Exception as error:
                 stepped -= 1
-                faults.append(self._fault(env, error))
+                faults.append(self._fault(adapter.index, error))
                 continue
             if adapter.ended:
-                ended.append(env)
+                ended.append(adapter.index)
         pulse[STEPS] += stepped
         sealed: Sequence[int] = ()
         if ended and self._setup.same_step:
-            sealed = self._secure_endings(ended, command.bank, infos)
+            sealed = self._secure_endings(ended, bank, infos)
             if not self._retiring:
                 for env in ended:
                     self._begin_episode(env, infos, faults)
                 ended = []
         episodes, sheet.episodes = sheet.episodes, []
-        extras = (
-            _NOTHING if sheet.self_contained else sheet.export(tables.written_by_step(command.bank), index)
+        objects, rows = (
+            _NOTHING
+            if sheet.self_contained
+            else sheet.export(tables.written_by_step(bank), env_ids or sheet.everyone)
         )
-        now = time.time()
-        fields = infos, ended, sealed, episodes, faults, stepped, (now - began) / len(env_ids), now, *extras
-        self._reply(tuple.__new__(m.Done, fields))
+        if pulse[CONDEMNED]:
+            os._exit(1)
+        pulse[TOKEN] = idle
+        seconds = (perf_counter() - began) / len(team) if stepped else 0.0
+        return infos, ended, sealed, episodes, faults, seconds, objects, rows
 
     def _secure_endings(
         self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]
@@ -200,7 +213,7 @@ class Worker:
         episodes, sheet.episodes = sheet.episodes, []
         message = m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended))
         if self.leave_will is not None:
-            self.leave_will(pickle.dumps((sheet.columns, message)))
+            self.leave_will(pickle.dumps((sheet.columns, sheet.signatures, message)))
         self._reply(message)
         return ()
 
@@ -231,6 +244,7 @@ class Worker:
             self._enter(Phase.CLOSE, env)
             tenant.close()
         self._tenants.clear()
+        self._team.clear()
         self.closed = True
 
     def _fault(self, env: int, error: Exception) -> m.Fault:

@@ -6,40 +6,16 @@ import atexit
 import contextlib
 import faulthandler
 import functools
-import itertools
 import os
-import select
-import socket
 import sys
 import traceback
 from typing import Any, NoReturn
 
 from vecenv.supervisor.trees import system
 from vecenv.transport import pulse
-from vecenv.transport.messages import Attach, Close, Phase, Setup
-from vecenv.transport.stream import Stream
-from vecenv.transport.waiting import spin
+from vecenv.transport.messages import Phase
+from vecenv.worker.local import LocalServer
 from vecenv.worker.loop import Worker
-
-_SEAT_CHECK = 4  # steps
-
-
-class _SocketChannel:
-    def __init__(self, fd: int) -> None:
-        self._stream = Stream(socket.socket(fileno=fd), blocking=True, takes_fds=True)
-        self.send, self.fds = self._stream.send, self._stream.fds
-        poller = select.poll()
-        poller.register(fd, select.POLLIN)
-        self._poll = poller.poll
-
-    def receive(self, spinning: float) -> list[Any]:
-        # A blocking read would also wake each time the trainer takes a reply.
-        if not spin(self._poll, spinning):
-            self._poll()
-        try:
-            return self._stream.read()
-        except EOFError:
-            return [Close()]
 
 
 def main(pulse_path: str, link: Any) -> NoReturn:
@@ -72,26 +48,23 @@ def _serve(pulse_path: str, link: Any) -> None:
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
-    channel: Any
     if isinstance(link, int):
-        channel = _SocketChannel(link)
+        beat[pulse.TOKEN] = 0
+        LocalServer(link, beat).run()
     else:
-        from vecenv.transport.zeromq import ZmqChannel
-
-        channel = ZmqChannel(link)
-    worker = Worker(channel.send, beat, own_process=True)
-    if not isinstance(link, int):  # ZeroMQ sends from a thread, which a crash may never let run
-        worker.leave_will = functools.partial(pulse.write_will, pulse_path, beat)
-    beat[pulse.TOKEN] = 0
-    go_home, turns = None, itertools.cycle(range(_SEAT_CHECK))
-    while not worker.closed:
-        for command in channel.receive(worker.spin):
-            if type(command) is Attach and channel.fds:
-                command = Attach(command.columns, channel.fds.popleft())
-            elif type(command) is Setup and command.seat is not None:
-                go_home = system.seat_keeper(command.seat)
-            worker.obey(command)
-        if go_home and worker.spin and not next(turns):
-            go_home()
+        _serve_over_zeromq(link, pulse_path, beat)
     beat[pulse.TOKEN] += Phase.CLOSE * pulse.PHASE_UNIT + pulse.NO_ENV
     atexit._run_exitfuncs()
+
+
+def _serve_over_zeromq(address: Any, pulse_path: str, beat: memoryview) -> None:
+    from vecenv.transport.zeromq import ZmqChannel
+
+    channel = ZmqChannel(address)
+    worker = Worker(channel.send, beat, own_process=True)
+    # ZeroMQ sends from a thread, which a crash may never let run.
+    worker.leave_will = functools.partial(pulse.write_will, pulse_path, beat)
+    beat[pulse.TOKEN] = 0
+    while not worker.closed:
+        for command in channel.receive(worker.spin):
+            worker.obey(command)

@@ -10,10 +10,17 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from vecenv.infos import INFO_DATA, INFO_SLOTS, Record
 from vecenv.specs import Description
 from vecenv.transport import table as tables
-from vecenv.transport.messages import Described, Layout, Step
+from vecenv.transport.messages import Described, InfoKind, Layout, Step
 from vecenv.transport.table import ACTIONS, FINAL, OUTCOME, Bank, Columns, Index, Parts, Table
+
+# An env may invent keys without end.
+_MOST_KINDS = 256
+_copy = np.ndarray.copy
+# A bank's number, its arrays, its cells, and our envs' outcomes in it, each with zeros of its size.
+_Side = tuple[int, Bank, dict[str, Any], list[tuple[memoryview, bytes]]]
 
 
 class Sheet:
@@ -25,19 +32,23 @@ class Sheet:
 
     def __init__(self, send: Callable[[Any], None], num_envs: int, env_ids: range) -> None:
         self.bank: Bank = {}
-        self.cells: dict[str, Any] = {}  # the bank's one-number columns, quicker to write this way
+        self.cells: dict[str, Any] = {}  # the bank as memoryviews, quicker for writing one number
         self.self_contained = False  # the trainer can read all of a row from the table
         self.action_columns: tuple[str, ...] = ()
         self.episodes: list[tuple[float, int]] = []
+        self.signatures: dict[int, bytes] = {}  # of the infos that may travel in rows
         self.everyone = slice(env_ids.start, env_ids.stop)
-        self._send = send
+        self._send, self._count = send, len(env_ids)
         self._needs: Columns = {}
         self._attached = self._table = Table({}, num_envs)
         self._shared = self._shipping = False
         self._bank_number = 0
         self._outcomes: list[list[np.ndarray]] = []
-        self._blanks: list[list[tuple[memoryview, bytes]]] = []
-        self._cells: list[dict[str, Any]] = []
+        self._sides: list[_Side] = []
+        self._usual: list[Step | None] = [
+            None,
+            None,
+        ]  # for each bank, the last whole step that needed no care
         self._action_views: list[np.ndarray] = []
 
     @property
@@ -46,7 +57,7 @@ class Sheet:
 
     def attach(self, table: Table, shared: bool) -> None:
         self._attached, self._shared, self.action_columns = table, shared, ()
-        self._action_views = []
+        self._action_views, self._usual = [], [None, None]
         self._choose_table()
 
     def declare(self, env: int, description: Description) -> None:
@@ -58,6 +69,15 @@ class Sheet:
             self._choose_table()
             self._table.copy_from(outgrown, tables.EVERYTHING, self.everyone)
 
+    def admits(self, record: Record) -> bool:
+        """Whether infos of this kind may travel in rows. The trainer is told of a new kind."""
+        if record.number not in self.signatures:
+            if len(record.keys) > INFO_SLOTS or len(self.signatures) >= _MOST_KINDS:
+                return False
+            self.signatures[record.number] = record.signature
+            self._send(InfoKind(record.number, record.signature))
+        return True
+
     def _choose_table(self) -> None:
         table = self._attached
         if not tables.covers(table.columns, self._needs):
@@ -68,31 +88,35 @@ class Sheet:
             self._send(Layout(table.columns))
         self.self_contained = not self._shipping and not table.has_objects
         self._outcomes = [[array for _, _, array in table.select(((bank, OUTCOME),))] for bank in (0, 1)]
-        ours = [
-            [array[self.everyone].reshape(-1).view("B").data for array in bank] for bank in self._outcomes
-        ]
-        self._blanks = [[(view, bytes(len(view))) for view in bank] for bank in ours]
-        self._cells = [
-            {name: array.data for name, array in bank.items() if array.ndim == 1 and array.dtype != object}
-            for bank in table.banks[:2]
-        ]
+        self._sides = []
+        for number, outcomes in enumerate(self._outcomes):
+            ours = [array[self.everyone].reshape(-1).view("B").data for array in outcomes]
+            bank = table.banks[number]
+            self._sides.append((number, bank, _cells_of(bank), [(view, bytes(len(view))) for view in ours]))
         self.turn_to(self._bank_number, None)
 
-    def turn_to(self, bank: int, clear: Index | None) -> None:
+    def turn_to(self, bank: int, clear: Index | int | None) -> None:
         """Outcomes start as zero, so that adapters write only what happened."""
-        self._bank_number, self.bank, self.cells = bank, self._table.banks[bank], self._cells[bank]
-        if clear is self.everyone:
-            for view, zeros in self._blanks[bank]:
-                view[:] = zeros
-        elif clear is not None:
+        self._bank_number, self.bank, self.cells, _ = self._sides[bank]
+        if clear is not None:
             for array in self._outcomes[bank]:
                 array[clear] = 0
 
-    def actions(self, command: Step, index: Index, count: int) -> Iterable[tuple[Any, ...]]:
+    def begin_step(self, command: Step) -> Iterable[tuple[Any, ...]]:
         """For each env, its value in each action column. They are copies, which an env may keep."""
+        if command is self._usual[command.bank]:
+            self._bank_number, self.bank, self.cells, blanks = self._sides[command.bank]
+            for view, zeros in blanks:
+                view[:] = zeros
+            return zip(*map(_copy, self._action_views))
+        index, count = (
+            (command.env_ids, len(command.env_ids)) if command.env_ids else (self.everyone, self._count)
+        )
+        # One env's own number is a far quicker index than a list of it.
+        self.turn_to(command.bank, command.env_ids[0] if command.env_ids and count == 1 else index)
         table, bank = self._attached, self._attached.banks[ACTIONS]
         if command.columns != self.action_columns:
-            self.action_columns = command.columns
+            self.action_columns, self._usual = command.columns, [None, None]
             self._action_views = [bank[name][self.everyone] for name in command.columns]
         if command.rows is not None:
             table.load(((ACTIONS, command.columns),), index, count, table.columns, command.rows)
@@ -106,7 +130,8 @@ class Sheet:
         if not command.columns:
             return itertools.repeat(())
         if index is self.everyone:
-            return zip(*map(np.ndarray.copy, self._action_views))
+            self._usual[command.bank] = command if command.rows is None else None
+            return zip(*map(_copy, self._action_views))
         return zip(*[bank[name][index] for name in command.columns])
 
     def keep_final(self, env: int) -> None:
@@ -123,3 +148,11 @@ class Sheet:
             table.export_objects(parts, index) if table.has_objects else None,
             table.export(parts, index) if self._shipping else None,
         )
+
+
+def _cells_of(bank: Bank) -> dict[str, Any]:
+    cells: dict[str, Any] = {name: array.data for name, array in bank.items() if array.dtype != object}
+    if INFO_DATA in cells:  # all of its slots in a line, under the code of each type that they can hold
+        slots = cells[INFO_DATA].cast("B")
+        cells.update(d=slots.cast("d"), q=slots.cast("q"))
+    return cells
