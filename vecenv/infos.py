@@ -145,7 +145,8 @@ def _column(values: dict[int, Any], count: int) -> np.ndarray:
     if not all(isinstance(value, (*_NUMBERS, np.ndarray)) for value in values.values()):
         return objects(values, count)
     arrays = [np.asarray(value) for value in values.values()]
-    if any(array.shape != arrays[0].shape for array in arrays):
+    huge = isinstance(first, int) and arrays[0].dtype == object
+    if huge or any(array.shape != arrays[0].shape for array in arrays):
         return objects(values, count)
     dtypes = {array.dtype for array in arrays}
     dtype = arrays[0].dtype

@@ -1,0 +1,158 @@
+"""Steps that are ordered through shared memory, and all that can happen in the middle of one."""
+
+import os
+import signal
+import time
+import traceback
+
+import gymnasium
+import numpy as np
+import pytest
+
+from tests.support import PORTABLE, assert_same, kinds, zeros
+from vecenv import Timeouts
+from vecenv.pool.pace import Pace
+from vecenv.testing import FaultyEnv
+from vecenv.transport import mailbox
+
+pytestmark = pytest.mark.skipif(PORTABLE or not mailbox.USABLE, reason="needs shared memory on x86")
+
+
+@pytest.fixture(autouse=True)
+def keep_polling(monkeypatch):
+    """On a busy machine a pool would choose to sleep, and never ring."""
+    monkeypatch.setattr(Pace, "_begin_a_trial", lambda *_: None)
+
+
+class WhenRung(gymnasium.Wrapper):
+    """Runs `planted` once, in the first step that comes by the bell, and adds the info that it returns."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.planted = None
+
+    def plant(self, function):
+        self.planted = function
+
+    def step(self, action):
+        extra = None
+        if self.planted and any(frame.name == "listen" for frame in traceback.extract_stack()):
+            planted, self.planted = self.planted, None
+            extra = {"rung": 1, **(planted(self.unwrapped) or {})}
+        return *self.env.step(action)[:4], extra or {}
+
+
+def pool_with(make, planted, **options):
+    options = {"env_kwargs": {"episode_length": 10**9}, "num_workers": 2, "seed": 0, **options}
+    envs = make(FaultyEnv, 4, wrappers=[WhenRung], **options)
+    envs.reset()
+    envs.call("plant", planted, env_ids=[3])
+    return envs
+
+
+def step_until(envs, condition):
+    """The first result that meets `condition`, and the number of steps that it took."""
+    deadline, steps = time.monotonic() + 60, 1
+    while not condition(result := envs.step(zeros(4))):
+        assert result[0][:, 1].tolist() == [steps] * 4 and time.monotonic() < deadline
+        steps += 1
+    return result, steps
+
+
+def goes_on(envs, counts):
+    for ahead in range(1, 200):
+        assert envs.step(zeros(4))[0][:, 1].tolist() == [count + ahead for count in counts]
+
+
+@pytest.mark.parametrize(
+    "info",
+    [{}, {"text": "a pickle"}, {"large": np.arange(100_000)}, {f"key{i}": i / 2 for i in range(40)}],
+    ids=["in the row", "in the box", "beyond the box", "beyond the row"],
+)
+def test_any_info_arrives(make, info):
+    envs = pool_with(make, lambda env: info)
+    (obs, *_, found), steps = step_until(envs, lambda result: result[4])
+    assert obs[:, 1].tolist() == [steps] * 4 and found["_rung"].tolist() == [False, False, False, True]
+    for key, value in info.items():
+        np.testing.assert_array_equal(found[key][3], value)
+    goes_on(envs, [steps] * 4)
+
+
+def test_a_step_that_outlasts_the_trainers_patience_is_collected_once(make):
+    envs = pool_with(make, lambda env: time.sleep(20 * mailbox.PATIENCE))
+    (obs, *_), steps = step_until(envs, lambda result: result[4])
+    assert obs[:, 1].tolist() == [steps] * 4 and envs.stats()["steps"] == 4 * steps
+    goes_on(envs, [steps] * 4)
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "cut"),
+    [("raise", "exception", [3]), ("kill", "exit", [2, 3]), ("hang", "timeout", [2, 3])],
+)
+def test_a_failure_cuts_only_its_own_episodes(make, fault, kind, cut):
+    envs = pool_with(make, lambda env: env.arm(fault), timeouts=Timeouts(step=2 if fault == "hang" else 120))
+    (obs, reward, _, truncated, info), steps = step_until(envs, lambda result: "crashed" in result[4])
+    assert np.flatnonzero(info["crashed"]).tolist() == np.flatnonzero(truncated).tolist() == cut
+    assert [info["final_obs"][env][1] for env in cut] == [steps - 1] * len(cut) and kinds(envs) == [kind]
+    counts = [0 if env in cut else steps for env in range(4)]
+    assert obs[:, 1].tolist() == reward.tolist() == counts
+    goes_on(envs, counts)
+
+
+@pytest.mark.parametrize("info", [{}, {"text": "a pickle"}])
+def test_a_death_in_the_autoreset_leaves_the_last_step_whole(make, info):
+    def end_and_die(env):
+        env.episode_length = 0
+        env.arm("kill", "reset")
+        return info
+
+    envs = pool_with(make, end_and_die)
+    (_, reward, terminated, truncated, found), steps = step_until(envs, lambda result: result[4])
+    assert found["crashed"].tolist() == [False, False, True, False] and terminated[3] != truncated[3]
+    assert reward[3] == found["final_obs"][3][1] == steps
+    assert {key: found["final_info"][key][3] for key in ("rung", *info)} == {"rung": 1, **info}
+    assert envs.stats()["recent_lengths"] == [steps]
+
+
+def test_a_worker_that_dies_between_rings_is_replaced(make):
+    envs = pool_with(make, lambda env: {"pid": os.getpid()})
+    (*_, info), _ = step_until(envs, lambda result: result[4])
+    os.kill(int(info["pid"][3]), signal.SIGKILL)
+    deadline = time.monotonic() + 60
+    while "crashed" not in (info := envs.step(zeros(4))[4]):
+        assert time.monotonic() < deadline
+    assert info["crashed"].tolist() == [False, False, True, True]
+
+
+def test_an_interrupt_during_the_wait_leaves_the_step_to_recv(make, monkeypatch):
+    envs = pool_with(make, lambda env: None)
+    steps = step_until(envs, lambda result: result[4])[1]
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("vecenv.pool.lockstep.give_way", interrupt)
+        for steps in range(steps + 1, 10**6):  # noqa: B007, B020
+            envs.step(zeros(4))
+    assert envs.recv()[0][:, 1].tolist() == [steps] * 4 and not envs.events
+    goes_on(envs, [steps] * 4)
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_pauses_calls_and_new_dtypes_between_steps_change_nothing(make, mode):
+    options = {"seed": 0, "autoreset_mode": mode, "env_kwargs": {"max_episode_steps": 7}, "device": "cpu"}
+    pools = [make("Pendulum-v1", 5, num_workers=workers, **options) for workers in (2, 0)]
+    runs = []
+    for envs in pools:
+        rng, results = np.random.default_rng(0), [envs.reset()]
+        for luck in rng.random(1500):
+            if luck < 0.02:
+                envs.set_attr("g", float(luck * 500), env_ids=[3])
+            elif luck < 0.1:  # around the time at which a worker stops listening
+                time.sleep(luck / 50)
+            results.append(envs.step(rng.uniform(-2, 2, (5, 1)).astype("d" if luck > 0.98 else "f")))
+        runs.append(results)
+    assert_same(*runs)
+    ours, theirs = (envs.stats() for envs in pools)
+    assert (ours["steps"], ours["episodes"]) == (theirs["steps"], theirs["episodes"])
