@@ -51,7 +51,7 @@ class Pool:
         self._count = settings.num_envs
         self._everyone = frozenset(range(self._count))
         self._manual = settings.mode == AutoresetMode.DISABLED
-        self._pace = Pace(self._count)
+        self._pace = Pace(self._count, shares_cores=not settings.inline and settings.cluster is None)
         self._lockstep = Lockstep(engine, self._pace)
         self._plan: tuple[Table, tuple[str, ...], float] | None = None
         self._commands: list[m.Step] = []
@@ -107,6 +107,8 @@ class Pool:
 
     def step(self, columns: tuple[str, ...]) -> Batch:
         """`send` to all envs, and `receive` from all."""
+        if self._pace.parks and not self._pace.team.parked:
+            return self._pace.team.park_during(self.step, columns)
         if self._crew.calm and (batch := self._lockstep.step(columns)):
             return batch
         if not self.ledger.pending:
@@ -179,6 +181,8 @@ class Pool:
         wanted = len(ledger.pending) if batch_size is None else batch_size
         if not 0 < wanted <= len(ledger.pending) or self.closed or crew.torn or ledger.errors:
             self._refuse_to_receive(wanted)
+        if self._pace.parks and not self._pace.team.parked and ledger.ready_count < wanted:
+            return self._pace.team.park_during(self.receive, batch_size, timeout)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         patience, spin = TICK, self._pace.spin
         while ledger.ready_count < wanted:

@@ -18,7 +18,7 @@ from vecenv.supervisor.process import TAG, Process
 FORKS = True
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 5  # envs claim SIGUSR1 and SIGUSR2
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _PF_FORKNOEXEC = 1, 0x40
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = resource.getpagesize()
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -114,6 +114,12 @@ def seat_keeper(seat: int) -> Callable[[], None]:
             os.sched_setaffinity(0, allowed)
 
     return go_home
+
+
+def may_be_a_fork() -> bool:
+    """Whether this process has been forked and has not run a new program since."""
+    fields = _read("/proc/self/stat").rpartition(b")")[2].split()
+    return len(fields) < 7 or bool(int(fields[6]) & _PF_FORKNOEXEC)
 
 
 def prefer_as_oom_victim() -> None:

@@ -72,6 +72,11 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def may_be_a_fork() -> bool:
+    """There is no telling here."""
+    return True
+
+
 def prefer_as_oom_victim() -> None:
     """Only Linux has such a setting."""
 
