@@ -156,3 +156,27 @@ def test_pauses_calls_and_new_dtypes_between_steps_change_nothing(make, mode):
     assert_same(*runs)
     ours, theirs = (envs.stats() for envs in pools)
     assert (ours["steps"], ours["episodes"]) == (theirs["steps"], theirs["episodes"])
+
+
+class Erratic(gymnasium.Wrapper):
+    """Now and then it is slow, or has an info that needs the socket."""
+
+    def step(self, action):
+        *result, _ = self.env.step(action)
+        luck = self.np_random.random()
+        if luck < 0.01:
+            time.sleep(luck)
+        return *result, {"text": "x" * (20_000 if luck > 0.97 else 1), "steps": int(result[0][1])}
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_answers_by_box_and_by_socket_never_cross(make, workers):
+    lengths = np.array([3, 5, 11, 29])
+    kwargs = [{"episode_length": length} for length in lengths.tolist()]
+    envs = make(FaultyEnv, env_kwargs=kwargs, wrappers=[Erratic], num_workers=workers, seed=0)
+    envs.reset()
+    for step in range(1, 4000):
+        obs, reward, _, _, info = envs.step(zeros(4))
+        assert (obs[:, 1] == step % lengths).all() and (reward == (step - 1) % lengths + 1).all()
+        assert (info.get("steps", 0) == step % lengths).all()
+    assert envs.stats()["episodes"] == (step // lengths).sum() and not envs.events

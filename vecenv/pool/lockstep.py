@@ -32,7 +32,7 @@ class Lockstep:
         self._jobs: list[tuple[Worker, Job]] = []
 
     def arm(self, columns: tuple[str, ...], jobs: list[tuple[Worker, Job]]) -> None:
-        """Call after a whole step. Does nothing unless the pool is at rest, with nothing owed or due."""
+        """Call after a whole step by socket. Does nothing unless the pool is at rest, with nothing owed or due."""
         engine, ledger, table = self._engine, self._engine.ledger, self._rows.table
         if not (self._usable and self._pace.spin) or table.has_objects:
             return

@@ -111,8 +111,10 @@ class Pool:
             return self._pace.team.park_during(self.step, columns)
         if self._crew.calm and (batch := self._lockstep.step(columns)):
             return batch
-        if not self.ledger.pending:
-            self.send(None, columns)
+        if self.ledger.pending:
+            # The next step must follow any `Collect` through the socket, or it could be answered twice.
+            return self.receive()
+        self.send(None, columns)
         batch = self.receive()
         if self._plan == (self.rows.table, columns, self._pace.spin):
             self._lockstep.arm(columns, self._whole_jobs)

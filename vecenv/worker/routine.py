@@ -18,6 +18,7 @@ class Routine:
     def __init__(self, worker: Worker, send: Callable[[Any], None], table: Table, env_ids: range) -> None:
         self._worker, self._send = worker, send
         self._bell, self._box = mailbox.bell(table), mailbox.Box(table, env_ids)
+        self._box.words[LISTENING] = False  # whatever a worker before this one has left
         self._steps: list[Step] = []
         self._count, self._heard = len(env_ids), 0
         self._posted: Any = None  # the last answer, unless it went over the socket
