@@ -78,19 +78,25 @@ class MultiAgentVectorEnv(PoolFace):
 
     def step(self, actions: Mapping[str, Any]) -> MultiAgentStep:
         """Step every env, with a batch of `[envs, agent slots, ...]` for each behavior."""
-        self.send(actions)
-        return self._step_of(self._pool.receive())
+        self._check_sendable(actions, None)
+        return self._step_of(self._pool.step(self._write_actions(actions, None)))
 
     def send(self, actions: Mapping[str, Any], env_ids: Any = None) -> None:
         """Start stepping all envs, or those named, and return at once."""
         ids = None if env_ids is None else self._ids(env_ids)
+        self._check_sendable(actions, ids)
+        if ids != []:
+            self._pool.send(ids, self._write_actions(actions, ids))
+
+    def _check_sendable(self, actions: Any, ids: list[int] | None) -> None:
         self._pool.check_sendable(ids, skip_ended=True)
         if not isinstance(actions, Mapping):
             raise ValueError(
                 f"actions must be a dict from behavior name to batch, not a {type(actions).__name__}"
             )
-        if ids == []:
-            return
+
+    def _write_actions(self, actions: Mapping[str, Any], ids: list[int] | None) -> tuple[str, ...]:
+        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
         turns, columns = self._turns(ids), {}
         for name in actions:
             if name not in turns:
@@ -109,7 +115,7 @@ class MultiAgentVectorEnv(PoolFace):
             else:
                 width = min(array.shape[1], bank[name].shape[1])
                 bank[name][index, :width] = array[:, :width]
-        self._pool.send(ids, tuple(columns))
+        return tuple(columns)
 
     def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep:
         """The step of the first `batch_size` envs to finish, or of all running ones."""

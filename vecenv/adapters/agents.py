@@ -130,7 +130,8 @@ class AgentsAdapter(base.Adapter):
         columns = {**base.ENV_FLAGS, "first": Column(VIEW, "bool", on_crash=0, on_skip=0)}
         if described.state_space is not None:
             self._state = Tree(described.state_space, "state")
-            columns.update(base.view_columns("state", self._state))
+            columns.update(state_columns := base.view_columns("state", self._state))
+            self._state_names = list(state_columns)
         if described.team_reward:
             columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0)
         for cohort in self.cohorts.values():
@@ -153,19 +154,24 @@ class AgentsAdapter(base.Adapter):
         return self._info
 
     def step(self, action: tuple[Any, ...]) -> Any:
-        given = {name.rpartition("#")[0]: value for name, value in zip(self.sheet.action_columns, action)}
-        actions = []
+        actions, staying, columns = [], [], self.sheet.action_columns
         for agent in self.agents:
             cohort = agent.cohort
-            if agent.active:
-                count = len(cohort.actions.leaves)
-                values = [given[f"{cohort.name}/action{i}"][agent.slot] for i in range(count)]
-                actions.append((agent, cohort.actions.join(values)))
-                agent.decisions += 1
-            elif agent.done:
+            if agent.done:
                 cohort.taken.discard(agent.slot)
-            agent.present = False
-        self.agents = [agent for agent in self.agents if not agent.done]
+                continue
+            staying.append(agent)
+            if agent.present:
+                tree, places = cohort.actions, cohort.action_places(columns)
+                value = (
+                    action[places[0]][agent.slot]
+                    if tree.flat
+                    else tree.join([action[i][agent.slot] for i in places])
+                )
+                actions.append((agent, value))
+                agent.decisions += 1
+                agent.present = False
+        self.agents = staying
         self.team_reward = None
         info = self.advance(actions)
         self._write_step()
@@ -176,21 +182,18 @@ class AgentsAdapter(base.Adapter):
             for agent in self.agents:
                 if not agent.present:
                     agent.report(agent.obs)
-                agent.truncated = agent.truncated or not agent.terminated
+                agent.truncated, agent.done = agent.truncated or not agent.terminated, True
             self.truncated = True
             self._write_view(first=False)
             self._write_outcome()
 
     def _write_step(self) -> None:
         self._write_view(first=False)
-        self._write_outcome()
+        rewards = self._write_outcome()
         if self.description.endless:
             self.sheet.episodes += [(agent.total, agent.decisions) for agent in self.agents if agent.done]
             return
-        shared = self.team_reward
-        self._return += (
-            sum(agent.reward for agent in self.agents if agent.present) if shared is None else shared
-        )
+        self._return += rewards if self.team_reward is None else self.team_reward
         self._length += 1
         if self.ended:
             self.sheet.episodes.append((self._return, self._length))
@@ -198,57 +201,61 @@ class AgentsAdapter(base.Adapter):
     def _write_view(self, first: bool) -> None:
         if self.changed:
             self._declare()
-        bank, env = self.sheet.bank, self.index
-        for name, array in bank.items():
-            if name.endswith(_ATTENDANCE):
-                array[env] = 0
-        bank["first"][env] = first
+        sheet, env = self.sheet, self.index
+        sheet.clear(env, _ATTENDANCE)
+        sheet.cells["first"][env] = first
         if self._state is not None:
-            for i, (leaf, value) in enumerate(zip(self._state.leaves, self._state.split(self.state))):
-                bank[f"state{i}"][env] = base.encode(value, leaf)
+            self._write_tree(self._state, self._state_names, env, self._state.split(self.state))
         for agent in self.agents:
             try:
                 self._write_agent(agent)
             except BadData as error:
                 raise BadData(f"agent {agent.name!r}: {error}") from None
 
-    def _write_agent(self, agent: Agent) -> None:
-        bank, cohort, at = self.sheet.bank, agent.cohort, (self.index, agent.slot)
-        name = cohort.name
-        if agent.obs is None:
-            for column in cohort.obs_names:
-                bank[column][at] = 0
-        else:
-            values = cohort.obs.split(agent.obs, extra_keys=True)
-            for column, leaf, value in zip(cohort.obs_names, cohort.obs.leaves, values):
-                bank[column][at] = base.encode(value, leaf)
-        bank[f"{name}/live"][at] = not agent.done
-        bank[f"{name}/present"][at] = agent.present
-        bank[f"{name}/active"][at] = agent.active
-        if cohort.behavior.named:
-            bank[f"{name}/name"][at] = parcel.dumps(agent.name)
-        elif cohort.behavior.roster is None:
-            bank[f"{name}/id"][at] = agent.name
-        if cohort.behavior.groups:
-            bank[f"{name}/group"][at] = agent.group
-        if agent.present and agent.mask is not None and cohort.mask_width:
-            bank[f"{name}/forbidden"][at] = _flat_mask(agent.mask, cohort.mask_width) == 0
+    def _write_tree(self, tree: Tree, names: list[str], at: Any, values: list[Any]) -> None:
+        for name, leaf, value in zip(names, tree.leaves, values):
+            self.sheet.bank[name][at] = base.encode(value, leaf)
 
-    def _write_outcome(self) -> None:
-        bank, env = self.sheet.bank, self.index
+    def _write_agent(self, agent: Agent) -> None:
+        bank, cells, cohort, at = self.sheet.bank, self.sheet.cells, agent.cohort, (self.index, agent.slot)
+        obs, column, behavior = agent.obs, cohort.column, cohort.behavior
+        if obs is None:
+            for name in cohort.obs_names:
+                bank[name][at] = 0
+        elif cohort.obs.flat:
+            bank[cohort.obs_names[0]][at] = base.encode(obs, cohort.obs.leaves[0])
+        else:
+            self._write_tree(cohort.obs, cohort.obs_names, at, cohort.obs.split(obs, extra_keys=True))
+        cells[column["live"]][at] = not agent.done
+        if agent.present:
+            cells[column["present"]][at], cells[column["active"]][at] = True, not agent.done
+            if agent.mask is not None and cohort.mask_width:
+                bank[column["forbidden"]][at] = _flat_mask(agent.mask, cohort.mask_width) == 0
+        if behavior.named:
+            bank[column["name"]][at] = parcel.dumps(agent.name)
+        elif behavior.roster is None:
+            bank[column["id"]][at] = agent.name
+        if behavior.groups:
+            bank[column["group"]][at] = agent.group
+
+    def _write_outcome(self) -> float:
+        """Returns the sum of the agents' rewards."""
+        cells, env, total = self.sheet.cells, self.index, 0.0
         for agent in self.agents:
             if agent.present:
-                name, at = agent.cohort.name, (env, agent.slot)
-                bank[f"{name}/reward"][at] = agent.reward
+                column, at = agent.cohort.column, (env, agent.slot)
+                cells[column["reward"]][at] = agent.reward
+                total += agent.reward
                 if agent.done:
-                    bank[f"{name}/terminated"][at] = agent.terminated
-                    bank[f"{name}/truncated"][at] = agent.truncated
+                    cells[column["terminated"]][at] = agent.terminated
+                    cells[column["truncated"]][at] = agent.truncated
                 if agent.cohort.behavior.groups:
-                    bank[f"{name}/group_reward"][at] = agent.group_reward
+                    cells[column["group_reward"]][at] = agent.group_reward
         if self.team_reward is not None:
-            bank["team_reward"][env] = self.team_reward
+            cells["team_reward"][env] = self.team_reward
         self.ended = self.terminated or self.truncated
-        bank["terminated"][env], bank["truncated"][env] = self.terminated, self.truncated
+        cells["terminated"][env], cells["truncated"][env] = self.terminated, self.truncated
+        return total
 
     def report_team(self, obs: Any, reward: Any, masks: Any) -> None:
         """Report a fixed team that starts and ends as one. `reward` is shared, one each, or `None`."""

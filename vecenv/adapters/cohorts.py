@@ -12,6 +12,11 @@ from vecenv.leaves import Tree, mask_width
 from vecenv.specs import Behavior
 from vecenv.transport.table import OUTCOME, VIEW, Column, Columns
 
+_FIELDS = (
+    "live", "present", "active", "id", "name", "group", "forbidden",
+    "reward", "terminated", "truncated", "group_reward",
+)  # fmt: skip
+
 
 class Cohort:
     """The agents of one behavior in one env."""
@@ -22,7 +27,19 @@ class Cohort:
         self.actions = Tree(behavior.action_space, "action")
         self.mask_width = mask_width(self.actions)
         self.obs_names = list(base.view_columns(f"{name}/obs", self.obs))
+        self.column = {field: f"{name}/{field}" for field in _FIELDS}
         self.taken: set[int] = set()
+        self._action_columns: tuple[str, ...] = ()
+        self._action_places: list[int] = []
+
+    def action_places(self, columns: tuple[str, ...]) -> list[int]:
+        """Where each leaf of its actions is among these columns."""
+        if columns != self._action_columns:
+            stems = [column.rpartition("#")[0] for column in columns]
+            leaves = range(len(self.actions.leaves))
+            self._action_places = [stems.index(f"{self.name}/action{i}") for i in leaves]
+            self._action_columns = columns
+        return self._action_places
 
     def columns(self) -> Columns:
         name, slots = self.name, self.behavior.slots
@@ -51,7 +68,7 @@ class Cohort:
         return columns
 
 
-@dataclass
+@dataclass(slots=True)
 class Agent:
     """One agent's episode. The fields from `present` on describe the current step only."""
 
@@ -67,24 +84,18 @@ class Agent:
     group_reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    done: bool = False  # either of the two
     mask: Any = None
-
-    @property
-    def done(self) -> bool:
-        return self.terminated or self.truncated
-
-    @property
-    def active(self) -> bool:
-        return self.present and not self.done
 
     def report(
         self, obs: Any, reward: Any = 0.0, terminated: Any = False, truncated: Any = False, mask: Any = None
     ) -> None:
         self.present, self.obs, self.mask = True, obs, mask
         try:
-            self.reward = base.as_reward(reward)
-            self.terminated = base.as_flag(terminated, "terminated")
-            self.truncated = base.as_flag(truncated, "truncated")
+            self.reward = float(reward) if isinstance(reward, float) else base.as_reward(reward)
+            self.terminated = terminated is not False and base.as_flag(terminated, "terminated")
+            self.truncated = truncated is not False and base.as_flag(truncated, "truncated")
         except BadData as error:
             raise BadData(f"agent {self.name!r}: {error}") from None
+        self.done = self.terminated or self.truncated
         self.total += self.reward

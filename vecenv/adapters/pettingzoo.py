@@ -46,9 +46,11 @@ class _PettingZoo(AgentsAdapter):
     def _conclude(self) -> None:
         if self.description.state_space is not None:
             self.state = self.env.state()
-        if all(agent.done for agent in self.agents):
-            self.terminated = all(agent.terminated for agent in self.agents)
-            self.truncated = any(agent.truncated for agent in self.agents)
+        for agent in self.agents:
+            if not agent.done:
+                return
+        self.terminated = all(agent.terminated for agent in self.agents)
+        self.truncated = any(agent.truncated for agent in self.agents)
 
 
 class Parallel(_PettingZoo):
@@ -73,15 +75,13 @@ class Parallel(_PettingZoo):
         return result[4]
 
     def _report(self, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any) -> None:
-        alive = {
-            name
-            for name in self.env.agents
-            if not (name in self._gone and _over(name, terminated, truncated))
-        }
-        known = self._muster(name for name in self.env.agents if name in alive)
+        listed, gone = self.env.agents, self._gone
+        if gone:
+            listed = [name for name in listed if not (name in gone and _over(name, terminated, truncated))]
+        alive, known = set(listed), self._muster(listed)
         # One who joined and ended within this step is already unlisted. Other keys need not be agents.
         for name in obs:
-            if name not in known and name not in self._gone and _over(name, terminated, truncated):
+            if name not in known and name not in gone and _over(name, terminated, truncated):
                 known[name] = self._admit(name)
         for name, agent in known.items():
             if name not in obs and name in alive and not _over(name, terminated, truncated):
@@ -91,7 +91,7 @@ class Parallel(_PettingZoo):
             seen = obs.get(name, agent.obs)
             agent.report(seen, rewards.get(name, 0.0), over, cut, find_mask(seen, infos.get(name)))
             if agent.done:
-                self._gone.add(name)
+                gone.add(name)
         self._conclude()
 
 

@@ -19,8 +19,8 @@ from vecenv.transport.table import ACTIONS, FINAL, OUTCOME, Bank, Columns, Index
 # An env may invent keys without end.
 _MOST_KINDS = 256
 _copy = np.ndarray.copy
-# A bank's number, its arrays, its cells, and our envs' outcomes in it, each with zeros of its size.
-_Side = tuple[int, Bank, dict[str, Any], list[tuple[memoryview, bytes]]]
+_Blanks = list[tuple[memoryview, bytes]]  # stretches of the table, each with zeros of its size
+_Side = tuple[int, Bank, dict[str, Any], _Blanks]  # a bank's number, arrays, cells, and our envs' outcomes
 
 
 class Sheet:
@@ -45,6 +45,7 @@ class Sheet:
         self._bank_number = 0
         self._outcomes: list[list[np.ndarray]] = []
         self._sides: list[_Side] = []
+        self._cleared: dict[tuple[int, int, tuple[str, ...]], _Blanks] = {}
         self._usual: list[Step | None] = [
             None,
             None,
@@ -88,11 +89,11 @@ class Sheet:
             self._send(Layout(table.columns))
         self.self_contained = not self._shipping and not table.has_objects
         self._outcomes = [[array for _, _, array in table.select(((bank, OUTCOME),))] for bank in (0, 1)]
-        self._sides = []
-        for number, outcomes in enumerate(self._outcomes):
-            ours = [array[self.everyone].reshape(-1).view("B").data for array in outcomes]
-            bank = table.banks[number]
-            self._sides.append((number, bank, _cells_of(bank), [(view, bytes(len(view))) for view in ours]))
+        self._sides = [
+            (number, bank, _cells_of(bank), _blanks(array[self.everyone] for array in outcomes))
+            for number, (bank, outcomes) in enumerate(zip(table.banks, self._outcomes))
+        ]
+        self._cleared = {}
         self.turn_to(self._bank_number, None)
 
     def turn_to(self, bank: int, clear: Index | int | None) -> None:
@@ -134,6 +135,15 @@ class Sheet:
             return zip(*map(_copy, self._action_views))
         return zip(*[bank[name][index] for name in command.columns])
 
+    def clear(self, env: int, endings: tuple[str, ...]) -> None:
+        """Zero an env's row in each column whose name ends in one of these ways."""
+        key = self._bank_number, env, endings
+        if key not in self._cleared:
+            rows = [array[env : env + 1] for name, array in self.bank.items() if name.endswith(endings)]
+            self._cleared[key] = _blanks(rows)
+        for view, zeros in self._cleared[key]:
+            view[:] = zeros
+
     def keep_final(self, env: int) -> None:
         for name, array in self._table.banks[FINAL].items():
             array[env] = self.bank[name][env]
@@ -148,6 +158,10 @@ class Sheet:
             table.export_objects(parts, index) if table.has_objects else None,
             table.export(parts, index) if self._shipping else None,
         )
+
+
+def _blanks(arrays: Iterable[np.ndarray]) -> _Blanks:
+    return [(array.reshape(-1).view("B").data, bytes(array.nbytes)) for array in arrays]
 
 
 def _cells_of(bank: Bank) -> dict[str, Any]:
