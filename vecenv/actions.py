@@ -12,6 +12,7 @@ from vecenv import parcel
 from vecenv.errors import BadData
 from vecenv.leaves import OBJECT, Leaf, Tree, as_array, cast, length
 from vecenv.tensors import to_numpy
+from vecenv.transport.table import quick_index
 
 _AS_GIVEN: dict[np.dtype, str] = {np.dtype(np.float32): "float32", np.dtype(np.float64): "float64"}
 
@@ -37,7 +38,7 @@ def numeric(value: Any, leaf: Leaf, shape: tuple[int, ...]) -> tuple[str, np.nda
     array = value if type(value) is np.ndarray else as_array(plain(value), leaf.label)
     if leaf.dtype.kind == "f" and array.dtype in _AS_GIVEN:
         return _AS_GIVEN[array.dtype], cast(array, array.dtype, shape, leaf.label)
-    return leaf.dtype.name, cast(array, leaf.dtype, shape, leaf.label)
+    return leaf.dtype_name, cast(array, leaf.dtype, shape, leaf.label)
 
 
 def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
@@ -63,7 +64,7 @@ class SingleAgentActions:
         self, actions: Any, bank: dict[str, np.ndarray], env_ids: list[int] | None, count: int
     ) -> tuple[str, ...]:
         """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        index = ... if env_ids is None else env_ids
+        index = ... if env_ids is None else quick_index(env_ids)
         if type(actions) is not ndarray:
             actions = to_numpy(actions)
         if type(actions) is ndarray and (names := self._direct.get(actions.dtype)):  # noqa: SIM102

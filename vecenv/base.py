@@ -132,7 +132,8 @@ class PoolFace:
     def _ids(self, env_ids: Any) -> list[int]:
         if env_ids is None:
             return list(range(self.num_envs))
-        given = np.atleast_1d(to_numpy(env_ids))
+        from_recv = type(env_ids) is np.ndarray and env_ids.ndim
+        given = env_ids if from_recv else np.atleast_1d(to_numpy(env_ids))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
             raise ValueError(f"env_ids must be a list of whole numbers, not {env_ids!r}")
         ids = given.tolist()

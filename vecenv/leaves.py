@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,11 @@ class Leaf:
     space: spaces.Space
     dtype: np.dtype
     shape: tuple[int, ...]
+
+    @functools.cached_property
+    def dtype_name(self) -> str:
+        """NumPy works it out in Python each time."""
+        return self.dtype.name
 
 
 class Tree:

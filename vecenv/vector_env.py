@@ -20,7 +20,7 @@ from vecenv.leaves import OBJECT, Tree
 from vecenv.pool.rows import Batch
 from vecenv.specs import BehaviorSpec
 from vecenv.tensors import Field
-from vecenv.transport.table import ACTIONS, Bank
+from vecenv.transport.table import ACTIONS, Bank, quick_index
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
@@ -152,7 +152,9 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         if ids is None:
             fields = list(zip(map(bank.__getitem__, self._names), self._dtypes))
         else:
-            fields = [(bank[name].take(ids, axis=0), dtype) for name, dtype in self._columns]
+            index = quick_index(ids)
+            views = type(index) is slice
+            fields = [(bank[name][index].astype(dtype, copy=views), dtype) for name, dtype in self._columns]
         on_device = self.device is not None
         rows = _final_rows(batch) if batch.finals else {}
         if rows and on_device:

@@ -54,6 +54,7 @@ class Pool:
         self._pace = Pace(self._count, shares_cores=not settings.inline and settings.cluster is None)
         self._lockstep = Lockstep(engine, self._pace)
         self._plan: tuple[Table, tuple[str, ...], float] | None = None
+        self._bare = False
         self._commands: list[m.Step] = []
         self._whole_jobs: list[tuple[Worker, Job]] = []
 
@@ -114,33 +115,38 @@ class Pool:
         if self.ledger.pending:
             # The next step must follow any `Collect` through the socket, or it could be answered twice.
             return self.receive()
-        self.send(None, columns)
+        whole = self.send(None, columns)
         batch = self.receive()
-        if self._plan == (self.rows.table, columns, self._pace.spin):
+        if whole and self._plan == (self.rows.table, columns, self._pace.spin):
             self._lockstep.arm(columns, self._whole_jobs)
         return batch
 
-    def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> None:
-        """Step with the actions that stand in these columns of the table."""
+    def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> bool:
+        """Step with the actions in these columns of the table. Returns whether all workers step all envs."""
         ledger, crew, table = self.ledger, self._crew, self.rows.table
         crew.torn, crew.calm = True, False
-        if env_ids is not None or ledger.stale or (self._manual and ledger.ended):
+        whole = env_ids is None and not ledger.stale and not (self._manual and ledger.ended)
+        if not whole:
             self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
         else:
             if self._plan != (table, columns, self._pace.spin):
                 self._plan_whole_steps(columns)
-            command, bare = self._commands[self.rows.back], not (self.settings.zeromq or table.has_objects)
+            command, bare = self._commands[self.rows.back], self._bare
             for worker, job in self._whole_jobs:
                 worker.jobs.append(job)
                 worker.link.send(command if bare else self._laden(command, job.where))  # type: ignore[union-attr]
             ledger.pending.update(self._everyone)
             self.journal.steps += self._count
         crew.torn = False
+        return whole
 
     def _plan_whole_steps(self, columns: tuple[str, ...]) -> None:
         table, spin = self.rows.table, self._pace.spin
-        self._plan = table, columns, spin
+        same_table, self._plan = self._plan and self._plan[0] is table, (table, columns, spin)
+        self._bare = not (self.settings.zeromq or table.has_objects)  # the table carries all of the actions
         self._commands = [m.Step(None, bank, columns, spin) for bank in (0, 1)]
+        if same_table:
+            return
         self._whole_jobs = [
             (
                 worker,
@@ -172,9 +178,14 @@ class Pool:
                 troubled.add(env.worker)
             else:
                 groups.setdefault(env.worker, []).append(index)
+        if self._plan != (self.rows.table, columns, self._pace.spin):
+            self._plan_whole_steps(columns)
         for worker, group in groups.items():
-            command = m.Step(group, self.rows.back, columns, self._pace.spin)
-            engine.post(worker, self._laden(command, group), group)
+            if self._bare and group == self._whole_jobs[worker.index][1].env_ids:
+                command = self._commands[self.rows.back]
+            else:
+                command = self._laden(m.Step(group, self.rows.back, columns, self._pace.spin), group)
+            engine.post(worker, command, group)
         for worker in troubled:
             engine.advance(worker)
 

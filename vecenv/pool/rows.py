@@ -155,11 +155,11 @@ class Rows:
         return batch
 
     def take(self, env_ids: list[int]) -> Batch:
-        front, index = self.front, env_ids[0] if len(env_ids) == 1 else env_ids
+        front, index = self.front, tables.quick_index(env_ids)
         for _, name, array in self.table.select(((self.back, ROW),)):
             front[name][index] = array[index]
-        infos = {env: self.infos.pop(env) for env in env_ids if env in self.infos}
-        finals = {env: self.finals.pop(env) for env in env_ids if env in self.finals}
+        infos = {env: self.infos.pop(env) for env in env_ids if env in self.infos} if self.infos else {}
+        finals = {env: self.finals.pop(env) for env in env_ids if env in self.finals} if self.finals else {}
         crashed = not self._crashed.isdisjoint(env_ids)
         self._crashed.difference_update(env_ids)
         return Batch(env_ids, front, infos, finals, self.table.banks[FINAL], crashed)

@@ -53,6 +53,13 @@ Index = slice | list[int]
 Parts = tuple[tuple[int, int | tuple[str, ...]], ...]
 
 
+def quick_index(rows: list[int]) -> Index:
+    """A slice where one will do, as for one worker's envs: a list is several times slower."""
+    first, count = rows[0], len(rows)
+    in_a_run = count == 1 or rows == list(range(first, first + count))
+    return slice(first, first + count) if in_a_run else rows
+
+
 def covers(columns: Columns, needs: Columns) -> bool:
     return all(name in columns and columns[name].holds(need) for name, need in needs.items())
 
