@@ -179,7 +179,7 @@ class Engine:
     def _stepped(self, worker: Worker, job: Job, done: m.Done) -> None:
         rows, ledger, good = self.rows, self.ledger, job.env_ids
         if done.sealed:
-            rows.unseal(job, done.sealed)
+            self._count_episodes(worker, rows.unseal(job))
         if done.rows is not None or job.table is not rows.table or rows.table.has_objects:
             rows.absorb(worker, job, tables.written_by_step(rows.back), job.where, len(good), done)
         if done.infos:

@@ -15,7 +15,7 @@ from vecenv.pool.members import Job, Worker
 from vecenv.pool.pace import Pace
 from vecenv.pool.rows import Batch
 from vecenv.transport import mailbox
-from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE
+from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE, SEALED
 from vecenv.transport.messages import Collect
 from vecenv.transport.waiting import give_way
 
@@ -25,7 +25,7 @@ class Lockstep:
 
     def __init__(self, engine: Engine, pace: Pace) -> None:
         self._engine, self._crew, self._rows, self._journal = engine, engine.crew, engine.rows, engine.journal
-        self._pace = pace
+        self._pace, self._waiting = pace, engine.ledger.ended
         self._count = engine.settings.num_envs
         self._manual = engine.settings.mode == AutoresetMode.DISABLED
         self._usable = mailbox.USABLE and not (engine.settings.zeromq or engine.settings.inline)
@@ -43,6 +43,7 @@ class Lockstep:
             self._jobs, self._bell = jobs, mailbox.bell(table)
             self._boxes = [mailbox.Box(table, worker.env_ids) for worker, _ in jobs]
             self._words = [box.words for box in self._boxes]
+            self._desks = [(box.words, box.seconds, box, job) for box, (_, job) in zip(self._boxes, jobs)]
         self._columns, self._until = columns, min(self._crew.tick_at, self._pace.due)
         self._crew.calm = True
 
@@ -67,17 +68,19 @@ class Lockstep:
             journal.steps += self._count
             if not answered:
                 self._hand_over(order)
-        waiting = self._engine.ledger.ended
-        waiting.clear()
-        for box in self._boxes:
-            if box.words[NEWS_SIZE]:
-                infos, ended, sealed, episodes = box.read_news()
+        waiting = self._waiting
+        if waiting:
+            waiting.clear()
+        for words, seconds, box, job in self._desks:
+            if words[SEALED]:
+                journal.add_episodes(rows.unseal(job))
+            if words[NEWS_SIZE]:
+                infos, ended, episodes = box.read_news()
                 rows.infos.update(infos)
                 waiting.update(ended)
-                rows.unseal(self._jobs[0][1], sealed)
                 journal.add_episodes(episodes)
-            if seconds := box.seconds[0]:
-                journal.step_times.append(seconds)
+            if seconds[0]:
+                journal.step_times.append(seconds[0])
         batch = rows.take_all(None)
         self._pace.marks.append(now := monotonic())
         crew.torn, crew.calm = False, now < self._until and not (waiting and self._manual)

@@ -94,11 +94,7 @@ class Rows:
 
     def salvage(self, worker: Worker, jobs: Sequence[Job], will: bytes | None) -> list[tuple[float, int]]:
         """Take in the last steps of a worker that died in their autoresets. Returns those episodes."""
-        episodes = []
-        for job in jobs:
-            if sealed := [env for env in job.env_ids if job.table.lengths[env]]:
-                episodes += [(job.table.returns[env], job.table.lengths[env]) for env in sealed]
-                self.unseal(job, sealed)
+        episodes = [episode for job in jobs for episode in self.unseal(job)]
         if will is not None and jobs:
             worker.layout, signatures, ended = pickle.loads(will)
             self.row_infos.signatures.update(signatures)
@@ -108,14 +104,17 @@ class Rows:
                 episodes += ended.episodes
         return episodes
 
-    def unseal(self, job: Job, env_ids: Sequence[int]) -> None:
-        """Take in last steps that a worker has left in the table."""
-        lengths = job.table.lengths
-        for env in env_ids:
-            lengths[env] = 0
-            self.finals[env] = None, None
-        if job.table is not self.table:
-            self.table.copy_from(job.table, tables.written_by_ending(self.back), list(env_ids))
+    def unseal(self, job: Job) -> list[tuple[float, int]]:
+        """Take in the last steps that a worker has left in the table. Returns those episodes."""
+        table, episodes = job.table, []
+        lengths = table.lengths
+        for env in job.env_ids:
+            if length := lengths[env]:
+                episodes.append((table.returns[env], length))
+                lengths[env], self.finals[env] = 0, (None, None)
+                if table is not self.table:
+                    self.table.copy_from(table, tables.written_by_ending(self.back), [env])
+        return episodes
 
     def crash(self, env: int, keep_final: bool) -> None:
         """Write the row of an episode that a failure has cut, from the last good one."""

@@ -21,7 +21,7 @@ USABLE = platform.machine().lower() in ("x86_64", "amd64")
 PATIENCE = 0.005
 
 # A box begins with a cache line of words. The rest holds the news, if there is any.
-ANSWERED, LISTENING, NEWS_SIZE, _SECONDS = range(4)
+ANSWERED, LISTENING, SEALED, NEWS_SIZE, _SECONDS = range(5)
 _HEAD = 64
 
 
@@ -38,7 +38,7 @@ class Box:
         self._news = memory[_HEAD:]
 
     def write_news(self, news: Any) -> bool:
-        """`news` is a `Done`'s infos, ended, sealed and episodes. Returns whether it fits."""
+        """`news` is a `Done`'s infos, ended and episodes. Returns whether it fits."""
         data = marshal.dumps(news)
         if len(data) > len(self._news):
             return False
@@ -50,5 +50,6 @@ class Box:
         return marshal.loads(self._news)
 
     def as_reply(self) -> Done:
-        infos, ended, sealed, episodes = self.read_news() if self.words[NEWS_SIZE] else ({}, (), (), ())
-        return Done(time.time(), infos, ended, sealed, episodes, (), self.seconds[0], None, None)
+        infos, ended, episodes = self.read_news() if self.words[NEWS_SIZE] else ({}, (), ())
+        sealed = bool(self.words[SEALED])
+        return Done(time.time(), infos, ended, episodes, sealed, (), self.seconds[0], None, None)

@@ -152,8 +152,8 @@ class Done(NamedTuple):
     finished: float
     infos: dict[int, Packed]
     ended: Sequence[int]  # envs that now wait for a reset
-    sealed: Sequence[int]  # envs that ended and were reset, with no `Ended`
-    episodes: Sequence[tuple[float, int]]
+    episodes: Sequence[tuple[float, int]]  # those that are not in seals
+    sealed: bool  # some envs ended and were reset, with no `Ended`
     faults: Sequence[Fault]
     seconds: float  # for each env; zero if none took a real step, as opposed to a reset
     objects: Any

@@ -8,7 +8,7 @@ import pickle
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -126,7 +126,7 @@ class Worker:
         for env, (seed, options) in command.requests.items():
             self._begin_episode(env, infos, faults, seed, options)
         exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
-        self._reply(m.Done(time.time(), infos, (), (), (), faults, 0.0, *exported))
+        self._reply(m.Done(time.time(), infos, (), (), False, faults, 0.0, *exported))
 
     def _begin_episode(
         self,
@@ -177,7 +177,7 @@ class Worker:
             if adapter.ended:
                 ended.append(adapter.index)
         pulse[STEPS] += stepped
-        sealed: Sequence[int] = ()
+        sealed = False
         if ended and self._setup.same_step:
             sealed = self._secure_endings(ended, bank, infos)
             if not self._retiring:
@@ -194,12 +194,10 @@ class Worker:
             os._exit(1)
         pulse[TOKEN] = idle
         seconds = (perf_counter() - began) / len(team) if stepped else 0.0
-        return infos, ended, sealed, episodes, faults, seconds, objects, rows
+        return infos, ended, episodes, sealed, faults, seconds, objects, rows
 
-    def _secure_endings(
-        self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]
-    ) -> Sequence[int]:
-        """Put last steps where a crash in their autoresets cannot reach. Returns the envs that were sealed."""
+    def _secure_endings(self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]) -> bool:
+        """Put last steps where a crash in their autoresets cannot reach. Returns whether seals did that."""
         sheet, raw = self._sheet, self._setup.raw_finals
         finals, bare = {}, sheet.self_contained and not self._retiring
         for env in ended:
@@ -207,15 +205,14 @@ class Worker:
             finals[env] = infos.pop(env, None), self._tenants[env].adapter.raw_final() if raw else None
             bare = bare and finals[env] == _NOTHING
         if bare and len(ended) == len(sheet.episodes):
-            for env, episode in zip(ended, sheet.episodes):
-                sheet.seal(env, episode)
-            return ended
+            sheet.seal(ended)
+            return True
         episodes, sheet.episodes = sheet.episodes, []
         message = m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended))
         if self.leave_will is not None:
             self.leave_will(pickle.dumps((sheet.columns, sheet.signatures, message)))
         self._reply(message)
-        return ()
+        return False
 
     def _call(self, command: m.Call) -> None:
         results, faults = {}, []

@@ -7,7 +7,7 @@ from time import perf_counter, time
 from typing import Any
 
 from vecenv.transport import mailbox
-from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE
+from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE, SEALED
 from vecenv.transport.messages import Done, Step
 from vecenv.transport.table import Table
 from vecenv.transport.waiting import give_way
@@ -60,15 +60,16 @@ class Routine:
 
     def _answer(self) -> None:
         box, worker = self._box, self._worker
+        words = box.words
         self._heard = order = self._bell[0]
         self._posted = fields = worker.take_step(self._steps[order & 1])
-        infos, ended, _, episodes, faults, box.seconds[0], _, _ = fields
-        box.words[NEWS_SIZE] = 0
+        infos, ended, episodes, words[SEALED], faults, box.seconds[0], _, _ = fields
+        words[NEWS_SIZE] = 0
         # What went ahead over the socket must be heard first, so then the answer follows it there.
-        if faults or worker.has_spoken or ((infos or ended or episodes) and not box.write_news(fields[:4])):
+        if faults or worker.has_spoken or ((infos or ended or episodes) and not box.write_news(fields[:3])):
             self._send_posted()
         else:
-            box.words[ANSWERED] = order
+            words[ANSWERED] = order
 
     def collect(self) -> None:
         """The trainer has given up on the box, and wants the answer over the socket."""

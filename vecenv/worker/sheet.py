@@ -45,6 +45,7 @@ class Sheet:
         self._bank_number = 0
         self._outcomes: list[list[np.ndarray]] = []
         self._sides: list[_Side] = []
+        self._keeping: dict[tuple[int, int], list[tuple[memoryview, memoryview]]] = {}
         self._cleared: dict[tuple[int, int, tuple[str, ...]], _Blanks] = {}
         self._usual: list[Step | None] = [
             None,
@@ -93,7 +94,7 @@ class Sheet:
             (number, bank, _cells_of(bank), _blanks(array[self.everyone] for array in outcomes))
             for number, (bank, outcomes) in enumerate(zip(table.banks, self._outcomes))
         ]
-        self._cleared = {}
+        self._cleared, self._keeping = {}, {}
         self.turn_to(self._bank_number, None)
 
     def turn_to(self, bank: int, clear: Index | int | None) -> None:
@@ -145,11 +146,26 @@ class Sheet:
             view[:] = zeros
 
     def keep_final(self, env: int) -> None:
-        for name, array in self._table.banks[FINAL].items():
-            array[env] = self.bank[name][env]
+        finals = self._table.banks[FINAL]
+        if self._table.has_objects:
+            for name, array in finals.items():
+                array[env] = self.bank[name][env]
+            return
+        key = self._bank_number, env
+        if key not in self._keeping:
+            rows = slice(env, env + 1)
+            self._keeping[key] = [
+                (_bytes_of(finals[name][rows]), _bytes_of(self.bank[name][rows])) for name in finals
+            ]
+        for final, latest in self._keeping[key]:
+            final[:] = latest
 
-    def seal(self, env: int, episode: tuple[float, int]) -> None:
-        self._table.returns[env], self._table.lengths[env] = episode
+    def seal(self, ended: list[int]) -> None:
+        """Put these envs' episodes in the table."""
+        returns, lengths = self._table.returns, self._table.lengths
+        for env, episode in zip(ended, self.episodes):
+            returns[env], lengths[env] = episode
+        self.episodes.clear()
 
     def export(self, parts: Parts, index: Index) -> tuple[Any, bytes | None]:
         """What the trainer cannot read for itself: objects, and rows."""
@@ -160,8 +176,12 @@ class Sheet:
         )
 
 
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view("B").data
+
+
 def _blanks(arrays: Iterable[np.ndarray]) -> _Blanks:
-    return [(array.reshape(-1).view("B").data, bytes(array.nbytes)) for array in arrays]
+    return [(_bytes_of(array), bytes(array.nbytes)) for array in arrays]
 
 
 def _cells_of(bank: Bank) -> dict[str, Any]:
