@@ -7,6 +7,8 @@ import functools
 import importlib.util
 import itertools
 import multiprocessing
+import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -184,8 +186,12 @@ def _envpool(target: Target, count: int) -> Iterator[Meter]:
 
 @contextlib.contextmanager
 def _pufferlib(workers: int, target: Target, count: int) -> Iterator[Meter]:
-    import pufferlib.emulation
-    import pufferlib.vector
+    # Importing it leaves a link in the working directory.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, os.getcwd())
+        os.chdir(scratch)
+        import pufferlib.emulation
+        import pufferlib.vector
 
     factory = _factories(target, count)[0]
 
