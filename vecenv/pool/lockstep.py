@@ -32,7 +32,7 @@ class Lockstep:
         self._jobs: list[tuple[Worker, Job]] = []
 
     def arm(self, columns: tuple[str, ...], jobs: list[tuple[Worker, Job]]) -> None:
-        """Call after a whole step by socket. Does nothing unless the pool is at rest, with nothing owed or due."""
+        """Call after a whole step by socket. Does nothing if anything is owed or due."""
         engine, ledger, table = self._engine, self._engine.ledger, self._rows.table
         if not (self._usable and self._pace.spin) or table.has_objects:
             return
@@ -41,9 +41,8 @@ class Lockstep:
             return
         if jobs is not self._jobs:
             self._jobs, self._bell = jobs, mailbox.bell(table)
-            self._boxes = [mailbox.Box(table, worker.env_ids) for worker, _ in jobs]
-            self._words = [box.words for box in self._boxes]
-            self._desks = [(box.words, box.seconds, box, job) for box, (_, job) in zip(self._boxes, jobs)]
+            self._boxes = [(mailbox.Box(table, worker.env_ids), job) for worker, job in jobs]
+            self._words = [box.words for box, _ in self._boxes]
         self._columns, self._until = columns, min(self._crew.tick_at, self._pace.due)
         self._crew.calm = True
 
@@ -71,16 +70,16 @@ class Lockstep:
         waiting = self._waiting
         if waiting:
             waiting.clear()
-        for words, seconds, box, job in self._desks:
-            if words[SEALED]:
+        for box, job in self._boxes:
+            if box.words[SEALED]:
                 journal.add_episodes(rows.unseal(job))
-            if words[NEWS_SIZE]:
+            if box.words[NEWS_SIZE]:
                 infos, ended, episodes = box.read_news()
                 rows.infos.update(infos)
                 waiting.update(ended)
                 journal.add_episodes(episodes)
-            if seconds[0]:
-                journal.step_times.append(seconds[0])
+            if seconds := box.seconds[0]:
+                journal.step_times.append(seconds)
         batch = rows.take_all(None)
         self._pace.marks.append(now := monotonic())
         crew.torn, crew.calm = False, now < self._until and not (waiting and self._manual)
@@ -98,7 +97,7 @@ class Lockstep:
 
     def _hand_over(self, order: int) -> None:
         crew = self._crew
-        for (worker, job), box in zip(self._jobs, self._boxes):
+        for (worker, job), (box, _) in zip(self._jobs, self._boxes):
             assert worker.link is not None
             worker.jobs.append(job)
             self._engine.ledger.pending.update(job.env_ids)

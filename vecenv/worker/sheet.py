@@ -47,10 +47,8 @@ class Sheet:
         self._sides: list[_Side] = []
         self._keeping: dict[tuple[int, int], list[tuple[memoryview, memoryview]]] = {}
         self._cleared: dict[tuple[int, int, tuple[str, ...]], _Blanks] = {}
-        self._usual: list[Step | None] = [
-            None,
-            None,
-        ]  # for each bank, the last whole step that needed no care
+        # For each bank, the last whole step whose actions were all in the table.
+        self._usual: list[Step | None] = [None, None]
         self._action_views: list[np.ndarray] = []
 
     @property
@@ -97,7 +95,7 @@ class Sheet:
         self._cleared, self._keeping = {}, {}
         self.turn_to(self._bank_number, None)
 
-    def turn_to(self, bank: int, clear: Index | int | None) -> None:
+    def turn_to(self, bank: int, clear: Index | None) -> None:
         """Outcomes start as zero, so that adapters write only what happened."""
         self._bank_number, self.bank, self.cells, _ = self._sides[bank]
         if clear is not None:
@@ -111,11 +109,8 @@ class Sheet:
             for view, zeros in blanks:
                 view[:] = zeros
             return zip(*map(_copy, self._action_views))
-        index, count = (
-            (command.env_ids, len(command.env_ids)) if command.env_ids else (self.everyone, self._count)
-        )
-        # One env's own number is a far quicker index than a list of it.
-        self.turn_to(command.bank, command.env_ids[0] if command.env_ids and count == 1 else index)
+        index, count = command.env_ids or self.everyone, len(command.env_ids or ()) or self._count
+        self.turn_to(command.bank, tables.quick_index(index) if type(index) is list else index)
         table, bank = self._attached, self._attached.banks[ACTIONS]
         if command.columns != self.action_columns:
             self.action_columns, self._usual = command.columns, [None, None]

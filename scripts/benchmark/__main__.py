@@ -1,0 +1,28 @@
+"""The figures in the docs: python -m scripts.benchmark [SECTION ...]
+
+It prints each figure beside its target, and draws docs/performance.png.
+"""
+
+import argparse
+import logging
+
+from scripts.benchmark.cluster import cluster, inside_namespace
+from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed
+from scripts.benchmark.supervision import failures, starting
+
+SECTIONS = {
+    f.__name__: f
+    for f in (speed, agents, starting, failures, policies, neighbours, first_ready, growth, cluster)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
+    parser.add_argument("--inside-namespace", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    logging.getLogger("vecenv").setLevel(logging.ERROR)
+    if arguments.inside_namespace:
+        inside_namespace()
+    else:
+        for name in arguments.sections or SECTIONS:
+            SECTIONS[name]()
