@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 import traceback
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import PORTABLE, assert_same, kinds, zeros
-from vecenv import Timeouts
+from vecenv import RestartPolicy, Timeouts
 from vecenv.pool.pace import Pace
 from vecenv.testing import FaultyEnv
 from vecenv.transport import mailbox
@@ -180,3 +181,42 @@ def test_answers_by_box_and_by_socket_never_cross(make, workers):
         assert (obs[:, 1] == step % lengths).all() and (reward == (step - 1) % lengths + 1).all()
         assert (info.get("steps", 0) == step % lengths).all()
     assert envs.stats()["episodes"] == (step // lengths).sum() and not envs.events
+
+
+class Signed(gymnasium.Wrapper):
+    def step(self, action):
+        *result, _ = self.env.step(action)
+        return *result, {"pid": os.getpid(), "steps": int(result[0][1])}
+
+
+def test_kills_at_any_moment_spoil_no_row(make, kills=25):
+    options = {"env_kwargs": {"episode_length": 7, "padding": 500}, "num_workers": 2}
+    envs = make(FaultyEnv, 4, wrappers=[Signed], restart=RestartPolicy(10**6, max_in_a_row=100), **options)
+    rng, before = np.random.default_rng(0), envs.reset(seed=0)[0]
+
+    def step():
+        nonlocal before
+        actions = rng.integers(3, size=4)
+        obs, reward, terminated, truncated, info = envs.step(actions)
+        for env, crashed in enumerate(info.get("crashed", [False] * 4)):
+            (key, steps, total), over = before[env, :3].tolist(), terminated[env] or truncated[env]
+            last, told = (info["final_obs"][env], info["final_info"]) if over else (obs[env], info)
+            if crashed:
+                assert (last == before[env]).all() and truncated[env] and reward[env] == 0
+            else:
+                assert last[:3].tolist() == [key, steps + 1, total + actions[env]] and over == (steps == 6)
+                assert (last[4:] == key + steps + 1).all() and told["steps"][env] == steps + 1
+                assert reward[env] == steps + 1 + actions[env] / 4
+            assert not over or obs[env, 1] == 0
+        before = obs
+        return info
+
+    for count in range(kills):
+        while not np.all((info := step()).get("_pid", False)):
+            pass
+        killer = threading.Timer(rng.random() * 0.02, os.kill, (int(rng.choice(info["pid"])), signal.SIGKILL))
+        killer.start()
+        while len(envs._pool.journal.events) <= count:  # `events` would end the ringing
+            step()
+        killer.join()
+    assert kinds(envs) == ["exit"] * kills
