@@ -42,6 +42,8 @@ def speed():
         for name, result in results.items():
             share = f"{result['steps_per_second']:,.0f}/s {result['share']:.2f}"
             report(f"{env} x{count}, {name}", share, f"{floor:.2f}" * (name == "vecenv"))
+        for name, reason in reports[-1]["skipped"].items():
+            report(f"{env} x{count}, {name}", f"skipped: {reason}")
         for peer in ("Gymnasium AsyncVectorEnv", "Gymnasium SyncVectorEnv"):
             ratio = statistics.median(
                 a / b for a, b in zip(results["vecenv"]["rates"], results[peer]["rates"])

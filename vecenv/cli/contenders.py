@@ -198,6 +198,8 @@ def _pufferlib(workers: int, target: Target, count: int) -> Iterator[Meter]:
     def build(seed: int = 0, **shared: Any) -> Any:
         return pufferlib.emulation.GymnasiumPufferEnv(env_creator=factory, **shared)
 
+    # It takes the default, which importing TorchRL changes.
+    multiprocessing.set_start_method(_START, force=True)
     backend = pufferlib.vector.Multiprocessing
     envs = pufferlib.vector.make(
         build, backend=backend, num_envs=count, num_workers=workers, batch_size=count
