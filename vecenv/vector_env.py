@@ -131,13 +131,8 @@ class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
         crashed = wrap(bank["crashed"].copy())
         info = self._infos(batch)
         if finals:
-            array, ended, rows, kinds = (
-                array.copy(),
-                np.zeros(len(array), _BOOL),
-                final_bank["obs0"],
-                final_bank[INFO_KIND],
-            )
-            bare = True
+            array, ended, bare = array.copy(), np.zeros(len(array), _BOOL), True
+            rows, kinds = final_bank["obs0"], final_bank[INFO_KIND]
             for env, (packed, _) in finals.items():
                 array[env], ended[env] = rows[env], True
                 bare = bare and not (packed or kinds.item(env))

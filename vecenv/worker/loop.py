@@ -6,10 +6,9 @@ import contextlib
 import os
 import pickle
 import sys
-import time
 import traceback
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any
 
 from vecenv import infos as info_codec
@@ -23,9 +22,8 @@ from vecenv.transport.pulse import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, 
 from vecenv.worker.sheet import Sheet
 from vecenv.worker.tenant import Tenant, seed_globals, seed_torch
 
-_STEPPING, _RESETTING, _STARTING = (
-    phase * PHASE_UNIT for phase in (Phase.STEP, Phase.RESET, Phase.FIRST_RESET)
-)
+_STEPPING, _RESETTING = Phase.STEP * PHASE_UNIT, Phase.RESET * PHASE_UNIT
+_STARTING = Phase.FIRST_RESET * PHASE_UNIT
 _NOTHING = None, None
 _FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
 
@@ -58,7 +56,7 @@ class Worker:
     def obey(self, command: Any) -> None:
         if type(command) is m.Step:
             self.spin, fields = command.spin, self.take_step(command)
-            self._send(tuple.__new__(m.Done, (time.time(), *fields)))
+            self._send(tuple.__new__(m.Done, (time(), *fields)))
             return
         self._command += COMMAND_UNIT
         self._handlers[type(command)](command)
@@ -126,7 +124,7 @@ class Worker:
         for env, (seed, options) in command.requests.items():
             self._begin_episode(env, infos, faults, seed, options)
         exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
-        self._reply(m.Done(time.time(), infos, (), (), False, faults, 0.0, *exported))
+        self._reply(m.Done(time(), infos, (), (), False, faults, 0.0, *exported))
 
     def _begin_episode(
         self,
