@@ -140,7 +140,13 @@ def test_a_trainer_that_pauses_loses_nothing_and_one_that_is_killed_leaves_nothi
 @pytest.mark.parametrize("harm", ["kill", "freeze", "unplug"])
 def test_a_lost_node_costs_its_own_episodes_and_no_others(make, nodes, tmp_path, harm):
     options = {"env_kwargs": {"launch": "session", "episode_length": 99_999}, "wrappers": [Gated]}
-    envs = make(SimulatorEnv, 4, cluster=CLUSTER, **options)
+
+    def two_on_each_node():
+        """Ray may still be freeing an earlier pool's places, and then spreads workers unevenly."""
+        envs = make(SimulatorEnv, 4, cluster=CLUSTER, **options)
+        return envs if [worker.host for worker in envs.workers].count(nodes[0].host) == 2 else envs.close()
+
+    envs = wait_until(two_on_each_node, "an even spread", timeout=120)
     last, _ = envs.reset(seed=0)
     victim = nodes.pop()
     lost = np.array([worker.host == victim.host for worker in envs.workers])
