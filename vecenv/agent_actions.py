@@ -14,11 +14,6 @@ from vecenv.pool.failures import name_envs
 from vecenv.roster import Roster
 
 
-def _any(flags: np.ndarray) -> bool:
-    """Several times quicker than `flags.any()`, for the few that a step has."""
-    return b"\1" in flags.tobytes()
-
-
 class Turn:
     """Who must act in some envs, and what they may do, according to their last delivered rows."""
 
@@ -64,7 +59,7 @@ class Turn:
             raise BadData(
                 f"{leaf.label} has shape {array.shape}, but needs {needed}: envs, slots, then the space's"
             )
-        if not _any(~self.active):
+        if self.active.all():
             return array
         return np.where(self.active.reshape(count, slots, *[1] * len(leaf.shape)), array, array.dtype.type(0))
 
@@ -73,21 +68,20 @@ class Turn:
         sizes, firsts = choices
         given = array.reshape(*self.active.shape, len(sizes))
         picks = given - firsts
+        bad = (picks < 0) | (picks >= sizes)
         if picks.dtype.kind == "f":
-            bad = (picks < 0) | (picks >= sizes) | (picks != np.floor(picks))
-        else:  # as unsigned, a negative pick is too large
-            bad = picks.view(np.uint64) >= sizes.view(np.uint64)
+            bad |= picks != np.floor(picks)
         self._refuse(bad, given, "is not in the action space")
         forbidden = self._column("forbidden")
-        if _any(forbidden):
+        if forbidden.any():
             places = np.where(bad, 0, picks).astype(np.int64) + (offset + np.cumsum(sizes) - sizes)
             self._refuse(
                 np.take_along_axis(forbidden, places, axis=2), given, "is forbidden by its action_mask"
             )
-        return offset + sum(sizes.tolist())
+        return offset + int(sizes.sum())
 
     def _refuse(self, bad: np.ndarray, given: np.ndarray, problem: str) -> None:
-        if _any(bad) and len(found := np.argwhere(bad & self.active[..., None])):
+        if bad.any() and len(found := np.argwhere(bad & self.active[..., None])):
             row, slot, branch = found[0].tolist()
             where = f" in branch {branch}" if given.shape[2] > 1 else ""
             raise ValueError(f"{self.who(row, slot)}: action {given[row, slot, branch]}{where} {problem}")

@@ -38,12 +38,13 @@ class Record:
         self.number = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little") + 1
         self.codes = "".join(_CODES[kind] for kind in types)
         self.struct = struct.Struct("<" + self.codes)
+        self._fields = [(key, f"_{key}", np.dtype(kind)) for key, kind in zip(keys, types)]
 
     def columns(self, rows: np.ndarray) -> Columns:
         """For each key: itself, its mask's key, a view of its values in `rows`, and their own dtype."""
         return [
-            (key, f"_{key}", rows[:, place].view(code), np.dtype(kind))
-            for place, (key, kind, code) in enumerate(zip(self.keys, self.types, self.codes))
+            (key, mask_key, rows[:, place].view(code), dtype)
+            for place, ((key, mask_key, dtype), code) in enumerate(zip(self._fields, self.codes))
         ]
 
 

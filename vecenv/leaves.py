@@ -112,6 +112,8 @@ def as_array(value: Any, label: str) -> np.ndarray:
 
 def cast(value: Any, dtype: np.dtype, shape: tuple[int, ...], label: str) -> np.ndarray:
     """`value` as an array of `dtype`, if that loses nothing but float precision."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+        return value
     array = as_array(value, label)
     if array.shape != shape:
         raise BadData(f"{label} has shape {array.shape}, but its space needs {shape}")

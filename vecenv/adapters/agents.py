@@ -182,7 +182,7 @@ class AgentsAdapter(base.Adapter):
             for agent in self.agents:
                 if not agent.present:
                     agent.report(agent.obs)
-                agent.truncated, agent.done = agent.truncated or not agent.terminated, True
+                agent.truncated = agent.truncated or not agent.terminated
             self.truncated = True
             self._write_view(first=False)
             self._write_outcome()

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy import ndarray
 
 from vecenv import parcel
 from vecenv.errors import BadData
@@ -139,8 +138,6 @@ def action_columns(prefix: str, tree: Tree, slots: tuple[int, ...] = ()) -> Colu
 def encode(value: Any, leaf: Leaf) -> Any:
     """What the leaf's column holds for `value`."""
     if leaf.dtype is not OBJECT:
-        if type(value) is ndarray and value.dtype is leaf.dtype and value.shape == leaf.shape:
-            return value
         return cast(value, leaf.dtype, leaf.shape, leaf.label)
     try:
         return parcel.dumps(value)

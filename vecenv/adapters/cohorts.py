@@ -84,18 +84,20 @@ class Agent:
     group_reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
-    done: bool = False  # either of the two
     mask: Any = None
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
 
     def report(
         self, obs: Any, reward: Any = 0.0, terminated: Any = False, truncated: Any = False, mask: Any = None
     ) -> None:
         self.present, self.obs, self.mask = True, obs, mask
         try:
-            self.reward = float(reward) if isinstance(reward, float) else base.as_reward(reward)
-            self.terminated = terminated is not False and base.as_flag(terminated, "terminated")
-            self.truncated = truncated is not False and base.as_flag(truncated, "truncated")
+            self.reward = base.as_reward(reward)
+            self.terminated = base.as_flag(terminated, "terminated")
+            self.truncated = base.as_flag(truncated, "truncated")
         except BadData as error:
             raise BadData(f"agent {self.name!r}: {error}") from None
-        self.done = self.terminated or self.truncated
         self.total += self.reward

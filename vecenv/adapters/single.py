@@ -63,9 +63,7 @@ class SingleAgent(base.Adapter):
             if seed is None and options is None
             else self.env.reset(seed=seed, options=options)
         )
-        if type(result) is not tuple or len(result) != 2:
-            base.unpack_result(result, "reset", base.RESET_FIELDS)
-        self._latest, self._info = result
+        self._latest, self._info = base.unpack_result(result, "reset", base.RESET_FIELDS)
         self._return, self._length = 0.0, 0
 
     def write_start(self) -> Any:
@@ -74,10 +72,7 @@ class SingleAgent(base.Adapter):
             self.sheet.bank["obs0"][self.index] = obs
         else:
             self._write_obs(obs)
-        if self._info:
-            return self._info_row.write(self._info)
-        self.sheet.cells[INFO_KIND][self.index] = 0
-        return None
+        return self._info_row.write(self._info)
 
     def step(self, action: tuple[Any, ...]) -> Any:
         result = self.env.step(action[0] if self._actions.flat else self._actions.join(action))

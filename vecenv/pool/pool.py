@@ -123,14 +123,13 @@ class Pool:
 
     def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> bool:
         """Step with the actions in these columns of the table. Returns whether all workers step all envs."""
-        ledger, crew, table = self.ledger, self._crew, self.rows.table
+        ledger, crew = self.ledger, self._crew
         crew.torn, crew.calm = True, False
         whole = env_ids is None and not ledger.stale and not (self._manual and ledger.ended)
         if not whole:
             self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
         else:
-            if self._plan != (table, columns, self._pace.spin):
-                self._plan_whole_steps(columns)
+            self._plan_whole_steps(columns)
             command, bare = self._commands[self.rows.back], self._bare
             for worker, job in self._whole_jobs:
                 worker.jobs.append(job)
@@ -142,6 +141,8 @@ class Pool:
 
     def _plan_whole_steps(self, columns: tuple[str, ...]) -> None:
         table, spin = self.rows.table, self._pace.spin
+        if self._plan == (table, columns, spin):
+            return
         same_table, self._plan = self._plan and self._plan[0] is table, (table, columns, spin)
         self._bare = not (self.settings.zeromq or table.has_objects)  # the table carries all of the actions
         self._commands = [m.Step(None, bank, columns, spin) for bank in (0, 1)]
@@ -178,8 +179,7 @@ class Pool:
                 troubled.add(env.worker)
             else:
                 groups.setdefault(env.worker, []).append(index)
-        if self._plan != (self.rows.table, columns, self._pace.spin):
-            self._plan_whole_steps(columns)
+        self._plan_whole_steps(columns)
         for worker, group in groups.items():
             if self._bare and group == self._whole_jobs[worker.index][1].env_ids:
                 command = self._commands[self.rows.back]

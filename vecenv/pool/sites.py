@@ -129,8 +129,6 @@ class _InlineHub(Hub):
 class _InlineLink:
     """Has its peer obey at once."""
 
-    shares_table = True
-
     def __init__(self, owner: Any) -> None:
         self.owner = owner
         self.obey: Any = None

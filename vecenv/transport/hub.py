@@ -19,7 +19,6 @@ class Link(Protocol):
     """A line to one worker or supervisor. What arrives is put in the inbox, with the link."""
 
     owner: Any
-    shares_table: bool
 
     def send(self, message: Any) -> None: ...
 
@@ -78,8 +77,6 @@ class Hub:
 
 class StreamLink:
     """A link over a socket pair."""
-
-    shares_table = True
 
     def __init__(self, hub: Hub, sock: socket.socket, owner: Any) -> None:
         self.owner = owner

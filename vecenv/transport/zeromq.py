@@ -127,8 +127,6 @@ class ZmqHub(Hub):
 class ZmqLink:
     """The trainer's end of a link to a peer that has yet to connect."""
 
-    shares_table = False
-
     def __init__(self, hub: ZmqHub, name: bytes, owner: Any) -> None:
         self.owner = owner
         self.said_goodbye = False

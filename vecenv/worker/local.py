@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv.supervisor.trees import system
+from vecenv.transport import mailbox
 from vecenv.transport.messages import Attach, Close, Collect, Setup, Step
 from vecenv.transport.stream import Stream
 from vecenv.transport.table import Table
@@ -54,10 +55,10 @@ class LocalServer:
 
     def _obey(self, command: Any) -> None:
         kind = type(command)
-        self._listening = kind is Step and bool(command.spin) and not (command.env_ids or command.objects)
-        if kind is Step:
-            if self._listening:
-                self._routine.begin(command)
+        whole = kind is Step and not (command.env_ids or command.objects)
+        self._listening = whole and bool(command.spin) and mailbox.USABLE
+        if self._listening:
+            self._routine.begin(command)
         elif kind is Collect:
             self._routine.collect()
             return

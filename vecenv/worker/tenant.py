@@ -73,10 +73,7 @@ class Tenant:
         if standing is not None:
             given = {**standing.open(), **(given or {})}
         # Most envs start no process, and their resets need not pay for looking.
-        if self.was_reset and not self._children:
-            self.adapter.reset(seed, given)
-            return
-        before = self._look()
+        before = self._look() if self._children or not self.was_reset else None
         try:
             self.adapter.reset(seed, given)
         finally:
