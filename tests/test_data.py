@@ -10,7 +10,7 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Echo, Scripted
 from tests.support import assert_same, zeros
-from vecenv import infos
+from vecenv.data import infos
 from vecenv.testing import FaultyEnv
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import PORTABLE, assert_same, kinds, zeros
 from vecenv import RestartPolicy, Timeouts
-from vecenv.pool.pace import Pace
+from vecenv.pool.wait_strategy import Pace
 from vecenv.testing import FaultyEnv
 from vecenv.transport import mailbox
 

@@ -7,8 +7,8 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Echo
 from tests.support import assert_same, kill, marked_processes, python_env, run_python
-from vecenv.tensors import StagedOutput, Staging
 from vecenv.testing import BattleEnv, FaultyEnv
+from vecenv.vector.tensors import StagedOutput, Staging
 
 torch = pytest.importorskip("torch")
 cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
@@ -22,7 +22,7 @@ MIXED = spaces.Dict(
 def device(request, monkeypatch):
     """The staged path is the one for GPUs, here with the CPU as its device."""
     if request.param == "staged":
-        monkeypatch.setattr("vecenv.tensors.CpuOutput", StagedOutput)
+        monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", StagedOutput)
     return request.param.replace("staged", "cpu")
 
 
@@ -147,7 +147,7 @@ def test_a_staging_buffer_is_reused_only_after_its_copy_has_ended():
 
 
 def test_a_step_takes_one_transfer(make_multi, monkeypatch):
-    monkeypatch.setattr("vecenv.tensors.CpuOutput", StagedOutput)
+    monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", StagedOutput)
     envs = make_multi(BattleEnv, 2, device="cpu", env_kwargs={"episode_limit": 1})
     envs.reset()
     actions, uploads, upload = envs.sample_actions(), [], StagedOutput._upload

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.support import linux_only, run_python
-from vecenv.pool.pace import PARK, POLL, SLEEP, Pace
+from vecenv.pool.wait_strategy import PARK, POLL, SLEEP, Pace
 
 
 class Crowd:
@@ -40,7 +40,7 @@ def test_parking_is_not_tried_where_it_cannot_help(busy, parkable, local):
 
 PRELUDE = """
 import os, signal, time, psutil, torch
-from vecenv.pool.openmp import Team
+from vecenv.system.openmp import Team
 torch.set_num_threads(3)
 work = lambda: torch.ones(1 << 20).tanh().sum().item()
 team, me = Team(), psutil.Process()
@@ -98,7 +98,7 @@ print(os.wait()[1], team.can_park())
 def test_a_parked_trainer_steps_receives_and_survives_a_crash():
     program = """
 import vecenv, vecenv.testing
-from vecenv.pool import pace
+from vecenv.pool import wait_strategy as pace
 pace.Pace._judge = lambda *_: None
 expected = work()
 with vecenv.make(vecenv.testing.FaultyEnv, 2, env_kwargs={"episode_length": 999}) as envs:

@@ -16,13 +16,13 @@ if TYPE_CHECKING:
         VecEnvError,
     )
     from vecenv.factory import make, make_from_config, make_multi_agent
-    from vecenv.multi_agent import MultiAgentVectorEnv
     from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
     from vecenv.records import EnvContext, Event, WorkerStatus
     from vecenv.specs import BehaviorSpec
     from vecenv.steps import AgentBatch, MultiAgentStep
     from vecenv.unity import unity_player
-    from vecenv.vector_env import VectorEnv
+    from vecenv.vector.multi_agent import MultiAgentVectorEnv
+    from vecenv.vector.single_agent import VectorEnv
 
 __all__ = [
     "PROGRAMMING_ERRORS",

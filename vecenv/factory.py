@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv.multi_agent import MultiAgentVectorEnv
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.settings import resolve
-from vecenv.tensors import make_output
 from vecenv.unity import EDITOR_PORT, Player
-from vecenv.vector_env import VectorEnv
+from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.single_agent import VectorEnv
+from vecenv.vector.tensors import make_output
 
 Factory = str | Callable[..., Any]
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.factories import Recipe, make_recipes
+from vecenv.data.pickling import Parcel
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
-from vecenv.parcel import Parcel
-from vecenv.recipes import Recipe, make_recipes
-from vecenv.supervisor.trees import system
-from vecenv.transport.pulse import MAX_ENVS
+from vecenv.system.trees import system
+from vecenv.transport.heartbeat import MAX_ENVS
 
 T = TypeVar("T")
 _SPARE_DESCRIPTORS = 32

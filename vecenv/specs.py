@@ -8,9 +8,9 @@ from typing import Any
 
 from gymnasium import spaces
 
+from vecenv.data.buffers import Columns
+from vecenv.data.spaces import Tree
 from vecenv.errors import SpecMismatchError
-from vecenv.leaves import Tree
-from vecenv.transport.table import Columns
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.leaves import OBJECT, Tree
-from vecenv.roster import Roster
-from vecenv.tensors import Field, Output
+from vecenv.data.spaces import OBJECT, Tree
+from vecenv.vector.roster import Roster
+from vecenv.vector.tensors import Field, Output
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from vecenv.errors import BadEnv
 from vecenv.options import check_amount
 from vecenv.records import EnvContext
-from vecenv.worker import tenant
+from vecenv.worker import runner as tenant
 
 EDITOR_PORT = 5004
 INSTALL = (

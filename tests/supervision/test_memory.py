@@ -16,8 +16,8 @@ from tests.envs import Runner
 from tests.support import is_alive, kinds, linux_only, run_python, wait_until, zeros
 from vecenv.pool.admission import wave_size
 from vecenv.sizes import parse_size
-from vecenv.supervisor import cgroups
 from vecenv.supervisor.memory import pick_victim
+from vecenv.system import cgroups
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
 MB = 1_000_000

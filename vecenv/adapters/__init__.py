@@ -13,11 +13,11 @@ from vecenv.adapters.pettingzoo import Parallel, TurnBased
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac import Smac
 from vecenv.adapters.unity import Unity
+from vecenv.data.pickling import Parcel
 from vecenv.errors import BadEnv
-from vecenv.parcel import Parcel
 
 if TYPE_CHECKING:
-    from vecenv.worker.sheet import Sheet
+    from vecenv.adapters.row_writer import Sheet
 
 # The first that fits is used, so the more specific come first.
 _SEVERAL: tuple[type[AgentsAdapter], ...] = (Unity, Smac, TurnBased, Parallel, GymAgents)

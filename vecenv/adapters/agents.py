@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import parcel
 from vecenv.adapters import base
-from vecenv.adapters.cohorts import Agent, Cohort
+from vecenv.adapters.agent_groups import Agent, Cohort
+from vecenv.data import pickling as parcel
+from vecenv.data.buffers import OUTCOME, VIEW, Column
+from vecenv.data.spaces import Tree, as_array
 from vecenv.errors import BadData
-from vecenv.leaves import Tree, as_array
 from vecenv.specs import Behavior
-from vecenv.transport.table import OUTCOME, VIEW, Column
 
 if TYPE_CHECKING:
-    from vecenv.worker.sheet import Sheet
+    from vecenv.adapters.row_writer import Sheet
 
 # Views that say who is in a row. A row that leaves them at zero has nobody.
 _ATTENDANCE = ("/present", "/active", "/live", "/forbidden")

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from vecenv import parcel
+from vecenv.data import pickling as parcel
+from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column, Columns
+from vecenv.data.spaces import OBJECT, Leaf, Tree, cast
 from vecenv.errors import BadData
-from vecenv.leaves import OBJECT, Leaf, Tree, cast
 from vecenv.specs import Description
-from vecenv.transport.table import ACTION, OUTCOME, VIEW, Column, Columns
 
 if TYPE_CHECKING:
-    from vecenv.worker.sheet import Sheet
+    from vecenv.adapters.row_writer import Sheet
 
 ENV_FLAGS: Columns = {
     "terminated": Column(OUTCOME, "bool", on_crash=0),

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.adapters import base
+from vecenv.adapters.agent_groups import Agent
 from vecenv.adapters.agents import AgentsAdapter, all_of, find_mask, unbounded
-from vecenv.adapters.cohorts import Agent
 from vecenv.adapters.single import is_gymnasium
 
 

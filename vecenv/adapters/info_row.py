@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from vecenv.infos import INFO_DATA, INFO_KIND, INFO_SLOTS, record_for
-from vecenv.transport.table import VIEW, Column, Columns
+from vecenv.data.buffers import VIEW, Column, Columns
+from vecenv.data.infos import INFO_DATA, INFO_KIND, INFO_SLOTS, record_for
 
 if TYPE_CHECKING:
-    from vecenv.worker.sheet import Sheet
+    from vecenv.adapters.row_writer import Sheet
 
 COLUMNS: Columns = {
     INFO_KIND: Column(VIEW, "int64", on_crash=0),

@@ -8,8 +8,8 @@ from typing import Any
 from gymnasium import spaces
 
 from vecenv.adapters import base
+from vecenv.adapters.agent_groups import Agent
 from vecenv.adapters.agents import AgentsAdapter, find_mask
-from vecenv.adapters.cohorts import Agent
 from vecenv.errors import BadData
 from vecenv.specs import Behavior
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from gymnasium import spaces
 from numpy import float64, ndarray  # by name: Python cannot cache lookups in a module that has __getattr__
 
-from vecenv import parcel
 from vecenv.adapters import base, info_row
-from vecenv.infos import INFO_KIND
-from vecenv.leaves import OBJECT, Tree
+from vecenv.data import pickling as parcel
+from vecenv.data.buffers import OUTCOME, Column
+from vecenv.data.infos import INFO_KIND
+from vecenv.data.spaces import OBJECT, Tree
 from vecenv.specs import Behavior
-from vecenv.transport.table import OUTCOME, Column
 
 if TYPE_CHECKING:
-    from vecenv.worker.sheet import Sheet
+    from vecenv.adapters.row_writer import Sheet
 
 _SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
 

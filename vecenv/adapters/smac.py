@@ -8,9 +8,9 @@ from typing import Any
 
 from gymnasium import spaces
 
+from vecenv.adapters.agent_groups import Agent
 from vecenv.adapters.agents import AgentsAdapter, all_of, unbounded
 from vecenv.adapters.base import layers
-from vecenv.adapters.cohorts import Agent
 from vecenv.errors import BadData, GameRelaunched
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecenv.adapters.agent_groups import Agent, Cohort
 from vecenv.adapters.agents import AgentsAdapter, unbounded
 from vecenv.adapters.base import layers
-from vecenv.adapters.cohorts import Agent, Cohort
 from vecenv.errors import BadData
 from vecenv.specs import Behavior
 

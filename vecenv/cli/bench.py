@@ -15,7 +15,7 @@ import psutil
 from vecenv.cli import contenders, screen
 from vecenv.cli.contenders import Contender, Meter
 from vecenv.cli.target import Target
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 
 LIMIT = "limit"
 # A round is dropped if the host took more than this share of the processors during any measurement.

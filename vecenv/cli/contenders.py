@@ -20,11 +20,11 @@ import numpy as np
 from vecenv import adapters
 from vecenv.cli.plain_loops import plain_rate
 from vecenv.cli.target import Target, reset_finished, rows_of
+from vecenv.data.factories import make_recipes
 from vecenv.options import Timeouts
-from vecenv.recipes import make_recipes
 from vecenv.records import EnvContext
-from vecenv.supervisor.trees import system
-from vecenv.worker.ports import claim_port
+from vecenv.system.ports import claim_port
+from vecenv.system.trees import system
 
 Meter = Callable[[float], float]  # runs for some seconds, and returns env steps a second
 Contender = Callable[[], contextlib.AbstractContextManager[Meter]]

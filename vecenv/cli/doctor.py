@@ -30,7 +30,7 @@ except vecenv.VecEnvError as error:
 """
 _TORCH_PROBE = """
 import json
-from vecenv.tensors import exchange_problem
+from vecenv.vector.tensors import exchange_problem
 problem, devices = exchange_problem(), ["cpu"]
 if problem is None:
     import torch
@@ -132,9 +132,9 @@ def _machine() -> Iterator[Finding]:
     import psutil
 
     from vecenv.settings import descriptor_room
-    from vecenv.supervisor.trees import system
+    from vecenv.system.ports import is_free
+    from vecenv.system.trees import system
     from vecenv.unity import EDITOR_PORT
-    from vecenv.worker.ports import is_free
 
     cores = system.usable_cores()
     detail = f"{cores} usable, of {psutil.cpu_count()}"

@@ -12,8 +12,8 @@ from gymnasium import spaces
 
 from vecenv.cli.doctor import Finding, judge
 from vecenv.cli.target import Target, load_target
+from vecenv.data.spaces import OBJECT, Leaf, Tree
 from vecenv.errors import VecEnvError
-from vecenv.leaves import OBJECT, Leaf, Tree
 
 _STEPS, _SECONDS = 200, 10.0
 _REWARD = Leaf("the reward", spaces.Box(-np.inf, np.inf, (), np.float64), np.dtype(np.float64), ())

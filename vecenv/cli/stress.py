@@ -16,7 +16,7 @@ from vecenv.errors import InsufficientMemoryError
 from vecenv.options import MemoryPolicy, RestartPolicy
 from vecenv.settings import descriptor_room
 from vecenv.sizes import format_size, parse_size
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 
 _MIB = 1 << 20
 _SAMPLES = 20

@@ -11,10 +11,10 @@ from gymnasium import Space, error
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
-from vecenv.base import Seed
 from vecenv.compat._options import make_arguments
 from vecenv.factory import prepare
-from vecenv.vector_env import VectorEnv
+from vecenv.vector.base import Seed
+from vecenv.vector.single_agent import VectorEnv
 
 __all__ = ["AsyncVectorEnv"]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
 from vecenv.adapters import Adapter
 from vecenv.adapters.base import layers
 from vecenv.compat._options import make_arguments
+from vecenv.data import infos
 from vecenv.factory import make
 
 try:

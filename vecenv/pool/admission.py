@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vecenv.errors import InsufficientMemoryError
-from vecenv.pool.crew import Crew
 from vecenv.pool.members import Worker
+from vecenv.pool.worker_group import Crew
 from vecenv.sizes import format_size
 from vecenv.transport.messages import Surveyed
 

@@ -7,8 +7,8 @@ import math
 import time
 from typing import Any
 
+from vecenv.data.pickling import Parcel
 from vecenv.errors import EnvError
-from vecenv.parcel import Parcel
 from vecenv.pool.engine import Engine
 from vecenv.pool.failures import Failure, name_envs
 from vecenv.pool.members import State, Worker

@@ -10,23 +10,23 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data import buffers as tables
+from vecenv.data.pickling import Parcel
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError
-from vecenv.parcel import Parcel
+from vecenv.launch.local import Site
 from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
-from vecenv.pool.crew import Crew
+from vecenv.pool.event_log import Journal
 from vecenv.pool.failures import Budget, Failure, fatal_error
-from vecenv.pool.journal import Journal
-from vecenv.pool.ledger import Ledger
 from vecenv.pool.members import Env, Job, Request, State, Worker
 from vecenv.pool.rows import Rows
-from vecenv.pool.sites import Site
+from vecenv.pool.states import Ledger
+from vecenv.pool.worker_group import Crew
 from vecenv.records import Event
 from vecenv.settings import Settings
 from vecenv.specs import Description, Specs
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 from vecenv.transport import messages as m
-from vecenv.transport import table as tables
 
 
 class Engine:

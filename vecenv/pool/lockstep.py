@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.pool.engine import Engine
 from vecenv.pool.members import Job, Worker
-from vecenv.pool.pace import Pace
 from vecenv.pool.rows import Batch
+from vecenv.pool.wait_strategy import Pace
 from vecenv.transport import mailbox
 from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE, SEALED
 from vecenv.transport.messages import Collect

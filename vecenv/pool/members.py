@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from vecenv.parcel import Parcel
+from vecenv.data.buffers import Columns, Index, Table
+from vecenv.data.factories import Recipe
+from vecenv.data.pickling import Parcel
 from vecenv.pool.failures import Budget
-from vecenv.recipes import Recipe
-from vecenv.transport.hub import Link
-from vecenv.transport.table import Columns, Index, Table
+from vecenv.transport.poller import Link
 
 if TYPE_CHECKING:
-    from vecenv.pool.sites import Node
+    from vecenv.launch.local import Node
 
 
 class Job(NamedTuple):

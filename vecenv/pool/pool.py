@@ -10,23 +10,23 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.buffers import ACTIONS, Index, Table
+from vecenv.data.pickling import Parcel
 from vecenv.errors import VecEnvError
-from vecenv.parcel import Parcel
+from vecenv.launch.local import open_site
 from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
 from vecenv.pool.calls import PendingCall
-from vecenv.pool.crew import TICK
 from vecenv.pool.engine import Engine
 from vecenv.pool.failures import name_envs
 from vecenv.pool.lockstep import Lockstep
 from vecenv.pool.members import Job, Request, State, Worker
-from vecenv.pool.pace import Pace
 from vecenv.pool.rows import Batch
-from vecenv.pool.sites import open_site
+from vecenv.pool.wait_strategy import Pace
+from vecenv.pool.worker_group import TICK
 from vecenv.records import Event, WorkerStatus
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
-from vecenv.transport.table import ACTIONS, Index, Table
 
 # On the way out after an interrupt, a step that is still running is not waited for.
 _HURRIED_PATIENCE = 1.0

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
-from vecenv.infos import INFO_DATA, INFO_KIND, Packed
-from vecenv.transport.table import Bank
+from vecenv.data import infos
+from vecenv.data.buffers import Bank
+from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 
 _MOST_PLANS = 64
 

@@ -6,15 +6,15 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from vecenv.data import buffers as tables
+from vecenv.data.buffers import FINAL, ROW, VIEW, Bank, Columns, Index, Parts, Table
+from vecenv.data.infos import Packed
 from vecenv.errors import InsufficientMemoryError
-from vecenv.infos import Packed
 from vecenv.pool.members import Job, Worker
 from vecenv.pool.row_infos import RowInfos
 from vecenv.sizes import format_size
-from vecenv.supervisor.trees import system
-from vecenv.transport import table as tables
+from vecenv.system.trees import system
 from vecenv.transport.messages import Ended
-from vecenv.transport.table import FINAL, ROW, VIEW, Bank, Columns, Index, Parts, Table
 
 
 class Batch(NamedTuple):

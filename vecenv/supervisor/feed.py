@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 
 from vecenv.supervisor.boot import Charter
 from vecenv.supervisor.spawn import shed_supervisor
-from vecenv.supervisor.trees import system
-from vecenv.supervisor.ward import Ward
+from vecenv.supervisor.watched import Ward
+from vecenv.system.trees import system
 
 FORMAT = 1
 _EVERY = 0.5

@@ -8,8 +8,8 @@ from typing import Any
 from vecenv.options import MemoryPolicy
 from vecenv.sizes import format_size
 from vecenv.supervisor.memory import Limits, pick_victim, soft_threshold
-from vecenv.supervisor.trees import system
-from vecenv.supervisor.ward import Ward
+from vecenv.supervisor.watched import Ward
+from vecenv.system.trees import system
 from vecenv.transport.messages import Bloated, Shortage, Surveyed
 
 _REPEAT_WARNING = 600.0

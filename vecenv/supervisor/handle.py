@@ -11,9 +11,10 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 
-from vecenv.supervisor import boot, trees
+from vecenv.supervisor import boot
 from vecenv.supervisor.feed import socket_folder
 from vecenv.supervisor.main import main
+from vecenv.system import trees
 
 
 class SupervisorProcess:

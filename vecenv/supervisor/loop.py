@@ -13,15 +13,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vecenv.supervisor import trees
 from vecenv.supervisor.boot import Charter
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
 from vecenv.supervisor.output import LogFile, Sink, Terminal
-from vecenv.supervisor.process import TAG, Process
 from vecenv.supervisor.spawn import Spawner
-from vecenv.supervisor.trees import system
-from vecenv.supervisor.ward import OUT_OF_MEMORY, Ward
+from vecenv.supervisor.watched import OUT_OF_MEMORY, Ward
+from vecenv.system import trees
+from vecenv.system.process import TAG, Process
+from vecenv.system.trees import system
 from vecenv.transport import messages as m
 from vecenv.transport.stream import Stream
 

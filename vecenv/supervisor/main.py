@@ -12,10 +12,11 @@ import sys
 import traceback
 from typing import NoReturn
 
-from vecenv.supervisor import boot, trees
+from vecenv.supervisor import boot
 from vecenv.supervisor.feed import remove_socket
 from vecenv.supervisor.loop import Supervisor
-from vecenv.supervisor.trees import system
+from vecenv.system import trees
+from vecenv.system.trees import system
 
 
 def main(charter: boot.Charter, control: int | bytes, parent: int) -> NoReturn:

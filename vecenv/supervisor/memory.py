@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vecenv.options import MemoryPolicy
 from vecenv.sizes import parse_size
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 
 # Copy-on-write growth does not show in the resident size, so a full measurement goes stale.
 _STALE = 10.0

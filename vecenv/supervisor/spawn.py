@@ -11,7 +11,7 @@ import traceback
 from typing import Any, NoReturn
 
 from vecenv.supervisor import boot
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 from vecenv.worker.main import main as worker_main
 
 # Variables that are read as a process starts or loads NumPy, which a fork has long since done.

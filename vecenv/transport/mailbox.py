@@ -11,8 +11,8 @@ import platform
 import time
 from typing import Any
 
+from vecenv.data.buffers import Table
 from vecenv.transport.messages import Done
-from vecenv.transport.table import Table
 
 # Elsewhere, as on Arm, a core may see an answer before the rows that were written ahead of it.
 USABLE = platform.machine().lower() in ("x86_64", "amd64")

@@ -8,10 +8,10 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vecenv.infos import Packed
-from vecenv.parcel import Parcel
-from vecenv.recipes import Recipe
-from vecenv.transport.table import Columns
+from vecenv.data.buffers import Columns
+from vecenv.data.factories import Recipe
+from vecenv.data.infos import Packed
+from vecenv.data.pickling import Parcel
 
 
 class Phase(enum.IntEnum):

@@ -10,8 +10,8 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from vecenv.transport.hub import Hub
 from vecenv.transport.messages import Attach, Gone, Hello, decode, encode
+from vecenv.transport.poller import Hub
 from vecenv.transport.waiting import spin
 from vecenv.version import __version__
 

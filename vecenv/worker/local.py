@@ -8,11 +8,11 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from vecenv.supervisor.trees import system
+from vecenv.data.buffers import Table
+from vecenv.system.trees import system
 from vecenv.transport import mailbox
 from vecenv.transport.messages import Attach, Close, Collect, Setup, Step
 from vecenv.transport.stream import Stream
-from vecenv.transport.table import Table
 from vecenv.transport.waiting import spin
 from vecenv.worker.loop import Worker
 from vecenv.worker.routine import Routine

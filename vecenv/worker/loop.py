@@ -11,16 +11,16 @@ from collections.abc import Callable
 from time import perf_counter, time
 from typing import Any
 
-from vecenv import infos as info_codec
 from vecenv.adapters import Adapter
+from vecenv.adapters.row_writer import Sheet
+from vecenv.data import buffers as tables
+from vecenv.data import infos as info_codec
+from vecenv.data.pickling import Parcel
 from vecenv.errors import BadData, BadEnv, GameRelaunched
-from vecenv.parcel import Parcel
 from vecenv.transport import messages as m
-from vecenv.transport import table as tables
+from vecenv.transport.heartbeat import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
 from vecenv.transport.messages import Phase
-from vecenv.transport.pulse import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
-from vecenv.worker.sheet import Sheet
-from vecenv.worker.tenant import Tenant, seed_globals, seed_torch
+from vecenv.worker.runner import Tenant, seed_globals, seed_torch
 
 _STEPPING, _RESETTING = Phase.STEP * PHASE_UNIT, Phase.RESET * PHASE_UNIT
 _STARTING = Phase.FIRST_RESET * PHASE_UNIT

@@ -11,8 +11,8 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-from vecenv.supervisor.trees import system
-from vecenv.transport import pulse
+from vecenv.system.trees import system
+from vecenv.transport import heartbeat as pulse
 from vecenv.transport.messages import Phase
 from vecenv.worker.local import LocalServer
 from vecenv.worker.loop import Worker

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from time import perf_counter, time
 from typing import Any
 
+from vecenv.data.buffers import Table
 from vecenv.transport import mailbox
 from vecenv.transport.mailbox import ANSWERED, LISTENING, NEWS_SIZE, SEALED
 from vecenv.transport.messages import Done, Step
-from vecenv.transport.table import Table
 from vecenv.transport.waiting import give_way
 from vecenv.worker.loop import Worker
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from vecenv import adapters
-from vecenv.parcel import Parcel
+from vecenv.adapters.row_writer import Sheet
+from vecenv.data.pickling import Parcel
 from vecenv.records import EnvContext
-from vecenv.supervisor import trees
+from vecenv.system import trees
+from vecenv.system.ports import claim_port
 from vecenv.transport.messages import Order, Setup
-from vecenv.worker.ports import claim_port
-from vecenv.worker.sheet import Sheet
 
 # For factories of vecenv's own, which must give up just before the supervisor would.
 start_timeout: float | None = None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.leaves import Tree, branches
+from vecenv.data.spaces import Tree, branches
 from vecenv.specs import Behavior, BehaviorSpec
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass
 
-from vecenv.supervisor.process import Process, describe_exit
+from vecenv.system.process import Process, describe_exit
 
 # How long a call must go nowhere after a death before the death is blamed.
 GRACE = 1.5

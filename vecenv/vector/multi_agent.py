@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import infos
-from vecenv.agent_actions import Turn
-from vecenv.base import PoolFace, Seed
-from vecenv.leaves import Tree
+from vecenv.data import infos
+from vecenv.data.buffers import ACTIONS, OUTCOME
+from vecenv.data.spaces import Tree
 from vecenv.pool.rows import Batch
-from vecenv.roster import Roster
 from vecenv.specs import BehaviorSpec, Description
 from vecenv.steps import Assembly, Column, MultiAgentStep
-from vecenv.transport.table import ACTIONS, OUTCOME
+from vecenv.vector.agent_actions import Turn
+from vecenv.vector.base import PoolFace, Seed
+from vecenv.vector.roster import Roster
 
 
 class MultiAgentVectorEnv(PoolFace):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from vecenv.adapters import base
+from vecenv.data.buffers import OUTCOME, VIEW, Column, Columns
+from vecenv.data.spaces import Tree, mask_width
 from vecenv.errors import BadData
-from vecenv.leaves import Tree, mask_width
 from vecenv.specs import Behavior
-from vecenv.transport.table import OUTCOME, VIEW, Column, Columns
 
 _FIELDS = (
     "live", "present", "active", "id", "name", "group", "forbidden",

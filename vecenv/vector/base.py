@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vecenv.infos import INFO_KIND
+from vecenv.data.infos import INFO_KIND
+from vecenv.data.pickling import Parcel
 from vecenv.options import check_amount, check_count
-from vecenv.parcel import Parcel
 from vecenv.pool.calls import PendingCall
 from vecenv.pool.members import Request
 from vecenv.pool.pool import Pool
 from vecenv.pool.rows import Batch
 from vecenv.records import Event, WorkerStatus
 from vecenv.settings import Settings
-from vecenv.tensors import Output, to_numpy
+from vecenv.vector.tensors import Output, to_numpy
 
 Self = TypeVar("Self", bound="PoolFace")
 Seed = int | Sequence[int | None] | None

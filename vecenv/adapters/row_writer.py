@@ -10,11 +10,11 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from vecenv.infos import INFO_DATA, INFO_SLOTS, Record
+from vecenv.data import buffers as tables
+from vecenv.data.buffers import ACTIONS, FINAL, OUTCOME, Bank, Columns, Index, Parts, Table
+from vecenv.data.infos import INFO_DATA, INFO_SLOTS, Record
 from vecenv.specs import Description
-from vecenv.transport import table as tables
 from vecenv.transport.messages import Described, InfoKind, Layout, Step
-from vecenv.transport.table import ACTIONS, FINAL, OUTCOME, Bank, Columns, Index, Parts, Table
 
 # An env may invent keys without end.
 _MOST_KINDS = 256

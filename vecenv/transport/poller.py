@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from vecenv.data.buffers import Table
 from vecenv.transport.messages import Attach, Step
 from vecenv.transport.stream import Stream, frame
-from vecenv.transport.table import Table
 from vecenv.transport.waiting import spin
 
 

@@ -12,15 +12,15 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from vecenv import infos
-from vecenv.actions import SingleAgentActions
-from vecenv.base import PoolFace, Seed
-from vecenv.infos import INFO_KIND
-from vecenv.leaves import OBJECT, Tree
+from vecenv.data import infos
+from vecenv.data.buffers import ACTIONS, Bank, quick_index
+from vecenv.data.infos import INFO_KIND
+from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.rows import Batch
 from vecenv.specs import BehaviorSpec
-from vecenv.tensors import Field
-from vecenv.transport.table import ACTIONS, Bank, quick_index
+from vecenv.vector.actions import SingleAgentActions
+from vecenv.vector.base import PoolFace, Seed
+from vecenv.vector.tensors import Field
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 

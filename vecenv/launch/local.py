@@ -13,10 +13,10 @@ from vecenv.pool.members import Worker
 from vecenv.settings import Settings
 from vecenv.supervisor.boot import Charter
 from vecenv.supervisor.handle import SupervisorProcess
-from vecenv.supervisor.process import describe_exit
+from vecenv.system.process import describe_exit
+from vecenv.transport import heartbeat as pulse
 from vecenv.transport import messages as m
-from vecenv.transport import pulse
-from vecenv.transport.hub import Hub, Link, StreamLink
+from vecenv.transport.poller import Hub, Link, StreamLink
 from vecenv.worker.loop import Worker as WorkerLoop
 
 
@@ -184,6 +184,6 @@ def open_site(settings: Settings) -> Site:
         return InlineSite()
     if settings.cluster is None:
         return LocalSite(settings)
-    from vecenv.cluster.site import RaySite
+    from vecenv.launch.ray import RaySite
 
     return RaySite(settings, settings.cluster)

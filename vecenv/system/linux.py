@@ -12,8 +12,8 @@ from typing import BinaryIO
 
 import psutil
 
-from vecenv.supervisor import cgroups
-from vecenv.supervisor.process import TAG, Process
+from vecenv.system import cgroups
+from vecenv.system.process import TAG, Process
 
 FORKS = True
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 5  # envs claim SIGUSR1 and SIGUSR2

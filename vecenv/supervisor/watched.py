@@ -8,13 +8,13 @@ import signal
 import time
 
 from vecenv.options import Timeouts
-from vecenv.supervisor import trees
-from vecenv.supervisor.casualties import Casualties
+from vecenv.supervisor.child_deaths import Casualties
 from vecenv.supervisor.memory import Meter
 from vecenv.supervisor.output import Tail
-from vecenv.supervisor.process import Process, describe_exit
-from vecenv.supervisor.trees import system
-from vecenv.transport import pulse
+from vecenv.system import trees
+from vecenv.system.process import Process, describe_exit
+from vecenv.system.trees import system
+from vecenv.transport import heartbeat as pulse
 from vecenv.transport.messages import Exited, Launch, Phase
 
 _DEADLINE_OF = {

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from vecenv.supervisor.trees import system
+from vecenv.system.trees import system
 
 Result = TypeVar("Result")
 _NEEDED = "GOMP_parallel_start", "GOMP_parallel_end", "omp_get_max_threads", "omp_pause_resource_all"

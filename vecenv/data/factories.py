@@ -14,8 +14,8 @@ from typing import Any
 
 import gymnasium
 
+from vecenv.data.pickling import Parcel
 from vecenv.errors import BadEnv
-from vecenv.parcel import Parcel
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from vecenv.supervisor.process import Process
+from vecenv.system.process import Process
 
 if TYPE_CHECKING or (sys.platform == "linux" and os.environ.get("VECENV_PORTABLE") != "1"):
-    from vecenv.supervisor import linux as system
+    from vecenv.system import linux as system
 else:
-    from vecenv.supervisor import portable as system
+    from vecenv.system import portable as system
 
 
 def walk(roots: Iterable[int]) -> list[Process]:

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from vecenv.errors import InsufficientMemoryError, VecEnvError
-from vecenv.pool.journal import logger
+from vecenv.launch.local import Node, Site
+from vecenv.pool.event_log import logger
 from vecenv.pool.members import Worker
-from vecenv.pool.sites import Node, Site
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv.errors import StartupError
+from vecenv.launch.local import Node, Site, charter, launch_over_zeromq
 from vecenv.options import RayCluster
 from vecenv.pool.members import Worker
-from vecenv.pool.sites import Node, Site, charter, launch_over_zeromq
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
-from vecenv.transport.hub import Link
+from vecenv.transport.poller import Link
 from vecenv.transport.zeromq import ZmqHub, ZmqLink, versions
 
 try:
@@ -43,7 +43,7 @@ def _agent_class() -> Any:
             return versions()
 
         def serve(self, sealed: bytes) -> None:
-            from vecenv.cluster.agent import serve
+            from vecenv.launch.ray_agent import serve
 
             serve(sealed)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.actions import numeric, pickled, plain
+from vecenv.data.spaces import OBJECT, Leaf, as_array, length
 from vecenv.errors import BadData
-from vecenv.leaves import OBJECT, Leaf, as_array, length
 from vecenv.pool.failures import name_envs
-from vecenv.roster import Roster
+from vecenv.vector.actions import numeric, pickled, plain
+from vecenv.vector.roster import Roster
 
 
 class Turn:

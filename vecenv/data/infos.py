@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import parcel
+from vecenv.data import pickling as parcel
 from vecenv.errors import BadData
 
 # A signature that names keys and types, with the values as a struct; or None, with a pickle.

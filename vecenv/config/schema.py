@@ -13,11 +13,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from vecenv.config.yaml_file import read_yaml
 from vecenv.factory import make, make_multi_agent
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
 from vecenv.settings import parse_mode
 from vecenv.unity import unity_player
-from vecenv.yaml_file import read_yaml
 
 MAX_CONFIG_ENVS = 65_536
 

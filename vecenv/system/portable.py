@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import psutil
 
-from vecenv.supervisor.process import TAG, Process
+from vecenv.system.process import TAG, Process
 
 FORKS = False
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)

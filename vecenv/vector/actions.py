@@ -8,11 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from vecenv import parcel
+from vecenv.data import pickling as parcel
+from vecenv.data.buffers import quick_index
+from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length
 from vecenv.errors import BadData
-from vecenv.leaves import OBJECT, Leaf, Tree, as_array, cast, length
-from vecenv.tensors import to_numpy
-from vecenv.transport.table import quick_index
+from vecenv.vector.tensors import to_numpy
 
 _AS_GIVEN: dict[np.dtype, str] = {np.dtype(np.float32): "float32", np.dtype(np.float64): "float64"}
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vecenv.pool.openmp import Team
+from vecenv.system.openmp import Team
 
 
 class Way(NamedTuple):

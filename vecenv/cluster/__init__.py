@@ -1,1 +1,0 @@
-"""Workers on a Ray cluster. Ray places supervisors, and ZeroMQ carries the steps."""

@@ -1,0 +1,1 @@
+"""Spaces, buffers, infos and pickling."""

@@ -1,0 +1,1 @@
+"""Where workers run: on this machine, in the caller, or on Ray."""

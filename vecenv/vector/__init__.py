@@ -1,0 +1,1 @@
+"""The public pools: actions in, tensors out."""
