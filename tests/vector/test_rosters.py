@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import vecenv
-from tests.agents.envs import Village, Workshop, names
+from tests.adapters.envs import Village, Workshop, names
 from tests.envs import Gated
 from tests.support import assert_same, kill
 from vecenv.testing import BattleEnv, FaultyEnv

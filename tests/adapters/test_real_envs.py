@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.agents.envs import names
+from tests.adapters.envs import names
 from tests.support import assert_same
 
 
