@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from gymnasium.vector import AutoresetMode
 
-from vecenv.data.factories import Recipe, make_recipes
-from vecenv.data.pickling import Parcel
+from vecenv.data.factories import EnvFactory, make_factories
+from vecenv.data.pickling import Pickled
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.system.trees import system
 from vecenv.transport.heartbeat import MAX_ENVS
@@ -24,7 +24,7 @@ _SUPERVISOR_DESCRIPTORS_PER_WORKER = 3
 @dataclass(frozen=True)
 class Settings:
     title: str
-    recipes: list[Recipe]
+    factories: list[EnvFactory]
     shares: list[range]  # the envs of each worker
     inline: bool
     mode: AutoresetMode
@@ -36,13 +36,13 @@ class Settings:
     log_dir: str | None
     zeromq: bool
     cluster: RayCluster | None
-    agents: Parcel | None
+    agents: Pickled | None
     raw_finals: bool
     same_bounds: bool = True  # else observation spaces need only agree in shape and dtype
 
     @property
     def num_envs(self) -> int:
-        return len(self.recipes)
+        return len(self.factories)
 
 
 def resolve(
@@ -84,8 +84,8 @@ def resolve(
         timeouts=_option("timeouts", timeouts, Timeouts),
         zeromq=_uses_zeromq(transport, cluster),
         env_vars=[_env_vars(env_vars, worker) for worker in range(len(shares))],
-        recipes=make_recipes(env, num_envs, env_kwargs, wrappers, live=inline),
-        agents=None if agents is None else Parcel(agents, "the arguments", live=inline),
+        factories=make_factories(env, num_envs, env_kwargs, wrappers, live=inline),
+        agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
         shares=shares,
         inline=inline,

@@ -11,7 +11,7 @@ from typing import Any
 from vecenv.errors import BadEnv
 from vecenv.options import check_amount
 from vecenv.records import EnvContext
-from vecenv.worker import runner as tenant
+from vecenv.worker import runner
 
 EDITOR_PORT = 5004
 INSTALL = (
@@ -59,7 +59,7 @@ class Player:
             raise BadEnv(f"there is no Unity build at {self.file_name!r}")
         port = EDITOR_PORT if self.file_name is None else ctx.port
         # Giving up just before the supervisor would lets the error say what to check.
-        wait = _A_YEAR if tenant.start_timeout is None else max(0.8 * tenant.start_timeout - 1, 1)
+        wait = _A_YEAR if runner.start_timeout is None else max(0.8 * runner.start_timeout - 1, 1)
 
         class Environment(environment.UnityEnvironment):
             @staticmethod

@@ -152,12 +152,12 @@ def test_a_fork_of_the_trainer_leaves_the_pool_alone(transport):
 
 
 @linux_only
-@pytest.mark.parametrize("victims", [["supervisor"], ["keeper"], ["keeper", "supervisor"]])
+@pytest.mark.parametrize("victims", [["supervisor"], ["reaper"], ["reaper", "supervisor"]])
 def test_a_killed_supervisor_leaves_no_simulator(make, victims):
     envs = make(SimulatorEnv, env_kwargs=[{"launch": launch} for launch in ("session", "shell", "daemon")])
     envs.reset()
     simulators, supervisor = envs.get_attr("simulator_pid"), supervisor_of(envs)
-    processes = [{"supervisor": supervisor, "keeper": supervisor.parent()}[name] for name in victims]
+    processes = [{"supervisor": supervisor, "reaper": supervisor.parent()}[name] for name in victims]
     for act in (psutil.Process.suspend, psutil.Process.kill):
         for process in reversed(processes):
             act(process)

@@ -64,7 +64,7 @@ def test_a_worker_that_is_stopped_between_calls_is_replaced(make, transport):
 
 
 def test_a_supervisor_that_is_stopped_is_replaced(make, monkeypatch):
-    monkeypatch.setattr("vecenv.launch.local.Node.patience", 2.0)
+    monkeypatch.setattr("vecenv.launch.local.Node.silence_timeout", 2.0)
     envs = make(FaultyEnv, env_kwargs={"fault": "hang"})
     envs.reset()
     supervisor = supervisor_of(envs)

@@ -37,9 +37,9 @@ def steps_soundly(envs):
 @pytest.mark.parametrize("keys", ["none", "own client key", "wrong server key"])
 def test_a_peer_without_the_runs_keys_is_turned_away(envs, tmp_path, keys):
     # It even uses a name that the pool is waiting to hear from.
-    link = envs._pool._site.hub.links[b"worker-0"]
+    link = envs._pool._launcher.poller.connections[b"worker-0"]
     address = link.address
-    envs._pool._site.hub.links[b"expected"] = link
+    envs._pool._launcher.poller.connections[b"expected"] = link
     with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
         stranger.linger, stranger.routing_id = 0, b"expected"
         if keys != "none":
@@ -57,7 +57,7 @@ def test_a_peer_without_the_runs_keys_is_turned_away(envs, tmp_path, keys):
 
 
 def test_garbage_on_the_port_leaves_the_run_undisturbed(envs):
-    endpoint = envs._pool._site.hub.address(b"").endpoint
+    endpoint = envs._pool._launcher.poller.address(b"").endpoint
     host, port = endpoint.removeprefix("tcp://").split(":")
     assert host == "127.0.0.1"
     for garbage in (
@@ -74,7 +74,9 @@ def test_garbage_on_the_port_leaves_the_run_undisturbed(envs):
 
 
 def test_keys_are_new_for_each_run_and_in_no_command_line_or_log(envs, make, tmp_path):
-    ours, theirs = (pool._pool._site.hub.address(b"") for pool in (envs, make(FaultyEnv, transport="zmq")))
+    ours, theirs = (
+        pool._pool._launcher.poller.address(b"") for pool in (envs, make(FaultyEnv, transport="zmq"))
+    )
     assert ours.secret_key != theirs.secret_key and ours.server_key != theirs.server_key
     envs.call("arm", "segfault")
     envs.step(zeros(2))

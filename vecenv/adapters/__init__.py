@@ -13,11 +13,11 @@ from vecenv.adapters.pettingzoo import Parallel, TurnBased
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac import Smac
 from vecenv.adapters.unity import Unity
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv
 
 if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import Sheet
+    from vecenv.adapters.row_writer import RowWriter
 
 # The first that fits is used, so the more specific come first.
 _SEVERAL: tuple[type[AgentsAdapter], ...] = (Unity, Smac, TurnBased, Parallel, GymAgents)
@@ -27,15 +27,15 @@ def wrap(env: Any, wrapper: Callable[[Any], Any]) -> Any:
     return wrapper(env if old_gym.is_old_wrapper(wrapper) else old_gym.modernize(env))
 
 
-def adapt(env: Any, index: int, sheet: Sheet, agents: Parcel | None) -> Adapter:
+def adapt(env: Any, index: int, writer: RowWriter, agents: Pickled | None) -> Adapter:
     name = type(env).__name__
     env = old_gym.modernize(env)
     if agents is None and SingleAgent.fits(env):
-        return SingleAgent(env, index, sheet)
+        return SingleAgent(env, index, writer)
     for kind in _SEVERAL:
         if kind.fits(env):
             if agents is None:
                 raise BadEnv(f"{name} is {kind.KIND}, with several agents: use vecenv.make_multi_agent")
-            return kind(env, index, sheet, **agents.open())
+            return kind(env, index, writer, **agents.open())
     sought = "; ".join(f"{', '.join(kind.METHODS)} ({kind.KIND})" for kind in reversed(_SEVERAL))
     raise BadEnv(f"the factory returned a {name}, which is no known kind of env. Looked for: {sought}")

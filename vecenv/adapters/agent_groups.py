@@ -18,7 +18,7 @@ _FIELDS = (
 )  # fmt: skip
 
 
-class Cohort:
+class AgentGroup:
     """The agents of one behavior in one env."""
 
     def __init__(self, name: str, behavior: Behavior) -> None:
@@ -73,10 +73,10 @@ class Agent:
     """One agent's episode. The fields from `present` on describe the current step only."""
 
     name: Hashable
-    cohort: Cohort
+    group: AgentGroup
     slot: int
     obs: Any = None
-    group: int = 0
+    group_id: int = 0
     total: float = 0.0
     decisions: int = 0
     present: bool = False

@@ -11,15 +11,15 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.adapters import base
-from vecenv.adapters.agent_groups import Agent, Cohort
-from vecenv.data import pickling as parcel
+from vecenv.adapters.agent_groups import Agent, AgentGroup
+from vecenv.data import pickling
 from vecenv.data.buffers import OUTCOME, VIEW, Column
 from vecenv.data.spaces import Tree, as_array
 from vecenv.errors import BadData
 from vecenv.specs import Behavior
 
 if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import Sheet
+    from vecenv.adapters.row_writer import RowWriter
 
 # Views that say who is in a row. A row that leaves them at zero has nobody.
 _ATTENDANCE = ("/present", "/active", "/live", "/forbidden")
@@ -29,10 +29,15 @@ class AgentsAdapter(base.Adapter):
     """Subclasses drive their env and `report` on its agents; this class keeps the slots and the row."""
 
     def __init__(
-        self, env: Any, index: int, sheet: Sheet, behavior_of: Any, max_agents: int | Mapping[str, int] | None
+        self,
+        env: Any,
+        index: int,
+        writer: RowWriter,
+        behavior_of: Any,
+        max_agents: int | Mapping[str, int] | None,
     ) -> None:
-        super().__init__(env, index, sheet)
-        self.cohorts: dict[str, Cohort] = {}
+        super().__init__(env, index, writer)
+        self.groups: dict[str, AgentGroup] = {}
         self.agents: list[Agent] = []
         # What a subclass sets in a step, for the env as a whole.
         self.state: Any = None
@@ -41,7 +46,7 @@ class AgentsAdapter(base.Adapter):
         self.changed = True  # the description must be sent again
         self._behavior_of: Callable[[Any], str | None] | None = getattr(behavior_of, "get", behavior_of)
         self._max_agents = max_agents
-        self._homes: dict[Hashable, tuple[Cohort, int]] = {}
+        self._homes: dict[Hashable, tuple[AgentGroup, int]] = {}
         self._state: Tree | None = None
         self._return, self._length = 0.0, 0
         self.describe()
@@ -59,12 +64,12 @@ class AgentsAdapter(base.Adapter):
     def advance(self, actions: list[tuple[Agent, Any]]) -> Any:
         """Step the env and report its agents. Returns the info."""
 
-    def add_cohort(self, name: str, behavior: Behavior) -> Cohort:
+    def add_group(self, name: str, behavior: Behavior) -> AgentGroup:
         self.description.behaviors[name] = behavior
-        cohort = self.cohorts[name] = Cohort(name, behavior)
+        group = self.groups[name] = AgentGroup(name, behavior)
         behavior.slots = self._limit(name) or 0
         self.changed = True
-        return cohort
+        return group
 
     def enrol(self, roster: Iterable[tuple[Hashable, spaces.Space, spaces.Space]]) -> None:
         """Give each agent of a fixed roster its slot for good."""
@@ -74,56 +79,54 @@ class AgentsAdapter(base.Adapter):
             kinds.setdefault(family(name), []).append((both[0], both[1]))
         for name, observation_space, action_space in roster:
             alike = all(pair == kinds[family(name)][0] for pair in kinds[family(name)])
-            cohort = self.cohort_of(name, Behavior(observation_space, action_space, roster=[]), alike)
-            assert cohort.behavior.roster is not None
-            self._homes[name] = cohort, len(cohort.behavior.roster)
-            cohort.behavior.roster.append(name)
-            self._make_room(cohort, len(cohort.behavior.roster))
+            group = self.group_of(name, Behavior(observation_space, action_space, roster=[]), alike)
+            assert group.behavior.roster is not None
+            self._homes[name] = group, len(group.behavior.roster)
+            group.behavior.roster.append(name)
+            self._make_room(group, len(group.behavior.roster))
             self.changed = True
 
     def is_enrolled(self, name: Hashable) -> bool:
         return name in self._homes
 
-    def cohort_of(self, agent: Hashable, behavior: Behavior, alike: bool = True) -> Cohort:
-        """The cohort for a named agent with these spaces."""
+    def group_of(self, agent: Hashable, behavior: Behavior, alike: bool = True) -> AgentGroup:
+        """The group for a named agent with these spaces."""
         chosen = self._behavior_of(agent) if self._behavior_of else None
         if chosen is not None and not isinstance(chosen, str):
             raise BadData(f"behavior_of must give a str, but for agent {agent!r} it gave {chosen!r}")
         for name in [chosen] if chosen else [family(agent)] * alike + [str(agent)]:
-            cohort = self.cohorts.get(name) or self.add_cohort(name, behavior)
-            known = cohort.behavior
+            group = self.groups.get(name) or self.add_group(name, behavior)
+            known = group.behavior
             if (known.observation_space, known.action_space) == (
                 behavior.observation_space,
                 behavior.action_space,
             ):
-                return cohort
+                return group
         raise BadData(
             f"agent {agent!r} cannot share behavior {name!r}: its spaces are "
             f"{behavior.observation_space} and {behavior.action_space}, but the others' are "
             f"{known.observation_space} and {known.action_space}"
         )
 
-    def join(self, name: Hashable, cohort: Cohort | None = None) -> Agent:
-        """Begin an agent's episode: in its own slot, or in the first free one of `cohort`."""
-        if cohort is None:
-            cohort, slot = self._homes[name]
+    def join(self, name: Hashable, group: AgentGroup | None = None) -> Agent:
+        """Begin an agent's episode: in its own slot, or in the first free one of `group`."""
+        if group is None:
+            group, slot = self._homes[name]
         else:
-            slot = next(slot for slot in itertools.count() if slot not in cohort.taken)
-            self._make_room(cohort, slot + 1)
-        cohort.taken.add(slot)
-        self.agents.append(Agent(name, cohort, slot))
+            slot = next(slot for slot in itertools.count() if slot not in group.taken)
+            self._make_room(group, slot + 1)
+        group.taken.add(slot)
+        self.agents.append(Agent(name, group, slot))
         return self.agents[-1]
 
     def _limit(self, behavior: str) -> int | None:
         return self._max_agents.get(behavior) if isinstance(self._max_agents, Mapping) else self._max_agents
 
-    def _make_room(self, cohort: Cohort, slots: int) -> None:
-        if slots > cohort.behavior.slots:
-            if (limit := self._limit(cohort.name)) is not None:
-                raise BadData(
-                    f"behavior {cohort.name!r} needs {slots} agent slots, but max_agents is {limit}"
-                )
-            cohort.behavior.slots, self.changed = slots, True
+    def _make_room(self, group: AgentGroup, slots: int) -> None:
+        if slots > group.behavior.slots:
+            if (limit := self._limit(group.name)) is not None:
+                raise BadData(f"behavior {group.name!r} needs {slots} agent slots, but max_agents is {limit}")
+            group.behavior.slots, self.changed = slots, True
 
     def _declare(self) -> None:
         described = self.description
@@ -134,16 +137,16 @@ class AgentsAdapter(base.Adapter):
             self._state_names = list(state_columns)
         if described.team_reward:
             columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0)
-        for cohort in self.cohorts.values():
-            columns.update(cohort.columns())
+        for group in self.groups.values():
+            columns.update(group.columns())
         described.columns = columns
-        self.sheet.declare(self.index, described)
+        self.writer.declare(self.index, described)
         self.changed = False
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
         self.agents.clear()
-        for cohort in self.cohorts.values():
-            cohort.taken.clear()
+        for group in self.groups.values():
+            group.taken.clear()
         self.terminated = self.truncated = False
         self._return, self._length = 0.0, 0
         self._info = self.begin(seed, options)
@@ -154,15 +157,15 @@ class AgentsAdapter(base.Adapter):
         return self._info
 
     def step(self, action: tuple[Any, ...]) -> Any:
-        actions, staying, columns = [], [], self.sheet.action_columns
+        actions, staying, columns = [], [], self.writer.action_columns
         for agent in self.agents:
-            cohort = agent.cohort
+            group = agent.group
             if agent.done:
-                cohort.taken.discard(agent.slot)
+                group.taken.discard(agent.slot)
                 continue
             staying.append(agent)
             if agent.present:
-                tree, places = cohort.actions, cohort.action_places(columns)
+                tree, places = group.actions, group.action_places(columns)
                 value = (
                     action[places[0]][agent.slot]
                     if tree.flat
@@ -191,19 +194,19 @@ class AgentsAdapter(base.Adapter):
         self._write_view(first=False)
         rewards = self._write_outcome()
         if self.description.endless:
-            self.sheet.episodes += [(agent.total, agent.decisions) for agent in self.agents if agent.done]
+            self.writer.episodes += [(agent.total, agent.decisions) for agent in self.agents if agent.done]
             return
         self._return += rewards if self.team_reward is None else self.team_reward
         self._length += 1
         if self.ended:
-            self.sheet.episodes.append((self._return, self._length))
+            self.writer.episodes.append((self._return, self._length))
 
     def _write_view(self, first: bool) -> None:
         if self.changed:
             self._declare()
-        sheet, env = self.sheet, self.index
-        sheet.clear(env, _ATTENDANCE)
-        sheet.cells["first"][env] = first
+        writer, env = self.writer, self.index
+        writer.clear(env, _ATTENDANCE)
+        writer.cells["first"][env] = first
         if self._state is not None:
             self._write_tree(self._state, self._state_names, env, self._state.split(self.state))
         for agent in self.agents:
@@ -214,42 +217,42 @@ class AgentsAdapter(base.Adapter):
 
     def _write_tree(self, tree: Tree, names: list[str], at: Any, values: list[Any]) -> None:
         for name, leaf, value in zip(names, tree.leaves, values):
-            self.sheet.bank[name][at] = base.encode(value, leaf)
+            self.writer.bank[name][at] = base.encode(value, leaf)
 
     def _write_agent(self, agent: Agent) -> None:
-        bank, cells, cohort, at = self.sheet.bank, self.sheet.cells, agent.cohort, (self.index, agent.slot)
-        obs, column, behavior = agent.obs, cohort.column, cohort.behavior
+        bank, cells, group, at = self.writer.bank, self.writer.cells, agent.group, (self.index, agent.slot)
+        obs, column, behavior = agent.obs, group.column, group.behavior
         if obs is None:
-            for name in cohort.obs_names:
+            for name in group.obs_names:
                 bank[name][at] = 0
-        elif cohort.obs.flat:
-            bank[cohort.obs_names[0]][at] = base.encode(obs, cohort.obs.leaves[0])
+        elif group.obs.flat:
+            bank[group.obs_names[0]][at] = base.encode(obs, group.obs.leaves[0])
         else:
-            self._write_tree(cohort.obs, cohort.obs_names, at, cohort.obs.split(obs, extra_keys=True))
+            self._write_tree(group.obs, group.obs_names, at, group.obs.split(obs, extra_keys=True))
         cells[column["live"]][at] = not agent.done
         if agent.present:
             cells[column["present"]][at], cells[column["active"]][at] = True, not agent.done
-            if agent.mask is not None and cohort.mask_width:
-                bank[column["forbidden"]][at] = _flat_mask(agent.mask, cohort.mask_width) == 0
+            if agent.mask is not None and group.mask_width:
+                bank[column["forbidden"]][at] = _flat_mask(agent.mask, group.mask_width) == 0
         if behavior.named:
-            bank[column["name"]][at] = parcel.dumps(agent.name)
+            bank[column["name"]][at] = pickling.dumps(agent.name)
         elif behavior.roster is None:
             bank[column["id"]][at] = agent.name
         if behavior.groups:
-            bank[column["group"]][at] = agent.group
+            bank[column["group"]][at] = agent.group_id
 
     def _write_outcome(self) -> float:
         """Returns the sum of the agents' rewards."""
-        cells, env, total = self.sheet.cells, self.index, 0.0
+        cells, env, total = self.writer.cells, self.index, 0.0
         for agent in self.agents:
             if agent.present:
-                column, at = agent.cohort.column, (env, agent.slot)
+                column, at = agent.group.column, (env, agent.slot)
                 cells[column["reward"]][at] = agent.reward
                 total += agent.reward
                 if agent.done:
                     cells[column["terminated"]][at] = agent.terminated
                     cells[column["truncated"]][at] = agent.truncated
-                if agent.cohort.behavior.groups:
+                if agent.group.behavior.groups:
                     cells[column["group_reward"]][at] = agent.group_reward
         if self.team_reward is not None:
             cells["team_reward"][env] = self.team_reward

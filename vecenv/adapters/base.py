@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from vecenv.data import pickling as parcel
+from vecenv.data import pickling
 from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column, Columns
 from vecenv.data.spaces import OBJECT, Leaf, Tree, cast
 from vecenv.errors import BadData
 from vecenv.specs import Description
 
 if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import Sheet
+    from vecenv.adapters.row_writer import RowWriter
 
 ENV_FLAGS: Columns = {
     "terminated": Column(OUTCOME, "bool", on_crash=0),
@@ -34,8 +34,8 @@ class Adapter(abc.ABC):
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
 
-    def __init__(self, env: Any, index: int, sheet: Sheet) -> None:
-        self.env, self.index, self.sheet = env, index, sheet
+    def __init__(self, env: Any, index: int, writer: RowWriter) -> None:
+        self.env, self.index, self.writer = env, index, writer
         self.ended = False
         metadata = getattr(env, "metadata", None)
         self.description = Description(
@@ -112,7 +112,7 @@ def _picklable(metadata: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for key, value in metadata.items():
         try:
-            parcel.dumps(value)
+            pickling.dumps(value)
         except Exception:
             continue
         kept[key] = value
@@ -140,9 +140,9 @@ def encode(value: Any, leaf: Leaf) -> Any:
     if leaf.dtype is not OBJECT:
         return cast(value, leaf.dtype, leaf.shape, leaf.label)
     try:
-        return parcel.dumps(value)
+        return pickling.dumps(value)
     except Exception as error:
-        raise BadData(f"{parcel.culprit(value, leaf.label)} cannot be pickled: {error}") from None
+        raise BadData(f"{pickling.culprit(value, leaf.label)} cannot be pickled: {error}") from None
 
 
 def as_reward(value: Any, advice: str = "") -> float:

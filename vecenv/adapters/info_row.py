@@ -8,7 +8,7 @@ from vecenv.data.buffers import VIEW, Column, Columns
 from vecenv.data.infos import INFO_DATA, INFO_KIND, INFO_SLOTS, record_for
 
 if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import Sheet
+    from vecenv.adapters.row_writer import RowWriter
 
 COLUMNS: Columns = {
     INFO_KIND: Column(VIEW, "int64", on_crash=0),
@@ -17,15 +17,15 @@ COLUMNS: Columns = {
 
 
 class InfoRow:
-    def __init__(self, sheet: Sheet, index: int) -> None:
-        self._sheet, self._index = sheet, index
+    def __init__(self, writer: RowWriter, index: int) -> None:
+        self._writer, self._index = writer, index
         # The kind of the latest info: its number, and each key with its type, code and place.
         self._number = 0
         self._slots: list[tuple[str, type, str, int]] = []
 
     def write(self, info: Any) -> Any:
         """Returns any info that has to travel in the reply instead."""
-        cells = self._sheet.cells
+        cells = self._writer.cells
         if type(info) is dict:
             # Right after an env's own code, this loop is quicker than `struct`, which would run cold.
             try:
@@ -48,7 +48,7 @@ class InfoRow:
     def _learn(self, info: dict[Any, Any]) -> bool:
         """Whether `info` is of another kind that fits."""
         record = record_for(info)
-        if record is None or record.number == self._number or not self._sheet.admits(record):
+        if record is None or record.number == self._number or not self._writer.admits(record):
             return False
         places = range(self._index * INFO_SLOTS, (self._index + 1) * INFO_SLOTS)
         self._number, self._slots = record.number, list(zip(record.keys, record.types, record.codes, places))

@@ -98,10 +98,10 @@ class OldGym(gymnasium.Env):
         if len(result) != 4:
             return result
         obs, reward, done, info = result
-        cut = bool(info.get("TimeLimit.truncated", False))
+        timed_out = bool(info.get("TimeLimit.truncated", False))
         if isinstance(done, list | tuple):
             done = all(done)
-        return obs, reward, bool(done) and not cut, bool(done) and cut, info
+        return obs, reward, bool(done) and not timed_out, bool(done) and timed_out, info
 
     def render(self, *args: Any, **kwargs: Any) -> Any:
         if self.render_mode is None and not args and "rgb_array" in self.metadata["render_modes"]:

@@ -28,7 +28,7 @@ class _PettingZoo(AgentsAdapter):
     def _spaces(self, name: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self.env.observation_space(name), self.env.action_space(name)
 
-    def _muster(self, alive: Iterable[Hashable]) -> dict[Hashable, Agent]:
+    def _join_newcomers(self, alive: Iterable[Hashable]) -> dict[Hashable, Agent]:
         """Everyone who has a slot, newcomers included."""
         known = {agent.name: agent for agent in self.agents}
         for name in alive:
@@ -38,7 +38,7 @@ class _PettingZoo(AgentsAdapter):
 
     def _admit(self, name: Hashable) -> Agent:
         if not self._fixed:
-            return self.join(name, self.cohort_of(name, Behavior(*self._spaces(name), named=True)))
+            return self.join(name, self.group_of(name, Behavior(*self._spaces(name), named=True)))
         if not self.is_enrolled(name):
             self.enrol([(name, *self._spaces(name))])
         return self.join(name)
@@ -78,7 +78,7 @@ class Parallel(_PettingZoo):
         listed, gone = self.env.agents, self._gone
         if gone:
             listed = [name for name in listed if not (name in gone and _over(name, terminated, truncated))]
-        alive, known = set(listed), self._muster(listed)
+        alive, known = set(listed), self._join_newcomers(listed)
         # One who joined and ended within this step is already unlisted. Other keys need not be agents.
         for name in obs:
             if name not in known and name not in gone and _over(name, terminated, truncated):
@@ -86,10 +86,10 @@ class Parallel(_PettingZoo):
         for name, agent in known.items():
             if name not in obs and name in alive and not _over(name, terminated, truncated):
                 raise BadData(f"agent {name!r} is in env.agents, but has no observation")
-            cut = bool(truncated.get(name, False))
-            over = terminated.get(name, False) or (name not in alive and not cut)
+            timed_out = bool(truncated.get(name, False))
+            over = terminated.get(name, False) or (name not in alive and not timed_out)
             seen = obs.get(name, agent.obs)
-            agent.report(seen, rewards.get(name, 0.0), over, cut, find_mask(seen, infos.get(name)))
+            agent.report(seen, rewards.get(name, 0.0), over, timed_out, find_mask(seen, infos.get(name)))
             if agent.done:
                 gone.add(name)
         self._conclude()
@@ -116,7 +116,7 @@ class TurnBased(_PettingZoo):
         infos = {}
         while self.env.agents:
             name = self.env.agent_selection
-            agent = self._muster(self.env.agents)[name]
+            agent = self._join_newcomers(self.env.agents)[name]
             if agent.done:
                 raise BadData(f"agent {name!r} got another turn after its last step")
             obs, reward, terminated, truncated, infos[name] = self.env.last()

@@ -23,7 +23,7 @@ _Blanks = list[tuple[memoryview, bytes]]  # stretches of the table, each with ze
 _Side = tuple[int, Bank, dict[str, Any], _Blanks]  # a bank's number, arrays, cells, and our envs' outcomes
 
 
-class Sheet:
+class RowWriter:
     """Writes in the trainer's table where it can.
 
     Over ZeroMQ, or when an env outgrows that table in the middle of a step, it writes in a private

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.adapters.agent_groups import Agent, Cohort
+from vecenv.adapters.agent_groups import Agent, AgentGroup
 from vecenv.adapters.agents import AgentsAdapter, unbounded
 from vecenv.adapters.base import layers
 from vecenv.errors import BadData
@@ -33,9 +33,9 @@ class Unity(AgentsAdapter):
 
     def _learn_behaviors(self) -> None:
         for name, spec in self.env.behavior_specs.items():
-            if name not in self.cohorts:
+            if name not in self.groups:
                 obs = spaces.Tuple(unbounded(sensor.shape) for sensor in spec.observation_specs)
-                self.add_cohort(name, Behavior(obs, _action_space(spec.action_spec), groups=True))
+                self.add_group(name, Behavior(obs, _action_space(spec.action_spec), groups=True))
 
     def begin(self, seed: int | None, options: Mapping[str, Any] | None) -> Any:
         for key, value in (options or {}).items():
@@ -68,31 +68,31 @@ class Unity(AgentsAdapter):
 
     def _observe(self, with_endings: bool) -> dict[str, Any]:
         self._learn_behaviors()
-        live = {(agent.cohort.name, agent.name): agent for agent in self.agents}
-        for name, cohort in self.cohorts.items():
+        live = {(agent.group.name, agent.name): agent for agent in self.agents}
+        for name, group in self.groups.items():
             deciding, ending = self.env.get_steps(name)
             # Endings first: the same id may begin its next episode in this very step.
             for row, number in enumerate(ending.agent_id if with_endings else ()):
-                agent = live.pop((name, int(number)), None) or self.join(int(number), cohort)
+                agent = live.pop((name, int(number)), None) or self.join(int(number), group)
                 _report(agent, ending, row, not ending.interrupted[row], ending.interrupted[row], None)
-            self._deciding[name] = self._decide(cohort, deciding, live)
+            self._deciding[name] = self._decide(group, deciding, live)
         stats = self._stats.get_and_reset_stats() if self._stats else None
         # Plain floats, so that the trainer need not import ML-Agents.
         return {"stats": {key: [value for value, _ in stats[key]] for key in stats}} if stats else {}
 
-    def _decide(self, cohort: Cohort, steps: Any, live: dict[tuple[str, Any], Agent]) -> list[Agent]:
+    def _decide(self, group: AgentGroup, steps: Any, live: dict[tuple[str, Any], Agent]) -> list[Agent]:
         # Unity marks what is forbidden.
         allowed = None if not steps.action_mask else ~np.concatenate(steps.action_mask, axis=1).astype(bool)
         agents = []
         for row, number in enumerate(steps.agent_id):
-            agents.append(live.get((cohort.name, int(number))) or self.join(int(number), cohort))
+            agents.append(live.get((group.name, int(number))) or self.join(int(number), group))
             _report(agents[-1], steps, row, False, False, None if allowed is None else allowed[row])
         return agents
 
 
 def _report(agent: Agent, steps: Any, row: int, terminated: Any, truncated: Any, mask: Any) -> None:
     agent.report(tuple(sensor[row] for sensor in steps.obs), steps.reward[row], terminated, truncated, mask)
-    agent.group, agent.group_reward = int(steps.group_id[row]), float(steps.group_reward[row])
+    agent.group_id, agent.group_reward = int(steps.group_id[row]), float(steps.group_reward[row])
 
 
 def _action_space(spec: Any) -> spaces.Space:

@@ -1,4 +1,4 @@
-"""`vecenv stress --chaos`: a drill in which the pool's own workers kill, freeze and bloat themselves."""
+"""`vecenv stress --chaos`: fault injection, in which the pool's own workers kill, freeze and overfill themselves."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from vecenv.options import MemoryPolicy, RestartPolicy, Timeouts
 
 _ballast: list[bytes] = []
 _BLOAT = 64 << 20
-_PATIENCE = 60.0
+_NOTICE_TIMEOUT = 60.0
 
 
 def _strike(fault: str, size: int, delay: float, _: Any) -> None:
@@ -34,15 +34,15 @@ def _strike(fault: str, size: int, delay: float, _: Any) -> None:
     threading.Timer(delay, acts[fault]).start()
 
 
-def drill(target: Target, count: int, budget: int, seconds: float) -> screen.Report:
-    screen.note(f"Drilling {count} envs")
+def inject_faults(target: Target, count: int, budget: int, seconds: float) -> screen.Report:
+    screen.note(f"Injecting faults into {count} envs")
     options = {**target.sized(count), "num_workers": count, "device": None}
     with target.make(**options, memory=MemoryPolicy(total_limit=budget)) as envs:
         envs.reset()
         began = time.perf_counter()
         random_step(envs)
         step_time, sizes = time.perf_counter() - began, [worker.memory for worker in envs.workers]
-    # One bloated worker must pass its limit, and the pool must still stay under the budget.
+    # The worker that takes the ballast must pass its limit, and the pool must still stay under the budget.
     bloat = min(max(_BLOAT, max(sizes) // 2), budget - sum(sizes))
     kinds = ["kill", "freeze", "bloat"][: 3 if bloat >= _BLOAT // 2 else 2]
     hard = max(sizes) + bloat // 2 if "bloat" in kinds else None
@@ -59,7 +59,7 @@ def drill(target: Target, count: int, budget: int, seconds: float) -> screen.Rep
             for fault in rng.sample(kinds, len(kinds)):
                 faults[fault] += 1
                 strike = functools.partial(_strike, fault, bloat, rng.uniform(0.01, 0.1))
-                crash_rows += _survive(envs, rng.randrange(count), strike, deadline + _PATIENCE)
+                crash_rows += _survive(envs, rng.randrange(count), strike, deadline + _NOTICE_TIMEOUT)
         events = Counter(event.kind for event in envs.events)
         return {
             "num_envs": count,
@@ -70,7 +70,7 @@ def drill(target: Target, count: int, budget: int, seconds: float) -> screen.Rep
         }
 
 
-def _survive(envs: Any, victim: int, strike: Any, patience: float) -> int:
+def _survive(envs: Any, victim: int, strike: Any, timeout: float) -> int:
     """Step until the victim has been replaced and has stepped again. Returns the crash rows seen."""
 
     def step() -> int:
@@ -83,7 +83,7 @@ def _survive(envs: Any, victim: int, strike: Any, patience: float) -> int:
     except EnvError:
         screen.note("The fault struck before its call returned.")
     while not any(event.time >= since and victim in event.env_ids for event in envs.events[-envs.num_envs :]):
-        if time.time() > since + patience:
-            raise VecEnvError(f"the fault in env {victim} was not noticed within {patience:.0f} s")
+        if time.time() > since + timeout:
+            raise VecEnvError(f"the fault in env {victim} was not noticed within {timeout:.0f} s")
         crash_rows += step()
     return crash_rows + sum(step() for _ in range(3))

@@ -20,7 +20,7 @@ import numpy as np
 from vecenv import adapters
 from vecenv.cli.plain_loops import plain_rate
 from vecenv.cli.target import Target, reset_finished, rows_of
-from vecenv.data.factories import make_recipes
+from vecenv.data.factories import make_factories
 from vecenv.options import Timeouts
 from vecenv.records import EnvContext
 from vecenv.system.ports import claim_port
@@ -111,12 +111,12 @@ def _with_masks(envs: Any, batch_size: int | None) -> Meter:
 
 def _factories(target: Target, count: int) -> list[Callable[[], Any]]:
     given = {**target.arguments, **target.sized(count)}
-    recipes = make_recipes(given["env"], count, given.get("env_kwargs"), given.get("wrappers"), live=True)
+    factories = make_factories(given["env"], count, given.get("env_kwargs"), given.get("wrappers"), live=True)
 
     def build(index: int) -> Any:
-        env = recipes[index].build(EnvContext(index, index, claim_port()[0], 0, None))
+        env = factories[index].build(EnvContext(index, index, claim_port()[0], 0, None))
         return adapters.old_gym.modernize(
-            functools.reduce(adapters.wrap, recipes[index].wrappers.open(), env)
+            functools.reduce(adapters.wrap, factories[index].wrappers.open(), env)
         )
 
     return [functools.partial(build, index) for index in range(count)]

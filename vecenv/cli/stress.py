@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.cli import screen
-from vecenv.cli.chaos import drill
+from vecenv.cli.chaos import inject_faults
 from vecenv.cli.target import Target, random_step
 from vecenv.errors import InsufficientMemoryError
 from vecenv.options import MemoryPolicy, RestartPolicy
@@ -75,7 +75,9 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
         "recommended": recommended,
     }
     if chaos:
-        report["chaos"] = drill(target, min(max(2, recommended["num_envs"]), fits, most), budget, seconds)
+        report["chaos"] = inject_faults(
+            target, min(max(2, recommended["num_envs"]), fits, most), budget, seconds
+        )
     return report
 
 
@@ -198,4 +200,6 @@ def show(report: screen.Report) -> None:
         faults, events = (
             ", ".join(f"{n} {kind}" for kind, n in chaos[key].items()) for key in ("faults", "events")
         )
-        screen.say(f"Chaos: survived {faults}. Events: {events}. {chaos['crash_rows']} episodes were cut.")
+        screen.say(
+            f"Chaos: survived {faults}. Events: {events}. {chaos['crash_rows']} episodes were truncated."
+        )

@@ -47,7 +47,7 @@ class ParallelRunner:
     """Register it in `runners/__init__.py`: `REGISTRY["parallel"] = ParallelRunner`.
 
     `vecenv.make`'s options come as keywords, or from a `vecenv:` section of the run's config. An
-    episode that a failure cuts is played again from its start, so a batch holds only whole ones.
+    episode that a failure truncates is played again from its start, so a batch holds only whole ones.
     """
 
     def __init__(self, args: Any, logger: Any, **options: Any) -> None:
@@ -102,13 +102,13 @@ class ParallelRunner:
     def run(self, test_mode: bool = False) -> Any:
         self.reset()
         tally = self._tallies[bool(test_mode)]
-        cut = self._play(self.batch, list(range(self.batch_size)), test_mode, tally)
-        while cut:
+        crashed = self._play(self.batch, list(range(self.batch_size)), test_mode, tally)
+        while crashed:
             # The agents' hidden states have one clock for the whole batch, so a replay needs its own.
             again, self.t = self.new_batch(), 0
-            step = self.pool.reset(options={"reset_mask": np.isin(np.arange(self.batch_size), cut)})
-            self._record_view(again, step, cut)
-            replayed, cut = cut, self._play(again, cut, test_mode, tally)
+            step = self.pool.reset(options={"reset_mask": np.isin(np.arange(self.batch_size), crashed)})
+            self._record_view(again, step, crashed)
+            replayed, crashed = crashed, self._play(again, crashed, test_mode, tally)
             for part in ("transition_data", "episode_data"):
                 for key, values in getattr(self.batch.data, part).items():
                     values[replayed] = getattr(again.data, part)[key][replayed]
@@ -121,10 +121,10 @@ class ParallelRunner:
         batch.update(_as_lists(view), bs=envs, ts=self.t, mark_filled=True)
 
     def _play(self, batch: Any, running: list[int], test_mode: bool, tally: _Tally) -> list[int]:
-        """Run these envs to the ends of their episodes. Returns those whose episodes were cut."""
+        """Run these envs to the ends of their episodes. Returns those whose episodes a failure truncated."""
         self.mac.init_hidden(batch_size=self.batch_size)
         returns: dict[int, Any] = dict.fromkeys(running, 0.0)
-        choosing, cut, steps = running, [], 0
+        choosing, crashed, steps = running, [], 0
         while choosing:
             # A last state gets an action too, as in the original: some critics bootstrap from it.
             with torch.no_grad():
@@ -147,7 +147,7 @@ class ParallelRunner:
             for row, env in enumerate(step.env_ids.tolist()):
                 returns[env] = returns[env] + rewards[row]
                 if step.crashed[row]:
-                    cut.append(env)
+                    crashed.append(env)
                 elif step.terminated[row] or step.truncated[row]:
                     steps += self.t
                     tally.returns.append(returns[env])
@@ -158,7 +158,7 @@ class ParallelRunner:
                 else:
                     running.append(env)
         self.t_env += 0 if test_mode else steps
-        return sorted(cut)
+        return sorted(crashed)
 
     def _log_if_due(self, tally: _Tally, test_mode: bool) -> None:
         if test_mode:

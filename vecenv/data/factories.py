@@ -14,17 +14,17 @@ from typing import Any
 
 import gymnasium
 
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv
 
 
 @dataclass(frozen=True)
-class Recipe:
-    factory: Parcel
-    kwargs: Parcel
-    wrappers: Parcel
+class EnvFactory:
+    factory: Pickled
+    kwargs: Pickled
+    wrappers: Pickled
     takes_ctx: bool
-    registry: dict[str, Parcel]  # the caller's ids, for a factory that calls gymnasium.make
+    registry: dict[str, Pickled]  # the caller's ids, for a factory that calls gymnasium.make
 
     def build(self, ctx: Any) -> Any:
         """The env, before its wrappers."""
@@ -56,14 +56,14 @@ class Recipe:
         return bool(missing)
 
 
-def make_recipes(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool) -> list[Recipe]:
-    """One recipe for each env. `live` ones are for the caller's own process, and are not pickled."""
+def make_factories(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool) -> list[EnvFactory]:
+    """One factory for each env. `live` ones are for the caller's own process, and are not pickled."""
     if wrappers is not None and not (isinstance(wrappers, Sequence) and all(map(callable, wrappers))):
         raise TypeError(f"wrappers must be a list of callables, not {wrappers!r}")
-    packed_wrappers = Parcel(list(wrappers or ()), "wrappers", live=live)
+    packed_wrappers = Pickled(list(wrappers or ()), "wrappers", live=live)
     registry = {} if live or isinstance(env, str) else _pack_registry()
 
-    def pack_factory(factory: Any) -> tuple[Parcel, bool]:
+    def pack_factory(factory: Any) -> tuple[Pickled, bool]:
         if isinstance(factory, str):
             factory = _factory_of_id(factory)
         if not callable(factory):
@@ -71,15 +71,15 @@ def make_recipes(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: boo
                 f"env must be an id, a callable or a list of callables, not a {type(factory).__name__}. "
                 "Each worker builds its own envs, so pass the function or class that makes one."
             )
-        return Parcel(factory, "env", live=live), _takes_ctx(factory)
+        return Pickled(factory, "env", live=live), _takes_ctx(factory)
 
-    def pack_kwargs(kwargs: Any) -> Parcel:
+    def pack_kwargs(kwargs: Any) -> Pickled:
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"env_kwargs must be a dict, or a list with one for each env, not {kwargs!r}")
-        return Parcel(dict(kwargs or {}), "env_kwargs", live=live)
+        return Pickled(dict(kwargs or {}), "env_kwargs", live=live)
 
     return [
-        Recipe(factory, kwargs, packed_wrappers, takes_ctx, registry)
+        EnvFactory(factory, kwargs, packed_wrappers, takes_ctx, registry)
         for (factory, takes_ctx), kwargs in zip(
             _each(env, count, "env", pack_factory), _each(env_kwargs, count, "env_kwargs", pack_kwargs)
         )
@@ -135,11 +135,11 @@ def _portable(spec: Any) -> Any:
     return spec
 
 
-def _pack_registry() -> dict[str, Parcel]:
+def _pack_registry() -> dict[str, Pickled]:
     registry = {}
     for name, spec in gymnasium.registry.items():
         with contextlib.suppress(Exception):  # most likely an id that this pool does not use
-            registry[name] = Parcel(_portable(spec), name)
+            registry[name] = Pickled(_portable(spec), name)
     return registry
 
 

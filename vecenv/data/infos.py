@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.data import pickling as parcel
+from vecenv.data import pickling
 from vecenv.errors import BadData
 
 # A signature that names keys and types, with the values as a struct; or None, with a pickle.
@@ -74,9 +74,9 @@ def pack(info: Any) -> Packed:
     elif not isinstance(info, Mapping):
         raise BadData(f"info must be a dict, not a {type(info).__name__}")
     try:
-        return None, parcel.dumps(info)
+        return None, pickling.dumps(info)
     except Exception as error:
-        raise BadData(f"{parcel.culprit(info, 'info')} cannot be pickled: {error}") from None
+        raise BadData(f"{pickling.culprit(info, 'info')} cannot be pickled: {error}") from None
 
 
 def unpack(packed: Packed | None) -> dict[Any, Any]:

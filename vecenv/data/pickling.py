@@ -23,7 +23,7 @@ def dumps(value: Any) -> bytes:
     return cloudpickle.dumps(value)
 
 
-class Parcel:
+class Pickled:
     """A value that is opened where an error can be blamed on it. A `live` one stays in this process."""
 
     def __init__(self, value: Any, name: str, *, live: bool = False) -> None:

@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv.errors import StartupError
-from vecenv.launch.local import Node, Site, charter, launch_over_zeromq
+from vecenv.launch.local import Launcher, Node, launch_over_zeromq, supervisor_config
 from vecenv.options import RayCluster
 from vecenv.pool.members import Worker
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
-from vecenv.transport.poller import Link
-from vecenv.transport.zeromq import ZmqHub, ZmqLink, versions
+from vecenv.transport.poller import Connection
+from vecenv.transport.zeromq import ZmqConnection, ZmqPoller, versions
 
 try:
     import ray
@@ -51,19 +51,19 @@ def _agent_class() -> Any:
 
 
 class RayNode(Node):
-    patience = 6.0
-    link: ZmqLink
+    silence_timeout = 6.0
+    connection: ZmqConnection
 
-    def __init__(self, site: RaySite, node_id: str, host: str) -> None:
+    def __init__(self, launcher: RayLauncher, node_id: str, host: str) -> None:
         super().__init__(host)
-        self.node_id, self._site = node_id, site
-        self.link = ZmqLink(site.hub, f"node-{secrets.token_hex(8)}".encode(), self)
+        self.node_id, self._launcher = node_id, launcher
+        self.connection = ZmqConnection(launcher.poller, f"node-{secrets.token_hex(8)}".encode(), self)
         # Ray hides all GPUs from an actor that reserves none, and workers would inherit that.
         keep_gpus = (
-            {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if site.uses_gpus else None
+            {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if launcher.uses_gpus else None
         )
         where = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        self._agent = site.agent.options(scheduling_strategy=where, runtime_env=keep_gpus).remote()
+        self._agent = launcher.agent.options(scheduling_strategy=where, runtime_env=keep_gpus).remote()
         self._greeting: Any = self._agent.versions.remote()
 
     def is_ready(self) -> bool:
@@ -76,73 +76,77 @@ class RayNode(Node):
                     "versions on every node."
                 )
             self._greeting = None
-            self._serving = self._agent.serve.remote(pickle.dumps((self._site.charter, self.link.address)))
+            self._serving = self._agent.serve.remote(
+                pickle.dumps((self._launcher.config, self.connection.address))
+            )
         return self._greeting is None
 
-    def launch(self, order: m.Launch, worker: Worker) -> Link:
-        return launch_over_zeromq(self._site.hub, self.link, order, worker)
+    def launch(self, order: m.Launch, worker: Worker) -> Connection:
+        return launch_over_zeromq(self._launcher.poller, self.connection, order, worker)
 
-    def finish(self, patience: float) -> str:
-        self.link.send(m.Stop(0.0, 0.0))  # for a silent node, should it ever wake
-        self.link.close()
+    def finish(self, timeout: float) -> str:
+        self.connection.send(m.Stop(0.0, 0.0))  # for a silent node, should it ever wake
+        self.connection.close()
         if not ray.is_initialized():  # at exit Ray may go first, and any call would start it again
             return "Ray has shut down"
         ray.kill(self._agent)  # its supervisor follows, and ends every tree
-        if not self.link.said_goodbye:
-            self._site.avoid(self.node_id)
+        if not self.connection.said_goodbye:
+            self._launcher.avoid(self.node_id)
         return f"its supervisor on {self.host} has ended"
 
 
 @dataclass
-class _Seat:
+class _Reservation:
     group: Any
     asked_at: float = field(default_factory=time.monotonic)
     looked_at: float = 0.0
     node_id: str | None = None
 
 
-class RaySite(Site):
-    hub: ZmqHub
+class RayLauncher(Launcher):
+    poller: ZmqPoller
 
     def __init__(self, settings: Settings, cluster: RayCluster) -> None:
         if not ray.is_initialized():
             _connect(cluster.address)
-        self.hub = ZmqHub(ray.util.get_node_ip_address())
-        self.charter, self.agent = charter(settings), _agent_class()
+        self.poller = ZmqPoller(ray.util.get_node_ip_address())
+        self.config, self.agent = supervisor_config(settings), _agent_class()
         self._resources = {k: float(v) for k, v in (cluster.resources_per_worker or {"CPU": 1}).items() if v}
         self.uses_gpus = "GPU" in self._resources
         self._deadline = settings.timeouts.start or math.inf
-        self._seats: dict[Worker, _Seat] = {}
+        self._reservations: dict[Worker, _Reservation] = {}
         self._nodes: dict[str, RayNode] = {}
         self._avoided: dict[str, float] = {}
 
     def place(self, worker: Worker) -> Node | None:
-        seat = self._seats.get(worker) or self._reserve(worker)
+        reservation = self._reservations.get(worker) or self._reserve(worker)
         now = time.monotonic()
-        if seat.node_id is None and now >= seat.looked_at + _LOOK_EVERY:
-            seat.looked_at, table = now, ray.util.placement_group_table(seat.group)
+        if reservation.node_id is None and now >= reservation.looked_at + _LOOK_EVERY:
+            reservation.looked_at, table = now, ray.util.placement_group_table(reservation.group)
             if table.get("state") == "CREATED":
-                seat.node_id = table["bundles_to_node_id"][0]
-        node = None if seat.node_id is None else self._node(seat.node_id)
+                reservation.node_id = table["bundles_to_node_id"][0]
+        node = None if reservation.node_id is None else self._node(reservation.node_id)
         if node is not None:
-            seat.asked_at = math.inf
-        elif now > (asked_at := min(seat.asked_at, now)) + self._deadline:
-            reason = self._shortage() if seat.node_id is None else "Ray did not start an actor on its node"
+            reservation.asked_at = math.inf
+        elif now > (asked_at := min(reservation.asked_at, now)) + self._deadline:
+            reason = (
+                self._shortage() if reservation.node_id is None else "Ray did not start an actor on its node"
+            )
             self._release(worker)
             raise StartupError(f"Worker {worker.index} found no place within {self._deadline:g} s: {reason}.")
         else:
-            seat.asked_at = asked_at
+            reservation.asked_at = asked_at
         return node
 
-    def _reserve(self, worker: Worker) -> _Seat:
+    def _reserve(self, worker: Worker) -> _Reservation:
         avoided = [node for node, until in self._avoided.items() if time.monotonic() < until]
         selector = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] if avoided else None
         group = ray.util.placement_group([self._resources], "SPREAD", bundle_label_selector=selector)
-        self._seats[worker] = _Seat(group)
-        return self._seats[worker]
+        self._reservations[worker] = _Reservation(group)
+        return self._reservations[worker]
 
     def _release(self, worker: Worker) -> None:
-        group = self._seats.pop(worker).group
+        group = self._reservations.pop(worker).group
         # Removal waits for the group's node, which may be the silent one.
         threading.Thread(target=_remove, args=[group], daemon=True).start()
 
@@ -160,12 +164,16 @@ class RaySite(Site):
 
     def avoid(self, node_id: str) -> None:
         self._avoided[node_id] = time.monotonic() + _QUARANTINE
-        for worker in [worker for worker, seat in self._seats.items() if seat.node_id in (node_id, None)]:
+        for worker in [
+            worker
+            for worker, reservation in self._reservations.items()
+            if reservation.node_id in (node_id, None)
+        ]:
             self._release(worker)
 
     def _shortage(self) -> str:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in self._avoided]
-        taken = sum(seat.node_id is not None for seat in self._seats.values())
+        taken = sum(reservation.node_id is not None for reservation in self._reservations.values())
         free = ray.available_resources()
         stock = []
         for name, amount in self._resources.items():
@@ -179,7 +187,7 @@ class RaySite(Site):
             for node in self._nodes.values() if ray.is_initialized() else ():
                 if not node.lost:
                     node.finish(0.0)
-            for worker in list(self._seats) if ray.is_initialized() else ():
+            for worker in list(self._reservations) if ray.is_initialized() else ():
                 self._release(worker)
         super().close()
 

@@ -18,10 +18,10 @@ from vecenv.transport.zeromq import ZmqChannel
 
 def serve(sealed: bytes) -> None:
     """Returns when the supervisor has ended, which it does as soon as the trainer is out of reach."""
-    charter, address = pickle.loads(sealed)
+    config, address = pickle.loads(sealed)
     # This machine's packages come first: the trainer's paths only add its own code, where that is shared.
-    path = [*sys.path, *(entry for entry in charter.path if entry not in sys.path)]
-    supervisor = SupervisorProcess(replace(charter, path=path), os.environ)
+    path = [*sys.path, *(entry for entry in config.path if entry not in sys.path)]
+    supervisor = SupervisorProcess(replace(config, path=path), os.environ)
     stream, trainer = Stream(supervisor.control, blocking=True), ZmqChannel(address, monitored=True)
     poller = zmq.Poller()
     for source in (trainer.sock, trainer.hangups, supervisor.control.fileno()):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from vecenv.errors import InsufficientMemoryError
 from vecenv.pool.members import Worker
-from vecenv.pool.worker_group import Crew
+from vecenv.pool.worker_group import WorkerGroup
 from vecenv.sizes import format_size
 from vecenv.transport.messages import Surveyed
 
@@ -43,7 +43,7 @@ def _refusal(each: float, wanted: int, running: int, survey: Surveyed, held: int
 class Gate:
     """One stage that takes memory (building, or the first reset) for the workers of one machine."""
 
-    def __init__(self, crew: Crew, workers: list[Worker]) -> None:
+    def __init__(self, crew: WorkerGroup, workers: list[Worker]) -> None:
         self.waiting = dict.fromkeys(workers)
         self.each = 0.0  # bytes for one env, once measured
         self._crew = crew
@@ -89,7 +89,7 @@ class Gate:
 class Admission:
     """Two gates for each machine."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: WorkerGroup) -> None:
         self._crew = crew
         self._homes = {worker: worker.node for worker in crew.workers}
         groups = {node: [w for w in crew.workers if w.node is node] for node in set(self._homes.values())}
@@ -106,7 +106,9 @@ class Admission:
             return
         each = max(gate.each for gates in self._gates.values() for gate in gates)
         if each and (survey := self._crew.survey([worker]).get(node)):
-            here = [other for other in self._crew.workers if other.node is node and other.link is not None]
+            here = [
+                other for other in self._crew.workers if other.node is node and other.connection is not None
+            ]
             running = sum(len(other.env_ids) for other in here if other.settled)
             wanted = sum(len(other.env_ids) for other in here)
             if each * (wanted - running) > _room(survey):

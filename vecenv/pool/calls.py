@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import EnvError
 from vecenv.pool.engine import Engine
 from vecenv.pool.failures import Failure, name_envs
@@ -20,12 +20,12 @@ _SPIN = 0.0002
 class PendingCall:
     """One call on some envs. An env that fails for some other reason meanwhile is asked again."""
 
-    def __init__(self, engine: Engine, verb: str, name: str, arguments: dict[int, Parcel]) -> None:
+    def __init__(self, engine: Engine, verb: str, name: str, arguments: dict[int, Pickled]) -> None:
         self._engine, self._verb, self._name, self._arguments = engine, verb, name, arguments
         # An interrupted call may still be answered.
         while any(job.kind is m.Call for worker in engine.workers for job in worker.jobs):
             self._pump()
-        engine.returned = self._returned = dict[int, Parcel | m.Fault | Failure]()
+        engine.returned = self._returned = dict[int, Pickled | m.Fault | Failure]()
         self._post()
 
     def _post(self) -> bool:
@@ -67,15 +67,15 @@ class PendingCall:
                 raise TimeoutError(f"{self._name} had not returned in every env after {timeout:g} s")
         self._engine.returned = {}
         for index, result in self._returned.items():
-            if self._verb == "set_attr" and isinstance(result, Parcel):
+            if self._verb == "set_attr" and isinstance(result, Pickled):
                 attributes = self._engine.envs[index].attributes
                 attributes.pop(self._name, None)  # replayed in the order of setting
                 attributes[self._name] = self._arguments[index]
         return tuple(_open(self._returned[index], self._name) for index in self._arguments)
 
 
-def _open(result: Parcel | m.Fault | Failure, name: str) -> Any:
-    if isinstance(result, Parcel):
+def _open(result: Pickled | m.Fault | Failure, name: str) -> Any:
+    if isinstance(result, Pickled):
         return result.open()
     if isinstance(result, Failure):
         raise EnvError(
@@ -85,7 +85,7 @@ def _open(result: Parcel | m.Fault | Failure, name: str) -> Any:
     raise _error_like(result.error, text.rstrip())
 
 
-def _error_like(original: Parcel | None, text: str) -> Exception:
+def _error_like(original: Pickled | None, text: str) -> Exception:
     """An `EnvError` that is also of the class that the env raised, as code written for Gymnasium expects."""
     with contextlib.suppress(Exception):
         assert original is not None

@@ -11,9 +11,9 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data import buffers as tables
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError
-from vecenv.launch.local import Site
+from vecenv.launch.local import Launcher
 from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
 from vecenv.pool.event_log import Journal
@@ -21,7 +21,7 @@ from vecenv.pool.failures import Budget, Failure, fatal_error
 from vecenv.pool.members import Env, Job, Request, State, Worker
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import Ledger
-from vecenv.pool.worker_group import Crew
+from vecenv.pool.worker_group import WorkerGroup
 from vecenv.records import Event
 from vecenv.settings import Settings
 from vecenv.specs import Description, Specs
@@ -32,13 +32,13 @@ from vecenv.transport import messages as m
 class Engine:
     """The crew's listener. `advance` gives a worker whatever commands its envs' states call for."""
 
-    def __init__(self, settings: Settings, site: Site) -> None:
+    def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self.settings = settings
         self.same_step = settings.mode == AutoresetMode.SAME_STEP
         self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
         first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
         self.envs = [
-            Env(i, worker, settings.recipes[i], Budget(settings.restart), first + i, first + i, None)
+            Env(i, worker, settings.factories[i], Budget(settings.restart), first + i, first + i, None)
             for worker in self.workers
             for i in worker.env_ids
         ]
@@ -48,12 +48,12 @@ class Engine:
         self.ledger = Ledger(settings.num_envs)
         self.journal = Journal(settings.log_dir)
         self.specs = Specs(settings.same_bounds)
-        self.crew = Crew(settings, site, self.workers, self)
+        self.crew = WorkerGroup(settings, launcher, self.workers, self)
         self.admission: Admission | None = None  # set once every worker has a machine
         self.broken: VecEnvError | None = None  # an error that no reset mends
         self.given_up: set[int] = set()  # envs that are not rebuilt until the caller resets them
-        self.returned: dict[int, Parcel | m.Fault | Failure] = {}  # results of the current call
-        self._fatal = Parcel(settings.restart.fatal, "restart.fatal", live=settings.inline)
+        self.returned: dict[int, Pickled | m.Fault | Failure] = {}  # results of the current call
+        self._fatal = Pickled(settings.restart.fatal, "restart.fatal", live=settings.inline)
         self._crowded = not settings.zeromq and len(self.workers) >= system.usable_cores()
         self._descriptions: dict[bytes, Description] = {}
         self._deferred: set[Worker] = set()
@@ -63,34 +63,34 @@ class Engine:
     def watchful(self) -> bool:
         """Whether even an uneventful reply has consequences."""
         return (
-            bool(self._on_probation or self.crew.hub.inbox)
+            bool(self._on_probation or self.crew.poller.inbox)
             or self.settings.restart.recycle_episodes is not None
         )
 
     # Commands
 
     def post(self, worker: Worker, command: Any, env_ids: list[int], resume: bool = False) -> None:
-        assert worker.link is not None
+        assert worker.connection is not None
         worker.jobs.append(Job(type(command), env_ids, env_ids, self.rows.table, resume))
-        worker.link.send(command)
+        worker.connection.send(command)
 
     def launched(self, worker: Worker) -> None:
-        assert worker.link is not None
+        assert worker.connection is not None
         settings = self.settings
-        worker.link.send(
+        worker.connection.send(
             m.Setup(
                 settings.num_envs, worker.env_ids, self.same_step, settings.agents, self._fatal,
                 settings.raw_finals, settings.log_dir, settings.timeouts.start, worker.index if self._crowded else None,
             )
         )  # fmt: skip
         if self.rows.table.columns:
-            worker.link.send(m.Attach(self.rows.table.columns, self.rows.table))
-        worker.link.send(m.SetOptions({i: self.envs[i].options for i in worker.env_ids}))
+            worker.connection.send(m.Attach(self.rows.table.columns, self.rows.table))
+        worker.connection.send(m.SetOptions({i: self.envs[i].options for i in worker.env_ids}))
         self.advance(worker)
 
     def advance(self, worker: Worker) -> None:
         self._deferred.discard(worker)
-        if worker.link is None or worker.leaving or self.admission is None or self.broken:
+        if worker.connection is None or worker.leaving or self.admission is None or self.broken:
             return
         envs = [self.envs[i] for i in worker.env_ids if i not in self.given_up]
         down = [env for env in envs if env.state is State.DOWN]
@@ -100,7 +100,7 @@ class Engine:
         if due and self._admit(worker, resetting=False):
             for env in due:
                 env.state = State.BUILDING
-            orders = {e.index: m.Order(e.recipe, e.ctx_seed, e.restarts, dict(e.attributes)) for e in due}
+            orders = {e.index: m.Order(e.factory, e.ctx_seed, e.restarts, dict(e.attributes)) for e in due}
             self.post(worker, m.Build(orders), list(orders))
         owing = [(env, env.owed) for env in envs if env.owed and env.state is State.UP and not env.resetting]
         if owing and self._admit(worker, resetting=True):
@@ -245,8 +245,8 @@ class Engine:
             self.specs.add(reply.env, description)
             if self.rows.grow(description.columns, in_use=self.journal.began is not None):
                 for worker in self.workers:
-                    if worker.link is not None:
-                        worker.link.send(m.Attach(self.rows.table.columns, self.rows.table))
+                    if worker.connection is not None:
+                        worker.connection.send(m.Attach(self.rows.table.columns, self.rows.table))
         except (SpecMismatchError, InsufficientMemoryError) as error:
             self.broken = self.ledger.errors[None] = error
 
@@ -268,11 +268,11 @@ class Engine:
             env, hopeless = self.envs[fault.env], fault.kind in ("fatal", "data", "unusable")
             found = found or self.crew.ask(worker.node, m.Inspect(worker.launch, hopeless)) or m.Inspected()
             kind = "simulator_exit" if fault.kind == "relaunched" else "exception"
-            reason = fault.summary + (f" (after {found.casualty})" if found.casualty else "")
+            reason = fault.summary + (f" (after {found.dead_child})" if found.dead_child else "")
             where = worker.index, (env.index,), env.index, m.Phase(fault.phase)
             failure = Failure(kind, *where, reason, None, fault.traceback, found.log_tail)
             env.resetting = False
-            if hopeless and not (found.casualty and fault.kind != "unusable"):
+            if hopeless and not (found.dead_child and fault.kind != "unusable"):
                 if fault.phase == m.Phase.BUILD:
                     env.go_down()
                 self.fail([env.index], fatal_error(failure, fault.kind))
@@ -355,7 +355,7 @@ class Engine:
         if self.settings.restart.recycle_episodes is not None:
             recycling.warn_if_due(self, worker)
 
-    def bloated(self, worker: Worker) -> None:
+    def over_soft_limit(self, worker: Worker) -> None:
         recycling.warn_if_due(self, worker)
         if worker.env_ids[0] in self.ledger.ended and not worker.jobs:
             recycling.recycle_if_due(self, worker)

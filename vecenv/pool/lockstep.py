@@ -87,7 +87,7 @@ class Lockstep:
 
     def _wait(self, words: memoryview, order: int) -> bool:
         """Whether a worker answers soon, and before anything comes over a socket."""
-        poll, deadline = self._crew.hub.poll, monotonic() + mailbox.PATIENCE
+        poll, deadline = self._crew.poller.poll, monotonic() + mailbox.PATIENCE
         while True:
             give_way()
             if words[ANSWERED] == order:
@@ -98,11 +98,11 @@ class Lockstep:
     def _hand_over(self, order: int) -> None:
         crew = self._crew
         for (worker, job), (box, _) in zip(self._jobs, self._boxes):
-            assert worker.link is not None
+            assert worker.connection is not None
             worker.jobs.append(job)
             self._engine.ledger.pending.update(job.env_ids)
             if box.words[ANSWERED] == order:
-                crew.hub.inbox.append((worker.link, box.as_reply()))
+                crew.poller.inbox.append((worker.connection, box.as_reply()))
             else:
-                worker.link.send(Collect())
+                worker.connection.send(Collect())
         crew.torn = False

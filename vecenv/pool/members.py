@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from vecenv.data.buffers import Columns, Index, Table
-from vecenv.data.factories import Recipe
-from vecenv.data.pickling import Parcel
+from vecenv.data.factories import EnvFactory
+from vecenv.data.pickling import Pickled
 from vecenv.pool.failures import Budget
-from vecenv.transport.poller import Link
+from vecenv.transport.poller import Connection
 
 if TYPE_CHECKING:
     from vecenv.launch.local import Node
@@ -33,7 +33,7 @@ class Request(NamedTuple):
     """A reset that an env owes."""
 
     seed: int | None = None
-    options: Parcel | None = None
+    options: Pickled | None = None
     resume: bool = False
 
 
@@ -52,19 +52,19 @@ class Worker:
     launch_at: float | None = 0.0  # None: running, or given up on
     node: Node | None = None
     # The rest describes the current launch.
-    link: Link | None = None
+    connection: Connection | None = None
     launch: int = -1
     pid: int | None = None
     jobs: deque[Job] = field(default_factory=deque)
     layout: Columns = field(default_factory=dict)
     settled: bool = False
     episodes: int = 0
-    bloated: str | None = None
+    over_soft_limit: str | None = None
     warned: bool = False  # it knows to skip its next autoreset
     leaving: bool = False
 
     def forget_launch(self) -> None:
-        self.link = self.pid = self.bloated = None
+        self.connection = self.pid = self.over_soft_limit = None
         self.launch, self.episodes, self.jobs = -1, 0, deque()
         self.settled = self.warned = self.leaving = False
 
@@ -73,7 +73,7 @@ class Worker:
 class Env:
     index: int
     worker: Worker
-    recipe: Recipe
+    factory: EnvFactory
     budget: Budget
     latest_seed: int
     ctx_seed: int
@@ -84,8 +84,8 @@ class Env:
     ran: bool = False
     owed: Request | None = None
     resetting: bool = False  # `owed` has been sent
-    attributes: dict[str, Parcel] = field(default_factory=dict)
-    options: Parcel | None = None
+    attributes: dict[str, Pickled] = field(default_factory=dict)
+    options: Pickled | None = None
 
     def go_down(self) -> None:
         """This instance is gone. Its successor must not replay its episodes."""

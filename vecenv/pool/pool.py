@@ -11,9 +11,9 @@ from typing import Any
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import ACTIONS, Index, Table
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import VecEnvError
-from vecenv.launch.local import open_site
+from vecenv.launch.local import open_launcher
 from vecenv.pool import recycling
 from vecenv.pool.admission import Admission
 from vecenv.pool.calls import PendingCall
@@ -39,8 +39,8 @@ class Pool:
         self.settings = settings
         self.closed = False
         self._owner = os.getpid()
-        self._site = open_site(settings)
-        self._engine = engine = Engine(settings, self._site)
+        self._launcher = open_launcher(settings)
+        self._engine = engine = Engine(settings, self._launcher)
         self.rows, self.ledger, self.specs, self.journal = (
             engine.rows,
             engine.ledger,
@@ -133,7 +133,7 @@ class Pool:
             command, bare = self._commands[self.rows.back], self._bare
             for worker, job in self._whole_jobs:
                 worker.jobs.append(job)
-                worker.link.send(command if bare else self._laden(command, job.where))  # type: ignore[union-attr]
+                worker.connection.send(command if bare else self._laden(command, job.where))  # type: ignore[union-attr]
             ledger.pending.update(self._everyone)
             self.journal.steps += self._count
         crew.torn = False
@@ -261,7 +261,7 @@ class Pool:
         engine.given_up.difference_update(requests)
         ledger.pending.update(requests)
         for worker in workers:
-            if worker.link is None and worker.launch_at is None:
+            if worker.connection is None and worker.launch_at is None:
                 self._crew.schedule(worker, 0.0)
             engine.advance(worker)
         self._crew.torn = False
@@ -281,19 +281,19 @@ class Pool:
             self._crew.schedule(worker, 0.0)
         self._crew.torn = False
 
-    def call(self, verb: str, name: str, arguments: dict[int, Parcel]) -> PendingCall:
+    def call(self, verb: str, name: str, arguments: dict[int, Pickled]) -> PendingCall:
         self.check_open()
         self._crew.calm = False
         return PendingCall(self._engine, verb, name, arguments)
 
-    def set_options(self, options: dict[int, Parcel | None]) -> None:
+    def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
         self._crew.calm = False
-        for index, parcel in options.items():
+        for index, pickled_value in options.items():
             env = self._engine.envs[index]
-            env.options = parcel
-            if env.worker.link is not None:
-                env.worker.link.send(m.SetOptions({index: parcel}))
+            env.options = pickled_value
+            if env.worker.connection is not None:
+                env.worker.connection.send(m.SetOptions({index: pickled_value}))
 
     def _catch_up(self) -> bool:
         usable = not self.closed and not self._crew.torn and os.getpid() == self._owner
@@ -342,7 +342,7 @@ class Pool:
             if not (hurry or interrupted):
                 raise
         finally:
-            self._site.close()
+            self._launcher.close()
             self._plan, self._whole_jobs, self._lockstep = None, [], Lockstep(self._engine, self._pace)
             self.rows.release()
 

@@ -17,19 +17,19 @@ def warn_if_due(engine: Engine, worker: Worker) -> None:
     """A worker must know that an episode is its last before that episode ends."""
     limit = engine.settings.restart.recycle_episodes
     ahead = 0 if engine.specs.of_env[worker.env_ids[0]].endless else 1
-    due = worker.bloated or (limit is not None and worker.episodes + ahead >= limit)
-    if due and not worker.warned and worker.link is not None:
+    due = worker.over_soft_limit or (limit is not None and worker.episodes + ahead >= limit)
+    if due and not worker.warned and worker.connection is not None:
         worker.warned = True
-        worker.link.send(m.Retire())
+        worker.connection.send(m.Retire())
 
 
 def recycle_if_due(engine: Engine, worker: Worker) -> None:
     """Call it only between episodes."""
     limit, env = engine.settings.restart.recycle_episodes, engine.envs[worker.env_ids[0]]
-    reason = worker.bloated
+    reason = worker.over_soft_limit
     if reason is None and limit is not None and worker.episodes >= limit:
         reason = f"it has run {worker.episodes} episodes"
-    if reason is None or worker.link is None or worker.leaving:
+    if reason is None or worker.connection is None or worker.leaving:
         return
     message = f"Env {env.index} (worker {worker.index}) is being recycled: {reason}"
     engine.record(Event(time.time(), "recycle", worker.index, (env.index,), message))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from vecenv.errors import InsufficientMemoryError, VecEnvError
-from vecenv.launch.local import Node, Site
+from vecenv.launch.local import Launcher, Node
 from vecenv.pool.event_log import logger
 from vecenv.pool.members import Worker
 from vecenv.settings import Settings
@@ -28,19 +28,21 @@ class Listener(Protocol):
     def launched(self, worker: Worker) -> None: ...
     def replied(self, worker: Worker, reply: Any) -> None: ...
     def died(self, worker: Worker, end: m.Exited) -> None: ...
-    def bloated(self, worker: Worker) -> None: ...
+    def over_soft_limit(self, worker: Worker) -> None: ...
     def stranded(self, worker: Worker | None, error: VecEnvError) -> None: ...
     def ticked(self) -> None: ...
 
 
-class Crew:
-    def __init__(self, settings: Settings, site: Site, workers: list[Worker], listener: Listener) -> None:
+class WorkerGroup:
+    def __init__(
+        self, settings: Settings, launcher: Launcher, workers: list[Worker], listener: Listener
+    ) -> None:
         self.workers = workers
         # True while state is changing. If it stays so, an interrupt has left that state in doubt.
         self.torn = False
         self.calm = False  # nothing has happened since `Lockstep` last looked
-        self._settings, self._site, self._listener = settings, site, listener
-        self.hub = site.hub
+        self._settings, self._launcher, self._listener = settings, launcher, listener
+        self.poller = launcher.poller
         self._nodes: list[Node] = []
         self._launches: dict[int, Worker] = {}
         self._numbers = itertools.count()
@@ -49,18 +51,18 @@ class Crew:
 
     def pump(self, timeout: float = TICK, spin: float = 0.0) -> None:
         """Wait for news, at most `timeout`, and pass on all that there is."""
-        hub, inbox, listener = self.hub, self.hub.inbox, self._listener
+        poller, inbox, listener = self.poller, self.poller.inbox, self._listener
         self.calm = False
-        ready = () if inbox else hub.wait(timeout, spin)
+        ready = () if inbox else poller.wait(timeout, spin)
         self.torn = True
-        hub.read(ready)
+        poller.read(ready)
         while True:
             while inbox:
-                link, message = inbox.popleft()
-                owner = link.owner
+                connection, message = inbox.popleft()
+                owner = connection.owner
                 if type(owner) is not Worker:
                     self._from_node(owner, message)
-                elif link is owner.link and message is not None:
+                elif connection is owner.connection and message is not None:
                     listener.replied(owner, message)
             if time.monotonic() < self.tick_at:
                 break
@@ -86,7 +88,7 @@ class Crew:
 
     def _launch(self, worker: Worker) -> None:
         try:
-            node = self._site.place(worker)
+            node = self._launcher.place(worker)
         except VecEnvError as error:
             worker.launch_at = None
             self._listener.stranded(worker, error)
@@ -99,7 +101,7 @@ class Crew:
         worker.node, worker.launch, worker.launch_at = node, next(self._numbers), None
         self._launches[worker.launch] = worker
         env_vars = self._settings.env_vars[worker.index]
-        worker.link = node.launch(
+        worker.connection = node.launch(
             m.Launch(worker.launch, worker.index, worker.env_ids, env_vars, None), worker
         )
         self._listener.launched(worker)
@@ -120,19 +122,19 @@ class Crew:
             return
         elif type(message) is m.Started:
             worker.pid = message.pid
-        elif type(message) is m.Bloated:
-            worker.bloated = message.reason
-            self._listener.bloated(worker)
+        elif type(message) is m.OverSoftLimit:
+            worker.over_soft_limit = message.reason
+            self._listener.over_soft_limit(worker)
         elif type(message) is m.Exited and not self._requeue_behind_replies(worker, node, message):
             self._bury(worker, message)
 
     def _requeue_behind_replies(self, worker: Worker, node: Node, message: Any) -> bool:
         """What a worker finished before it died is real, and must be heard first."""
-        assert worker.link is not None
-        worker.link.drain()
-        unheard = any(link is worker.link for link, _ in self.hub.inbox)
+        assert worker.connection is not None
+        worker.connection.drain()
+        unheard = any(connection is worker.connection for connection, _ in self.poller.inbox)
         if unheard:
-            self.hub.inbox.append((node.link, message))
+            self.poller.inbox.append((node.connection, message))
         return unheard
 
     def _bury(self, worker: Worker, end: m.Exited) -> None:
@@ -140,10 +142,10 @@ class Crew:
         self._listener.died(worker, end)
 
     def _unlink(self, worker: Worker) -> None:
-        link, worker.link = worker.link, None
+        connection, worker.connection = worker.connection, None
         self._launches.pop(worker.launch, None)
-        if link is not None:
-            link.close()
+        if connection is not None:
+            connection.close()
 
     def _lose(self, node: Node, reason: str | None) -> None:
         node.lost = True
@@ -163,7 +165,7 @@ class Crew:
             self._pinged_at = now
             for node in self._nodes:
                 node.pinged = True
-                node.link.send(
+                node.connection.send(
                     m.Ping([w.launch for w in self._launches.values() if w.node is node and w.jobs])
                 )
         if self._unlaunched:
@@ -173,18 +175,20 @@ class Crew:
     def _fell_silent(self, node: Node, elapsed: float) -> bool:
         node.silence += elapsed
         start = self._settings.timeouts.start
-        return node.silence > max(node.patience, 0.0 if node.booted else start or math.inf)
+        return node.silence > max(node.silence_timeout, 0.0 if node.booted else start or math.inf)
 
     def ask(self, node: Node | None, question: Any) -> Any:
         """A supervisor's answer, or `None` if it is gone. Other news stays in the inbox."""
         if node is None or node.lost:
             return None
         was_torn, self.torn = self.torn, True
-        node.link.send(question)
-        inbox, seen, answer = self.hub.inbox, 0, None
+        node.connection.send(question)
+        inbox, seen, answer = self.poller.inbox, 0, None
         while answer is None:
             news = [
-                (i, message) for i, (link, message) in enumerate(inbox) if link is node.link and i >= seen
+                (i, message)
+                for i, (connection, message) in enumerate(inbox)
+                if connection is node.connection and i >= seen
             ]
             seen = len(inbox)
             if news:
@@ -196,23 +200,23 @@ class Crew:
                 break
             else:
                 began = time.monotonic()
-                self.hub.read(self.hub.wait(TICK))
+                self.poller.read(self.poller.wait(TICK))
                 if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
-                    inbox.append((node.link, None))
+                    inbox.append((node.connection, None))
         self.torn = was_torn
         return answer
 
     def survey(self, workers: Iterable[Worker]) -> dict[Node, m.Surveyed]:
         by_node: dict[Node, list[int]] = {}
         for worker in workers:
-            if worker.link is not None and worker.node is not None:
+            if worker.connection is not None and worker.node is not None:
                 by_node.setdefault(worker.node, []).append(worker.launch)
         answers = {node: self.ask(node, m.Survey(launches)) for node, launches in by_node.items()}
         return {node: answer for node, answer in answers.items() if answer is not None}
 
     def broadcast(self, message: Any) -> None:
         for node in self._nodes:
-            node.link.send(message)
+            node.connection.send(message)
 
     def dismiss(self, grace: float | None, patience: float | None) -> None:
         """Have every env closed, and end every process. Nothing is reported to the listener."""
@@ -220,15 +224,15 @@ class Crew:
             # Stop first, or a supervisor would report the exits that follow.
             self.broadcast(m.Stop(grace, patience))
             for worker in self.workers:
-                if worker.link is not None:
-                    worker.link.send(m.Close())
+                if worker.connection is not None:
+                    worker.connection.send(m.Close())
             deadline = time.monotonic() + (math.inf if grace is None else grace + 0.5)
-            remaining = {node.link for node in self._nodes}
+            remaining = {node.connection for node in self._nodes}
             while remaining and time.monotonic() < deadline:
-                if not self.hub.inbox:
-                    self.hub.read(self.hub.wait(TICK))
-                remaining -= {link for link, message in self.hub.inbox if message is None}
-                self.hub.inbox.clear()
+                if not self.poller.inbox:
+                    self.poller.read(self.poller.wait(TICK))
+                remaining -= {connection for connection, message in self.poller.inbox if message is None}
+                self.poller.inbox.clear()
         finally:
             self._let_go()
 
@@ -246,6 +250,6 @@ class Crew:
             with contextlib.suppress(Exception):
                 self._unlink(worker)
             worker.forget_launch()
-        self.hub.inbox.clear()
+        self.poller.inbox.clear()
         if interrupt is not None:
             raise interrupt

@@ -32,7 +32,7 @@ _PROGRAM = (
 
 
 @dataclass(frozen=True)
-class Charter:
+class SupervisorConfig:
     """What a supervisor is told once, at its start."""
 
     pool: str

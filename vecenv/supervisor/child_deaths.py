@@ -32,7 +32,7 @@ class Member:
         return f"its simulator {self.process.name} (pid {self.process.pid}) {describe_exit(self.exit_code)}"
 
 
-class Casualties:
+class ChildDeaths:
     """The history of the processes below one worker."""
 
     def __init__(self) -> None:

@@ -17,9 +17,9 @@ from collections import Counter, deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from vecenv.supervisor.boot import Charter
+from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.spawn import shed_supervisor
-from vecenv.supervisor.watched import Ward
+from vecenv.supervisor.watched import WatchedWorker
 from vecenv.system.trees import system
 
 FORMAT = 1
@@ -52,16 +52,16 @@ def remove_socket(pool: str, supervisor: int) -> None:
 
 
 class Feed:
-    def __init__(self, charter: Charter, selector: selectors.BaseSelector) -> None:
+    def __init__(self, config: SupervisorConfig, selector: selectors.BaseSelector) -> None:
         self.pid: int | None = None
-        self._charter, self._selector = charter, selector
+        self._config, self._selector = config, selector
         self._events: deque[dict[str, Any]] = deque(maxlen=20)
         self._launches: Counter[int] = Counter()
         self._steps: dict[int, int] = {}
         self._published_at = 0.0
         self._publisher: socket.socket | None = None
         self._listener: socket.socket | None = None
-        if (path := _socket_path(charter.pool, os.getpid())) is not None:
+        if (path := _socket_path(config.pool, os.getpid())) is not None:
             listener = socket.socket(socket.AF_UNIX)
             with contextlib.suppress(OSError):  # a run goes on without its feed
                 listener.bind(str(path))
@@ -93,33 +93,33 @@ class Feed:
             self.pid = self._publisher = None
             self._selector.register(self._listener, selectors.EVENT_READ, self._start_publisher)
 
-    def publish(self, wards: list[Ward], now: float) -> None:
+    def publish(self, workers: list[WatchedWorker], now: float) -> None:
         if self._publisher is None or now - self._published_at < _EVERY:
             return
         elapsed, self._published_at = now - self._published_at, now
-        before, self._steps = self._steps, {ward.order.launch: ward.reading.steps for ward in wards}
+        before, self._steps = self._steps, {worker.order.launch: worker.reading.steps for worker in workers}
         if not before:  # rates need two readings
             return
-        workers = [
+        rows = [
             {
-                "index": ward.order.worker,
-                "pid": ward.pid,
-                "envs": len(ward.order.env_ids),
-                "state": ward.reading.phase.name.lower(),
-                "seconds_in_state": round(ward.stalled, 1),
-                "rate": (ward.reading.steps - before.get(ward.order.launch, 0)) / elapsed,
-                "memory": ward.meter.estimate(ward.pids, now),
-                "restarts": self._launches[ward.order.worker] - 1,
+                "index": worker.order.worker,
+                "pid": worker.pid,
+                "envs": len(worker.order.env_ids),
+                "state": worker.reading.phase.name.lower(),
+                "seconds_in_state": round(worker.stalled, 1),
+                "rate": (worker.reading.steps - before.get(worker.order.launch, 0)) / elapsed,
+                "memory": worker.meter.estimate(worker.pids, now),
+                "restarts": self._launches[worker.order.worker] - 1,
             }
-            for ward in sorted(wards, key=lambda ward: ward.order.worker)
+            for worker in sorted(workers, key=lambda worker: worker.order.worker)
         ]
-        charter = self._charter
-        status = {"format": FORMAT, "pool": charter.pool, "env": charter.title, "workers": workers}
+        config = self._config
+        status = {"format": FORMAT, "pool": config.pool, "env": config.title, "workers": rows}
         with contextlib.suppress(OSError):  # a slow publisher misses one
             self._publisher.send(json.dumps({**status, "events": list(self._events)}).encode())
 
     def close(self) -> None:
-        remove_socket(self._charter.pool, os.getpid())
+        remove_socket(self._config.pool, os.getpid())
 
 
 def _publish(listener: socket.socket, source: socket.socket) -> NoReturn:

@@ -8,9 +8,9 @@ from typing import Any
 from vecenv.options import MemoryPolicy
 from vecenv.sizes import format_size
 from vecenv.supervisor.memory import Limits, pick_victim, soft_threshold
-from vecenv.supervisor.watched import Ward
+from vecenv.supervisor.watched import WatchedWorker
 from vecenv.system.trees import system
-from vecenv.transport.messages import Bloated, Shortage, Surveyed
+from vecenv.transport.messages import OverSoftLimit, Shortage, Surveyed
 
 _REPEAT_WARNING = 600.0
 
@@ -25,13 +25,13 @@ class MemoryGuard:
         self._warned_of_soft_limit = False
         self._next_total = self._next_keep_free = 0.0
 
-    def measure(self, ward: Ward, now: float) -> int:
+    def measure(self, worker: WatchedWorker, now: float) -> int:
         self._alive()
-        ward.walk()
-        return ward.meter.measure(ward.pids, now)
+        worker.walk()
+        return worker.meter.measure(worker.pids, now)
 
-    def settle(self, ward: Ward, now: float) -> None:
-        ward.meter.baseline = size = self.measure(ward, now)
+    def settle(self, worker: WatchedWorker, now: float) -> None:
+        worker.meter.baseline = size = self.measure(worker, now)
         soft = self.limits.soft
         if soft is not None and size >= soft and not self._warned_of_soft_limit:
             self._warned_of_soft_limit = True
@@ -41,76 +41,83 @@ class MemoryGuard:
             )
             self._tell(Shortage(message, None))
 
-    def survey(self, asked: list[Ward], everyone: list[Ward], now: float) -> Surveyed:
-        sizes = {ward.order.launch: self.measure(ward, now) for ward in asked}
-        own = {ward.order.launch: ward.meter.own for ward in asked}
+    def survey(self, asked: list[WatchedWorker], everyone: list[WatchedWorker], now: float) -> Surveyed:
+        sizes = {worker.order.launch: self.measure(worker, now) for worker in asked}
+        own = {worker.order.launch: worker.meter.own for worker in asked}
         left = None
         if self.limits.total is not None:
-            others = sum(self.measure(ward, now) for ward in everyone if ward not in asked)
+            others = sum(self.measure(worker, now) for worker in everyone if worker not in asked)
             left = self.limits.total - others - sum(sizes.values())
         return Surveyed(sizes, own, system.memory()[1], left)
 
-    def check(self, wards: list[Ward], dying: bool, now: float) -> None:
+    def check(self, workers: list[WatchedWorker], dying: bool, now: float) -> None:
         """`dying`: some memory is about to come back, so wait before taking another worker for it."""
         limits = self.limits
         if self.per_tree:
-            total = sum(self._check_tree(ward, now) for ward in wards)
-            dying = dying or not all(ward.watched for ward in wards)
+            total = sum(self._check_tree(worker, now) for worker in workers)
+            dying = dying or not all(worker.watched for worker in workers)
             if limits.total is not None and total > limits.total and not dying and now >= self._next_total:
-                self._check_total(wards, limits.total, now)
-        if limits.keep_free and wards and not dying and now >= self._next_keep_free:
-            self._check_free(wards, limits.keep_free, now)
+                self._check_total(workers, limits.total, now)
+        if limits.keep_free and workers and not dying and now >= self._next_keep_free:
+            self._check_free(workers, limits.keep_free, now)
 
-    def _check_tree(self, ward: Ward, now: float) -> int:
-        soft, hard, baseline = self.limits.soft, self.limits.hard, ward.meter.baseline
-        soft = None if soft is None or baseline is None or ward.bloated else soft_threshold(soft, baseline)
-        size = ward.meter.estimate(ward.pids, now)
+    def _check_tree(self, worker: WatchedWorker, now: float) -> int:
+        soft, hard, baseline = self.limits.soft, self.limits.hard, worker.meter.baseline
+        soft = (
+            None
+            if soft is None or baseline is None or worker.over_soft_limit
+            else soft_threshold(soft, baseline)
+        )
+        size = worker.meter.estimate(worker.pids, now)
         if any(limit is not None and size > limit for limit in (soft, hard)):
-            size = self.measure(ward, now)
+            size = self.measure(worker, now)
         if hard is not None and size > hard:
-            ward.condemn(
+            worker.kill(
                 "memory", f"its worker took {format_size(size)}, above hard_limit ({format_size(hard)})"
             )
         elif soft is not None and size > soft:
-            ward.bloated = True
-            self._tell(Bloated(ward.order.launch, f"it takes {format_size(size)}, above its soft limit"))
+            worker.over_soft_limit = True
+            self._tell(
+                OverSoftLimit(worker.order.launch, f"it takes {format_size(size)}, above its soft limit")
+            )
         return size
 
-    def _check_total(self, wards: list[Ward], limit: int, now: float) -> None:
-        total = sum(self.measure(ward, now) for ward in wards)
+    def _check_total(self, workers: list[WatchedWorker], limit: int, now: float) -> None:
+        total = sum(self.measure(worker, now) for worker in workers)
         problem = f"the workers take {format_size(total)}, above total_limit ({format_size(limit)})"
-        if total > limit and not self._replace_one(wards, total - limit, problem):
+        if total > limit and not self._replace_one(workers, total - limit, problem):
             self._next_total = now + 1.0
-            fits = int(sum(len(ward.order.env_ids) for ward in wards) * limit / total)
+            fits = int(sum(len(worker.order.env_ids) for worker in workers) * limit / total)
             advice = f"replacing one would free little. About {fits} envs fit: use fewer, or raise the limit."
             self._tell(Shortage(f"Out of memory: {problem}, and {advice}", fits))
 
-    def _check_free(self, wards: list[Ward], floor: int, now: float) -> None:
+    def _check_free(self, workers: list[WatchedWorker], floor: int, now: float) -> None:
         available = system.memory()[1]
         if available >= floor:
             return
-        for ward in wards:
-            ward.walk()
+        for worker in workers:
+            worker.walk()
         sizes = {
-            i: (ward.meter.estimate(ward.pids, now), ward.meter.baseline) for i, ward in enumerate(wards)
+            i: (worker.meter.estimate(worker.pids, now), worker.meter.baseline)
+            for i, worker in enumerate(workers)
         }
         problem = (
             f"only {format_size(available)} of memory is available, below keep_free ({format_size(floor)})"
         )
         if pick_victim(sizes, floor - available) is not None:
-            for ward in wards:
-                self.measure(ward, now)
-            if self._replace_one(wards, floor - available, problem):
+            for worker in workers:
+                self.measure(worker, now)
+            if self._replace_one(workers, floor - available, problem):
                 return
         self._next_keep_free = now + 0.3
         if now - self._warned_at >= _REPEAT_WARNING:
             self._warned_at = now
             self._tell(Shortage(f"Low on memory: {problem}, and replacing a worker would free little.", None))
 
-    def _replace_one(self, wards: list[Ward], shortfall: int, problem: str) -> bool:
-        victim = pick_victim({i: (w.meter.size, w.meter.baseline) for i, w in enumerate(wards)}, shortfall)
+    def _replace_one(self, workers: list[WatchedWorker], shortfall: int, problem: str) -> bool:
+        victim = pick_victim({i: (w.meter.size, w.meter.baseline) for i, w in enumerate(workers)}, shortfall)
         if victim is not None:
-            meter = wards[victim].meter
+            meter = workers[victim].meter
             growth = format_size(meter.size - (meter.baseline or 0))
-            wards[victim].condemn("memory", f"{problem}, and its worker has grown most, by {growth}")
+            workers[victim].kill("memory", f"{problem}, and its worker has grown most, by {growth}")
         return victim is not None

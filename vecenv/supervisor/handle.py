@@ -20,8 +20,8 @@ from vecenv.system import trees
 class SupervisorProcess:
     """Talk to it through `control`. When that closes, it ends all its workers and then itself."""
 
-    def __init__(self, charter: boot.Charter, environ: Mapping[str, str]) -> None:
-        self._name = f"{charter.pool}-{secrets.token_hex(4)}"
+    def __init__(self, config: boot.SupervisorConfig, environ: Mapping[str, str]) -> None:
+        self._name = f"{config.pool}-{secrets.token_hex(4)}"
         self.control, theirs = socket.socketpair()
         with theirs:
             shared = [] if sys.platform == "win32" else [theirs.fileno()]
@@ -30,16 +30,16 @@ class SupervisorProcess:
             end: int | bytes = theirs.fileno()
             if sys.platform == "win32":
                 end = theirs.share(self._process.pid)
-            boot.brief(self._process, charter.path, main, replace(charter, pool=self._name), end, os.getpid())
+            boot.brief(self._process, config.path, main, replace(config, pool=self._name), end, os.getpid())
 
     def has_ended(self, within: float = 0.0) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(within)
         return self._process.returncode is not None
 
-    def finish(self, patience: float) -> int:
+    def finish(self, timeout: float) -> int:
         """Wait for it to clean up. If it does not, or was killed, do that here. Returns its exit code."""
-        if not self.has_ended(patience):
+        if not self.has_ended(timeout):
             trees.end(trees.walk([self._process.pid]))
         code = self._process.wait()
         if code != 0:

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vecenv.supervisor.boot import Charter
+from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
 from vecenv.supervisor.output import LogFile, Sink, Terminal
 from vecenv.supervisor.spawn import Spawner
-from vecenv.supervisor.watched import OUT_OF_MEMORY, Ward
+from vecenv.supervisor.watched import OUT_OF_MEMORY, WatchedWorker
 from vecenv.system import trees
 from vecenv.system.process import TAG, Process
 from vecenv.system.trees import system
@@ -34,22 +34,22 @@ _ORPHAN_GRACE, _DYING_GRACE = 0.5, 5.0
 
 
 class Supervisor:
-    def __init__(self, charter: Charter, control: socket.socket, parents: list[Process]) -> None:
+    def __init__(self, config: SupervisorConfig, control: socket.socket, parents: list[Process]) -> None:
         """It stops when any of `parents` dies."""
-        self._charter, self._parents = charter, parents
+        self._config, self._parents = config, parents
         self._control = Stream(control, blocking=False, takes_fds=system.FORKS)
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._read_control)
         self._spawner = Spawner()
-        self._guard = MemoryGuard(charter.memory, self._control.send, self._show_life)
+        self._guard = MemoryGuard(config.memory, self._control.send, self._show_life)
         self._terminals = [Terminal(1), Terminal(2)]
-        self._feed = Feed(charter, self._selector)
-        self._wards: dict[int, Ward] = {}
+        self._feed = Feed(config, self._selector)
+        self._workers: dict[int, WatchedWorker] = {}
         self._unowned: set[tuple[int, float]] = set()  # orphans of no known worker; they end with us
         self._clock = 0.0  # seconds of watching, without suspensions
         self._ticks = 0
         self._ticked_at = self._pinged_at = self._spoke_at = time.monotonic()
-        self._stop_at = self._patient_until = math.inf
+        self._stop_at = self._stop_busy_at = math.inf
         self._stopping = False
         self._oom_kills, self._oom_at = system.oom_kills(), -math.inf
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -59,15 +59,15 @@ class Supervisor:
             m.Settle: self._settle,
             m.Inspect: self._inspect,
             m.Publish: lambda message: self._feed.add_event(message.event),
-            m.Stop: lambda message: self._stop(message.grace, message.patience),
+            m.Stop: lambda message: self._stop(message.grace, message.busy_timeout),
         }
 
     def run(self) -> None:
         self._listen_for_signals()
         try:
-            while not (self._stopping and not self._wards):
+            while not (self._stopping and not self._workers):
                 hurry = self._control.backlog or any(terminal.backlog for terminal in self._terminals)
-                hurry = hurry or any(not ward.watched for ward in self._wards.values())
+                hurry = hurry or any(not worker.watched for worker in self._workers.values())
                 timeout = 0.005 if hurry else max(0.0, self._ticked_at + TICK - time.monotonic())
                 for key, _ in self._selector.select(timeout):
                     key.data()
@@ -109,40 +109,42 @@ class Supervisor:
             self._control.send(m.Pong())
 
     def _launch(self, order: m.Launch) -> None:
-        link = order.address or self._control.fds.popleft()
-        ward = Ward(order)
+        connection = order.address or self._control.fds.popleft()
+        worker = WatchedWorker(order)
         pipes = [os.pipe(), os.pipe()]
-        env_vars = {**order.env_vars, TAG: f"{self._charter.pool}:{order.launch}:"}
+        env_vars = {**order.env_vars, TAG: f"{self._config.pool}:{order.launch}:"}
         try:
-            ward.pid = self._spawner.spawn(env_vars, ward.pulse_path, link, [end for _, end in pipes])
+            worker.pid = self._spawner.spawn(
+                env_vars, worker.heartbeat_path, connection, [end for _, end in pipes]
+            )
         except OSError as error:
             for end, _ in pipes:
                 os.close(end)
-            ward.close()
+            worker.close()
             reason = f"its worker could not be started: {error}"
             self._control.send(m.Exited(order.launch, "exit", reason, phase=int(m.Phase.BUILD)))
             return
         finally:
-            for fd in [end for _, end in pipes] + ([link] if isinstance(link, int) else []):
+            for fd in [end for _, end in pipes] + ([connection] if isinstance(connection, int) else []):
                 os.close(fd)
-        self._wards[order.launch] = ward
+        self._workers[order.launch] = worker
         self._feed.launched(order.worker)
-        log_dir = self._charter.log_dir
+        log_dir = self._config.log_dir
         log = None if log_dir is None else LogFile(Path(log_dir, f"worker-{order.worker}.log"))
         for (end, _), terminal in zip(pipes, self._terminals):
-            self._collect_output(ward, end, log or terminal)
-        self._control.send(m.Started(order.launch, ward.pid))
+            self._collect_output(worker, end, log or terminal)
+        self._control.send(m.Started(order.launch, worker.pid))
 
-    def _collect_output(self, ward: Ward, pipe: int, sink: Sink) -> None:
+    def _collect_output(self, worker: WatchedWorker, pipe: int, sink: Sink) -> None:
         def read() -> bool:
             try:
                 data = os.read(pipe, 1 << 16)
             except BlockingIOError:
                 return False
-            ward.tail.write(data)
+            worker.tail.write(data)
             sink.write(data)
-            if not data and pipe in ward.pipes:
-                self._close_pipe(ward, pipe)
+            if not data and pipe in worker.pipes:
+                self._close_pipe(worker, pipe)
             return bool(data)
 
         def read_all() -> None:
@@ -154,69 +156,73 @@ class Supervisor:
             threading.Thread(target=read_all, daemon=True).start()
             return
         os.set_blocking(pipe, False)
-        ward.pipes.append(pipe)
-        self._selector.register(pipe, selectors.EVENT_READ, lambda: pipe in ward.pipes and read())
+        worker.pipes.append(pipe)
+        self._selector.register(pipe, selectors.EVENT_READ, lambda: pipe in worker.pipes and read())
 
-    def _close_pipe(self, ward: Ward, pipe: int) -> None:
-        ward.pipes.remove(pipe)
+    def _close_pipe(self, worker: WatchedWorker, pipe: int) -> None:
+        worker.pipes.remove(pipe)
         self._selector.unregister(pipe)
         os.close(pipe)
 
-    def _last_output(self, ward: Ward) -> str:
-        for pipe in list(ward.pipes):
+    def _last_output(self, worker: WatchedWorker) -> str:
+        for pipe in list(worker.pipes):
             read = self._selector.get_key(pipe).data
             for _ in range(32):  # a writer that is still alive may never stop
                 if not read():
                     break
-        return str(ward.tail)
+        return str(worker.tail)
 
-    def _watched(self) -> list[Ward]:
-        return [ward for ward in self._wards.values() if ward.watched]
+    def _watched(self) -> list[WatchedWorker]:
+        return [worker for worker in self._workers.values() if worker.watched]
 
     def _ping(self, ping: m.Ping) -> None:
         now, awaited = time.monotonic(), set(ping.awaited)
         elapsed, self._pinged_at = min(now - self._pinged_at, _LONGEST_TICK), now
-        for ward in self._watched():
-            ward.await_reply(ward.order.launch in awaited, elapsed)
+        for worker in self._watched():
+            worker.await_reply(worker.order.launch in awaited, elapsed)
         self._spoke_at = now
         self._control.send(m.Pong())
 
     def _survey(self, survey: m.Survey) -> None:
         self._assign_strays()
         everyone, asked = self._watched(), set(survey.launches)
-        wards = [ward for ward in everyone if ward.order.launch in asked]
-        self._control.send(self._guard.survey(wards, everyone, time.monotonic()))
+        workers = [worker for worker in everyone if worker.order.launch in asked]
+        self._control.send(self._guard.survey(workers, everyone, time.monotonic()))
 
     def _settle(self, settle: m.Settle) -> None:
-        ward = self._wards.get(settle.launch)
-        if ward is not None and ward.watched:
+        worker = self._workers.get(settle.launch)
+        if worker is not None and worker.watched:
             self._assign_strays()
-            self._guard.settle(ward, time.monotonic())
-            ward.casualties.settle()
+            self._guard.settle(worker, time.monotonic())
+            worker.child_deaths.settle()
         self._control.send(m.Inspected())
 
     def _inspect(self, inspect: m.Inspect) -> None:
-        ward = self._wards.get(inspect.launch)
-        if ward is None:
+        worker = self._workers.get(inspect.launch)
+        if worker is None:
             self._control.send(m.Inspected())
             return
         # A simulator's socket closes a moment before it is seen to be dead.
         for _ in range(10 if inspect.wait else 1):
             self._reap_children()
-            ward.walk()
-            if (dead := ward.casualties.recent()) is not None or len(ward.pids) == 1 or not inspect.wait:
+            worker.walk()
+            if (
+                (dead := worker.child_deaths.recent()) is not None
+                or len(worker.pids) == 1
+                or not inspect.wait
+            ):
                 break
             time.sleep(0.02)
-        casualty = (
+        dead_child = (
             None if dead is None else str(dead) + OUT_OF_MEMORY * self._killed_for_memory(dead.exit_code)
         )
-        self._control.send(m.Inspected(self._last_output(ward), casualty))
+        self._control.send(m.Inspected(self._last_output(worker), dead_child))
 
-    def _stop(self, grace: float | None, patience: float | None) -> None:
+    def _stop(self, grace: float | None, busy_timeout: float | None) -> None:
         now, self._stopping = time.monotonic(), True
         self._stop_at = min(self._stop_at, math.inf if grace is None else now + grace)
-        self._patient_until = min(
-            self._patient_until, math.inf if patience is None else now + max(patience, TICK)
+        self._stop_busy_at = min(
+            self._stop_busy_at, math.inf if busy_timeout is None else now + max(busy_timeout, TICK)
         )
 
     def _tick(self) -> None:
@@ -229,39 +235,39 @@ class Supervisor:
         walking = self._ticks % _WALK_EVERY == 0
         if walking:
             self._assign_strays()
-        for ward in self._watched():
+        for worker in self._watched():
             self._show_life()
-            ward.feel_pulse(elapsed)
+            worker.read_heartbeat(elapsed)
             if walking:
-                ward.walk()
-            if ward.stalled:
-                ward.check_simulator(self._clock)
-            if ward.stalled and ward.watched:
-                ward.check_deadline(self._charter.timeouts)
-            busy = ward.reading.phase not in (m.Phase.IDLE, m.Phase.CLOSE) if self._stopping else False
-            if ward.watched and (now >= self._stop_at or (busy and now >= self._patient_until)):
-                ward.condemn("exit", "the pool was closed")
+                worker.walk()
+            if worker.stalled:
+                worker.check_simulator(self._clock)
+            if worker.stalled and worker.watched:
+                worker.check_deadline(self._config.timeouts)
+            busy = worker.reading.phase not in (m.Phase.IDLE, m.Phase.CLOSE) if self._stopping else False
+            if worker.watched and (now >= self._stop_at or (busy and now >= self._stop_busy_at)):
+                worker.kill("exit", "the pool was closed")
         watched = self._watched()
         if not self._stopping:
-            self._guard.check(watched, len(watched) < len(self._wards), now)
+            self._guard.check(watched, len(watched) < len(self._workers), now)
         self._feed.publish(watched, now)
 
-    def _assign_strays(self, suspects: list[Ward] | None = None) -> None:
+    def _assign_strays(self, suspects: list[WatchedWorker] | None = None) -> None:
         """Find the worker behind each orphan that we have adopted. With no other sign, it is a suspect's."""
         if not system.FORKS:
             return
-        wards = list(self._wards.values())
-        known = {self._feed.pid}.union(*({ward.pid, *ward.strays} for ward in wards))
+        workers = list(self._workers.values())
+        known = {self._feed.pid}.union(*({worker.pid, *worker.strays} for worker in workers))
         for pid in system.children(os.getpid()):
             if pid in known or (process := system.look(pid)) is None:
                 continue
             tag = system.tag_of(pid)
             owners = [
-                ward
-                for ward in wards
-                if process.group == ward.pid
-                or tag == f"{self._charter.pool}:{ward.order.launch}:"
-                or any(process.key == seen.key for seen in ward.below)
+                worker
+                for worker in workers
+                if process.group == worker.pid
+                or tag == f"{self._config.pool}:{worker.order.launch}:"
+                or any(process.key == seen.key for seen in worker.below)
             ]
             if not owners and process.key not in self._unowned:
                 owners = suspects or []
@@ -281,34 +287,34 @@ class Supervisor:
         for pid, code in self._spawner.reap():
             self._feed.reaped(pid)
             self._unowned = {key for key in self._unowned if key[0] != pid}
-            for ward in self._wards.values():
-                if ward.pid == pid and ward.died_at is None:
-                    ward.died(code, self._killed_for_memory(code), time.monotonic())
+            for worker in self._workers.values():
+                if worker.pid == pid and worker.died_at is None:
+                    worker.died(code, self._killed_for_memory(code), time.monotonic())
                     if not system.FORKS:
-                        ward.below += trees.tagged(f"{self._charter.pool}:{ward.order.launch}:")
-                elif pid in ward.strays or any(process.pid == pid for process in ward.below):
-                    ward.strays.discard(pid)
-                    ward.feel_pulse(0.0)
-                    ward.casualties.collected(pid, code, ward.reading.command)
+                        worker.below += trees.tagged(f"{self._config.pool}:{worker.order.launch}:")
+                elif pid in worker.strays or any(process.pid == pid for process in worker.below):
+                    worker.strays.discard(pid)
+                    worker.read_heartbeat(0.0)
+                    worker.child_deaths.collected(pid, code, worker.reading.command)
 
     def _reap(self) -> None:
         """Report a dead worker only once its whole tree is gone, so that its successor finds the room."""
         self._reap_children()
-        dead = [ward for ward in self._wards.values() if ward.died_at is not None]
+        dead = [worker for worker in self._workers.values() if worker.died_at is not None]
         if dead:
             self._assign_strays(dead)
-        for ward in dead:
-            assert ward.verdict is not None and ward.died_at is not None
-            ward.kill()
-            gone = not ward.strays and len(ward.pids) == 1
-            if gone or time.monotonic() > ward.died_at + _DYING_GRACE:
-                report = ward.verdict._replace(log_tail=self._last_output(ward))
+        for worker in dead:
+            assert worker.report is not None and worker.died_at is not None
+            worker.kill_tree()
+            gone = not worker.strays and len(worker.pids) == 1
+            if gone or time.monotonic() > worker.died_at + _DYING_GRACE:
+                report = worker.report._replace(log_tail=self._last_output(worker))
                 if report.kind == "simulator_exit" and self._killed_for_memory(report.exit_code):
                     report = report._replace(reason=report.reason + OUT_OF_MEMORY)
-                for pipe in list(ward.pipes):
-                    self._close_pipe(ward, pipe)
-                ward.close()
-                del self._wards[ward.order.launch]
+                for pipe in list(worker.pipes):
+                    self._close_pipe(worker, pipe)
+                worker.close()
+                del self._workers[worker.order.launch]
                 # While stopping, the trainer must learn that we are gone, not ask us for a successor.
                 if not self._stopping:
                     self._control.send(report)

@@ -19,7 +19,7 @@ from vecenv.system import trees
 from vecenv.system.trees import system
 
 
-def main(charter: boot.Charter, control: int | bytes, parent: int) -> NoReturn:
+def main(config: boot.SupervisorConfig, control: int | bytes, parent: int) -> NoReturn:
     """`control` is an inherited descriptor or, on Windows, a shared socket."""
     code = 1
     try:
@@ -29,17 +29,17 @@ def main(charter: boot.Charter, control: int | bytes, parent: int) -> NoReturn:
             assert isinstance(control, int)
             sock = socket.socket(fileno=control)
         with contextlib.suppress(OSError):  # another machine may not have it
-            os.chdir(charter.cwd)
+            os.chdir(config.cwd)
         parents = [system.look(parent)]
         if system.FORKS:
             parents.append(system.look(os.getpid()))
-            _split_off_keeper(charter, sock)
+            _split_off_reaper(config, sock)
             system.adopt_orphans()
             system.set_name("vecenv-super")
         boot.leave_group()
         _load_for_workers()
         if None not in parents:
-            Supervisor(charter, sock, [process for process in parents if process]).run()
+            Supervisor(config, sock, [process for process in parents if process]).run()
         code = 0
     except BaseException:
         traceback.print_exc()
@@ -54,7 +54,7 @@ def _load_for_workers() -> None:
     gc.freeze()
 
 
-def _split_off_keeper(charter: boot.Charter, control: socket.socket) -> None:
+def _split_off_reaper(config: boot.SupervisorConfig, control: socket.socket) -> None:
     """Returns in a child. The parent stays behind, to end every tree if that child is killed."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     system.adopt_orphans()
@@ -63,10 +63,10 @@ def _split_off_keeper(charter: boot.Charter, control: socket.socket) -> None:
         return
     control.close()
     os.setsid()
-    system.set_name("vecenv-keeper")
+    system.set_name("vecenv-reaper")
     while (ended := os.wait())[0] != supervisor:
         pass
-    remove_socket(charter.pool, supervisor)
+    remove_socket(config.pool, supervisor)
     for _ in range(100):
         if not (left := trees.walk(system.children(os.getpid()))):
             break

@@ -25,34 +25,36 @@ class Spawner:
         self._fresh: dict[int, subprocess.Popen[bytes]] = {}
         self._descriptor_limit = raise_descriptor_limit()
 
-    def spawn(self, env_vars: dict[str, str], pulse_path: str, link: Any, outputs: list[int]) -> int:
-        """`link` is a descriptor or an address; `outputs` become standard output and error."""
+    def spawn(
+        self, env_vars: dict[str, str], heartbeat_path: str, connection: Any, outputs: list[int]
+    ) -> int:
+        """`connection` is a descriptor or an address; `outputs` become standard output and error."""
         changed = [name for name, value in env_vars.items() if os.environ.get(name) != value]
         if system.FORKS and not any(map(_READ_AT_START.fullmatch, changed)):
             if pid := os.fork():
                 return pid
-            self._become_worker(env_vars, pulse_path, link, outputs)
+            self._become_worker(env_vars, heartbeat_path, connection, outputs)
         process = boot.start(
             "vecenv-worker",
             env={**os.environ, **env_vars},
             stdout=outputs[0],
             stderr=outputs[1],
-            pass_fds=[link] if isinstance(link, int) else [],
+            pass_fds=[connection] if isinstance(connection, int) else [],
         )
         extra = [entry for entry in env_vars.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        boot.brief(process, extra + sys.path, _run_worker, pulse_path, link, self._descriptor_limit)
+        boot.brief(process, extra + sys.path, _run_worker, heartbeat_path, connection, self._descriptor_limit)
         self._fresh[process.pid] = process
         return process.pid
 
     def _become_worker(
-        self, env_vars: dict[str, str], pulse_path: str, link: Any, outputs: list[int]
+        self, env_vars: dict[str, str], heartbeat_path: str, connection: Any, outputs: list[int]
     ) -> NoReturn:
         try:
             os.dup2(outputs[0], 1)
             os.dup2(outputs[1], 2)
-            shed_supervisor(keep=[link] if isinstance(link, int) else [])
+            shed_supervisor(keep=[connection] if isinstance(connection, int) else [])
             os.environ.update(env_vars)
-            _run_worker(pulse_path, link, self._descriptor_limit)
+            _run_worker(heartbeat_path, connection, self._descriptor_limit)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -80,7 +82,7 @@ def shed_supervisor(keep: list[int]) -> None:
         start = fd + 1
 
 
-def _run_worker(pulse_path: str, link: Any, descriptor_limit: tuple[int, int] | None) -> NoReturn:
+def _run_worker(heartbeat_path: str, connection: Any, descriptor_limit: tuple[int, int] | None) -> NoReturn:
     boot.leave_group()
     if system.FORKS:
         system.die_with_parent()
@@ -90,7 +92,7 @@ def _run_worker(pulse_path: str, link: Any, descriptor_limit: tuple[int, int] | 
 
         # Old simulators use select(), which breaks on high numbers.
         resource.setrlimit(resource.RLIMIT_NOFILE, descriptor_limit)
-    worker_main(pulse_path, link)
+    worker_main(heartbeat_path, connection)
 
 
 def raise_descriptor_limit() -> tuple[int, int] | None:

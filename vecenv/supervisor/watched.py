@@ -1,4 +1,4 @@
-"""One life of one worker, as its supervisor sees it: pulse, tree, memory and output."""
+"""One life of one worker, as its supervisor sees it: heartbeat, tree, memory and output."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import signal
 import time
 
 from vecenv.options import Timeouts
-from vecenv.supervisor.child_deaths import Casualties
+from vecenv.supervisor.child_deaths import ChildDeaths
 from vecenv.supervisor.memory import Meter
 from vecenv.supervisor.output import Tail
 from vecenv.system import trees
 from vecenv.system.process import Process, describe_exit
 from vecenv.system.trees import system
-from vecenv.transport import heartbeat as pulse
+from vecenv.transport import heartbeat
 from vecenv.transport.messages import Exited, Launch, Phase
 
 _DEADLINE_OF = {
@@ -30,34 +30,34 @@ _DEADLINE_OF = {
 _LEAST_IDLE_DEADLINE = 2.0
 
 
-class Ward:
+class WatchedWorker:
     def __init__(self, order: Launch) -> None:
         self.order = order
         self.pid = 0
-        file, self.pulse_path = system.scratch_file()
-        self._monitor = pulse.Monitor(file)
-        self.reading = pulse.BOOTING
+        file, self.heartbeat_path = system.scratch_file()
+        self._monitor = heartbeat.Monitor(file)
+        self.reading = heartbeat.BOOTING
         self.stalled = 0.0  # seconds in the current call
         self.below: list[Process] = []
         self.strays: set[int] = set()  # its descendants that the supervisor has adopted
-        self.casualties = Casualties()
+        self.child_deaths = ChildDeaths()
         self.meter = Meter()
         self.tail = Tail()
         self.pipes: list[int] = []
-        self.bloated = False
-        self.verdict: Exited | None = None  # why we killed it
+        self.over_soft_limit = False
+        self.report: Exited | None = None  # why we killed it
         self.died_at: float | None = None
         self._awaited: int | None = None
 
     @property
     def watched(self) -> bool:
-        return self.died_at is None and self.verdict is None
+        return self.died_at is None and self.report is None
 
     @property
     def pids(self) -> list[int]:
         return [self.pid, *(process.pid for process in self.below if process.exit_code is None)]
 
-    def feel_pulse(self, elapsed: float) -> None:
+    def read_heartbeat(self, elapsed: float) -> None:
         before, self.reading = self.reading, self._monitor.read()
         if self.reading.token != before.token:
             self.stalled = 0.0
@@ -66,7 +66,7 @@ class Ward:
 
     def await_reply(self, awaited: bool, elapsed: float) -> None:
         """Time between calls counts only while the trainer waits: the worker may have been stopped."""
-        self.feel_pulse(0.0)
+        self.read_heartbeat(0.0)
         if self.reading.phase == Phase.IDLE:
             self.stalled = self.stalled + elapsed if awaited and self._awaited == self.reading.token else 0.0
         self._awaited = self.reading.token if awaited else None
@@ -75,10 +75,10 @@ class Ward:
         roots = [*(system.children(self.pid) if self.died_at is None else ()), *self.strays]
         if not system.FORKS:  # nobody adopts orphans, so keep hold of those once seen
             roots += [process.pid for process in self.below if trees.is_alive(process)]
-        if roots or self.below or self.casualties.suspicious:
-            self.feel_pulse(0.0)
+        if roots or self.below or self.child_deaths.suspicious:
+            self.read_heartbeat(0.0)
             self.below = trees.walk(roots)
-            self.casualties.update(self.below, self.reading.command, self.reading.phase == Phase.IDLE)
+            self.child_deaths.update(self.below, self.reading.command, self.reading.phase == Phase.IDLE)
 
     def check_deadline(self, timeouts: Timeouts) -> None:
         phase = self.reading.phase
@@ -87,25 +87,23 @@ class Ward:
         if limit is not None and self.stalled >= (
             max(limit, _LEAST_IDLE_DEADLINE) if phase == Phase.IDLE else limit
         ):
-            self.condemn("timeout", f"it passed its {name} timeout of {limit:g} s", with_stack=True)
+            self.kill("timeout", f"it passed its {name} timeout of {limit:g} s", with_stack=True)
 
     def check_simulator(self, clock: float) -> None:
-        if self.reading.phase in (Phase.IDLE, Phase.CLOSE) or not self.casualties.suspicious:
+        if self.reading.phase in (Phase.IDLE, Phase.CLOSE) or not self.child_deaths.suspicious:
             return
         if (worker := system.look(self.pid)) is not None:
-            dead = self.casualties.blame(self.reading.token, clock, worker, system.nap(self.pid))
+            dead = self.child_deaths.blame(self.reading.token, clock, worker, system.nap(self.pid))
             if dead is not None:
                 reason = f"{dead}, and the env is stuck waiting for it"
-                self.condemn("simulator_exit", reason, dead.exit_code, with_stack=True)
+                self.kill("simulator_exit", reason, dead.exit_code, with_stack=True)
 
-    def condemn(
-        self, kind: str, reason: str, exit_code: int | None = None, *, with_stack: bool = False
-    ) -> None:
-        self._monitor.condemn()
+    def kill(self, kind: str, reason: str, exit_code: int | None = None, *, with_stack: bool = False) -> None:
+        self._monitor.mark_killed()
         # A worker that is still booting has no handler, and the signal would end it.
-        stack = self._dump_stack() if with_stack and self.reading != pulse.BOOTING else None
-        self.verdict = self._report(kind, reason, exit_code, stack)
-        self.kill()
+        stack = self._dump_stack() if with_stack and self.reading != heartbeat.BOOTING else None
+        self.report = self._report(kind, reason, exit_code, stack)
+        self.kill_tree()
 
     def _dump_stack(self) -> str | None:
         if system.STACK_SIGNAL is None:
@@ -121,7 +119,7 @@ class Ward:
                 break
         return stack or None
 
-    def kill(self) -> None:
+    def kill_tree(self) -> None:
         self.walk()
         if self.died_at is None:
             with contextlib.suppress(OSError):
@@ -130,12 +128,12 @@ class Ward:
 
     def died(self, exit_code: int, out_of_memory: bool, now: float) -> None:
         self.died_at = now
-        if self.verdict is None:
-            self.feel_pulse(0.0)
+        if self.report is None:
+            self.read_heartbeat(0.0)
             reason = f"its worker {describe_exit(exit_code)}"
             if out_of_memory and exit_code == -9:
                 reason += OUT_OF_MEMORY
-            self.verdict = self._report("exit", reason, exit_code, self._monitor.stack() or None)
+            self.report = self._report("exit", reason, exit_code, self._monitor.stack() or None)
 
     def _report(self, kind: str, reason: str, exit_code: int | None, stack: str | None) -> Exited:
         reading = self.reading
@@ -146,7 +144,7 @@ class Ward:
 
     def close(self) -> None:
         self._monitor.close()
-        system.discard_scratch(self.pulse_path)
+        system.discard_scratch(self.heartbeat_path)
 
 
 OUT_OF_MEMORY = "; the likely cause is that memory ran out, since the kernel has just killed for that"

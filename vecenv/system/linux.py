@@ -99,7 +99,7 @@ def usable_cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), cgroups.cpu_quota(cgroups.own("cpu")) or 1 << 20))
 
 
-def seat_keeper(seat: int) -> Callable[[], None]:
+def core_returner(seat: int) -> Callable[[], None]:
     """A function that moves this thread back to its own core, and leaves it free to be moved again.
 
     With one more polling process than cores, the kernel keeps moving one over, and as often as not
@@ -150,7 +150,7 @@ def memory_file(name: str) -> int:
 
 def scratch_file() -> tuple[BinaryIO, str]:
     """A file that leaves nothing behind, and a path by which a child can open it."""
-    fd = memory_file("vecenv-pulse")
+    fd = memory_file("vecenv-heartbeat")
     return open(fd, "r+b", buffering=0), f"/proc/{os.getpid()}/fd/{fd}"
 
 

@@ -82,7 +82,7 @@ def prefer_as_oom_victim() -> None:
 
 
 def scratch_file() -> tuple[BinaryIO, str]:
-    fd, path = tempfile.mkstemp(prefix="vecenv-pulse-")
+    fd, path = tempfile.mkstemp(prefix="vecenv-heartbeat-")
     return open(fd, "r+b", buffering=0), path
 
 

@@ -47,9 +47,9 @@ def kill(processes: Iterable[Process]) -> list[Process]:
     return killed
 
 
-def end(processes: list[Process], patience: float = 2.0) -> None:
+def end(processes: list[Process], timeout: float = 2.0) -> None:
     """Kill them, and wait until they are dead."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while (processes := kill(processes)) and time.monotonic() < deadline:
         time.sleep(0.002)
 

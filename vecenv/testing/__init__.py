@@ -1,4 +1,4 @@
-"""Envs that crash, hang, leak and straggle on demand: for tests, configs and your own drills."""
+"""Envs that crash, hang, leak and straggle on demand: for tests, configs and fault injection."""
 
 from vecenv.testing.battle import BattleEnv
 from vecenv.testing.faulty import FaultyEnv, SimulatorEnv

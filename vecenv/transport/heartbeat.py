@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 from vecenv.transport.messages import Phase
 
 SIZE = mmap.PAGESIZE
-TOKEN, STEPS, CONDEMNED, _WILL_SIZE, _WILL_COMMAND = range(5)
+TOKEN, STEPS, KILLED, _WILL_SIZE, _WILL_COMMAND = range(5)
 _WILL = 1 << 20
 # A token is a command count, a phase and an env index.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
@@ -69,9 +69,9 @@ class Monitor:
         self._file.seek(0)
         return Reading(*struct.unpack("qq", self._file.read(16)))
 
-    def condemn(self) -> None:
+    def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""
-        self._file.seek(8 * CONDEMNED)
+        self._file.seek(8 * KILLED)
         self._file.write(struct.pack("q", 1))
 
     def stack(self) -> str:

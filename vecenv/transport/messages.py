@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecenv.data.buffers import Columns
-from vecenv.data.factories import Recipe
+from vecenv.data.factories import EnvFactory
 from vecenv.data.infos import Packed
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 
 
 class Phase(enum.IntEnum):
@@ -39,8 +39,8 @@ class Setup(NamedTuple):
     num_envs: int
     env_ids: range
     same_step: bool
-    agents: Parcel | None  # make_multi_agent's own options; None for make
-    fatal: Parcel
+    agents: Pickled | None  # make_multi_agent's own options; None for make
+    fatal: Pickled
     raw_finals: bool  # final observations are wanted just as the env gave them
     log_dir: str | None
     start_timeout: float | None
@@ -48,10 +48,10 @@ class Setup(NamedTuple):
 
 
 class Order(NamedTuple):
-    recipe: Recipe
+    factory: EnvFactory
     seed: int
     restarts: int
-    attributes: dict[str, Parcel]
+    attributes: dict[str, Pickled]
 
 
 class Build(NamedTuple):
@@ -64,11 +64,11 @@ class Attach(NamedTuple):
 
 
 class SetOptions(NamedTuple):
-    options: dict[int, Parcel | None]
+    options: dict[int, Pickled | None]
 
 
 class Reset(NamedTuple):
-    requests: dict[int, tuple[int | None, Parcel | None]]  # seed and options
+    requests: dict[int, tuple[int | None, Pickled | None]]  # seed and options
     bank: int
     resume: bool  # finish an interrupted autoreset: the row's outcome stands
 
@@ -89,7 +89,7 @@ class Collect(NamedTuple):
 class Call(NamedTuple):
     verb: str
     name: str
-    arguments: dict[int, Parcel]
+    arguments: dict[int, Pickled]
     prime: dict[int, int]  # rebuilt envs to reset first, with their seeds
 
 
@@ -132,7 +132,7 @@ class Fault(NamedTuple):
     kind: str  # "exception", "fatal", "data", "unusable" or "relaunched"
     summary: str
     traceback: str
-    error: Parcel | None = None
+    error: Pickled | None = None
 
 
 class Built(NamedTuple):
@@ -161,7 +161,7 @@ class Done(NamedTuple):
 
 
 class Returned(NamedTuple):
-    results: dict[int, Parcel]
+    results: dict[int, Pickled]
     faults: list[Fault]
 
 
@@ -201,7 +201,7 @@ class Publish(NamedTuple):
 
 class Stop(NamedTuple):
     grace: float | None
-    patience: float | None  # for workers that are still busy with an earlier call
+    busy_timeout: float | None  # for workers that are still busy with an earlier call
 
 
 # Supervisor to trainer.
@@ -232,7 +232,7 @@ class Exited(NamedTuple):
     will: bytes | None = None
 
 
-class Bloated(NamedTuple):
+class OverSoftLimit(NamedTuple):
     launch: int
     reason: str
 
@@ -251,7 +251,7 @@ class Surveyed(NamedTuple):
 
 class Inspected(NamedTuple):
     log_tail: str = ""
-    casualty: str | None = None
+    dead_child: str | None = None
 
 
 _KINDS: list[Any] = [

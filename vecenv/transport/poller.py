@@ -1,4 +1,4 @@
-"""The trainer's end of all its links: one wait, one inbox."""
+"""The trainer's end of all its connections: one wait, one inbox."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from vecenv.transport.stream import Stream, frame
 from vecenv.transport.waiting import spin
 
 
-class Link(Protocol):
-    """A line to one worker or supervisor. What arrives is put in the inbox, with the link."""
+class Connection(Protocol):
+    """A line to one worker or supervisor. What arrives is put in the inbox, with the connection."""
 
     owner: Any
 
@@ -28,36 +28,36 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class Hub:
-    """Waits on local sockets. A link that ends gets `None` as its last message."""
+class Poller:
+    """Waits on local sockets. A connection that ends gets `None` as its last message."""
 
     def __init__(self) -> None:
-        self.inbox: deque[tuple[Link, Any]] = deque()
-        self.backlogged: set[StreamLink] = set()
+        self.inbox: deque[tuple[Connection, Any]] = deque()
+        self.backlogged: set[StreamConnection] = set()
         self._readers: dict[Any, Callable[[], Any]] = {}
-        self._poller = self._make_poller()
+        self._system_poller = self._make_poller()
 
     @property
     def poll(self) -> Callable[[int], Any]:
-        return self._poller.poll
+        return self._system_poller.poll
 
     def _make_poller(self) -> Any:
         return select.epoll()
 
     def _sleep(self, seconds: float) -> Any:
-        return self._poller.poll(seconds)
+        return self._system_poller.poll(seconds)
 
     def watch(self, source: Any, read: Callable[[], Any]) -> None:
         self._readers[source] = read
-        self._poller.register(source, 1)  # "readable", to epoll and to ZeroMQ
+        self._system_poller.register(source, 1)  # "readable", to epoll and to ZeroMQ
 
     def forget(self, source: Any) -> None:
         if self._readers.pop(source, None) is not None:
-            self._poller.unregister(source)
+            self._system_poller.unregister(source)
 
     def wait(self, seconds: float, spinning: float = 0.0) -> Any:
         """Sources with something to read. This changes nothing, so it is safe to interrupt."""
-        return spin(self._poller.poll, spinning) or self._sleep(
+        return spin(self._system_poller.poll, spinning) or self._sleep(
             min(seconds, 0.001) if self.backlogged else seconds
         )
 
@@ -65,25 +65,25 @@ class Hub:
         for source, _ in ready:
             self._readers[source]()
         if self.backlogged:
-            for link in self.backlogged:
-                link.stream.flush()
-            self.backlogged = {link for link in self.backlogged if link.stream.backlog}
+            for connection in self.backlogged:
+                connection.stream.flush()
+            self.backlogged = {connection for connection in self.backlogged if connection.stream.backlog}
 
     def close(self) -> None:
         self._readers.clear()
         self.inbox.clear()
-        self._poller.close()
+        self._system_poller.close()
 
 
-class StreamLink:
-    """A link over a socket pair."""
+class StreamConnection:
+    """A connection over a socket pair."""
 
-    def __init__(self, hub: Hub, sock: socket.socket, owner: Any) -> None:
+    def __init__(self, poller: Poller, sock: socket.socket, owner: Any) -> None:
         self.owner = owner
         self.stream = Stream(sock, blocking=False)
-        self._hub, self._fd = hub, sock.fileno()
+        self._poller, self._fd = poller, sock.fileno()
         self._frames: list[tuple[Any, bytes]] = [(None, b"")] * 2
-        hub.watch(self._fd, self._read)
+        poller.watch(self._fd, self._read)
 
     def send(self, message: Any, fd: int | None = None) -> None:
         if type(message) is Step:
@@ -98,17 +98,17 @@ class StreamLink:
         else:
             self.stream.send(message, fd)
         if self.stream.backlog:
-            self._hub.backlogged.add(self)
+            self._poller.backlogged.add(self)
 
     def _read(self) -> bool:
         try:
             for message in self.stream.read():
-                self._hub.inbox.append((self, message))
+                self._poller.inbox.append((self, message))
         except BlockingIOError:
             return False
         except EOFError:
             self._unwatch()
-            self._hub.inbox.append((self, None))
+            self._poller.inbox.append((self, None))
             return False
         return True
 
@@ -118,10 +118,10 @@ class StreamLink:
 
     def _unwatch(self) -> None:
         with contextlib.suppress(OSError, ValueError):
-            self._hub.forget(self._fd)
+            self._poller.forget(self._fd)
         self._fd = -1
 
     def close(self) -> None:
         self._unwatch()
-        self._hub.backlogged.discard(self)
+        self._poller.backlogged.discard(self)
         self.stream.close()

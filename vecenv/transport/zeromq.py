@@ -11,7 +11,7 @@ import zmq
 from zmq.utils import z85
 
 from vecenv.transport.messages import Attach, Gone, Hello, decode, encode
-from vecenv.transport.poller import Hub
+from vecenv.transport.poller import Poller
 from vecenv.transport.waiting import spin
 from vecenv.version import __version__
 
@@ -71,18 +71,18 @@ def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
     return sock
 
 
-class ZmqHub(Hub):
-    """A hub that also listens on one TCP port."""
+class ZmqPoller(Poller):
+    """A poller that also listens on one TCP port."""
 
     def __init__(self, host: str) -> None:
         super().__init__()
-        self.links: dict[bytes, ZmqLink] = {}
+        self.connections: dict[bytes, ZmqConnection] = {}
         self._server_key, server_secret = zmq.curve_keypair()
         self._client_keys = zmq.curve_keypair()
         self._context = zmq.Context()
         # Bound first: without a handler, libzmq would let in any client key.
-        self._doorman = self._context.socket(zmq.REP)
-        self._doorman.bind(_ZAP)
+        self._authenticator = self._context.socket(zmq.REP)
+        self._authenticator.bind(_ZAP)
         self.router = _socket(self._context, zmq.ROUTER)
         self.router.curve_server = True
         self.router.curve_secretkey = server_secret
@@ -90,33 +90,33 @@ class ZmqHub(Hub):
         self.router.ipv6 = ":" in host
         self.router.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
         self._endpoint = self.router.get_string(zmq.LAST_ENDPOINT)
-        self.watch(self._doorman, self._authenticate)
+        self.watch(self._authenticator, self._authenticate)
         self.watch(self.router, self._route)
 
     def _make_poller(self) -> Any:
         return zmq.Poller()
 
     def _sleep(self, seconds: float) -> Any:
-        return self._poller.poll(seconds * 1000)
+        return self._system_poller.poll(seconds * 1000)
 
     def address(self, name: bytes) -> Address:
         return Address(self._endpoint, name, self._server_key, *self._client_keys)
 
     def _authenticate(self) -> None:
-        version, request, _, _, _, mechanism, *credentials = self._doorman.recv_multipart()
+        version, request, _, _, _, mechanism, *credentials = self._authenticator.recv_multipart()
         known = mechanism == b"CURVE" and hmac.compare_digest(
             credentials[0], z85.decode(self._client_keys[0])
         )
-        self._doorman.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+        self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
 
     def _route(self) -> None:
         try:
             name, *frames = _receive(self.router, 1)  # NOBLOCK
         except zmq.Again:
             return
-        # A name is never used twice, so late words from a peer that was given up find no link.
-        if (link := self.links.get(name)) is not None:
-            link.arrived(_message(frames))
+        # A name is never used twice, so late words from a peer that was given up find no connection.
+        if (connection := self.connections.get(name)) is not None:
+            connection.arrived(_message(frames))
 
     def close(self) -> None:
         self._readers.clear()
@@ -124,16 +124,16 @@ class ZmqHub(Hub):
         self._context.destroy(linger=0)
 
 
-class ZmqLink:
-    """The trainer's end of a link to a peer that has yet to connect."""
+class ZmqConnection:
+    """The trainer's end of a connection to a peer that has yet to connect."""
 
-    def __init__(self, hub: ZmqHub, name: bytes, owner: Any) -> None:
+    def __init__(self, poller: ZmqPoller, name: bytes, owner: Any) -> None:
         self.owner = owner
         self.said_goodbye = False
-        self.address = hub.address(name)
-        self._hub = hub
+        self.address = poller.address(name)
+        self._poller = poller
         self._early: list[Any] | None = []
-        hub.links[name] = self
+        poller.connections[name] = self
 
     def send(self, message: Any) -> None:
         if type(message) is Attach:
@@ -141,7 +141,7 @@ class ZmqLink:
         if self._early is not None:
             self._early.append(message)
         else:
-            _send(self._hub.router, [self.address.name, *_frames(message)])
+            _send(self._poller.router, [self.address.name, *_frames(message)])
 
     def arrived(self, message: Any) -> None:
         if type(message) is Hello:
@@ -150,15 +150,15 @@ class ZmqLink:
                 self.send(waiting)
         elif type(message) is Gone:
             self.said_goodbye = True
-            self._hub.inbox.append((self, None))
+            self._poller.inbox.append((self, None))
         else:
-            self._hub.inbox.append((self, message))
+            self._poller.inbox.append((self, message))
 
     def drain(self) -> None:
         """A reply that is still on its way counts as never sent."""
 
     def close(self) -> None:
-        self._hub.links.pop(self.address.name, None)
+        self._poller.connections.pop(self.address.name, None)
 
 
 class ZmqChannel:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
-from vecenv.data import pickling as parcel
+from vecenv.data import pickling
 from vecenv.data.buffers import quick_index
 from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length
 from vecenv.errors import BadData
@@ -45,9 +45,9 @@ def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
     if length(values) != count:
         raise BadData(f"{leaf.label} must be a tuple with one value for each of the {count} envs")
     try:
-        return np.array([parcel.dumps(value) for value in values], object)
+        return np.array([pickling.dumps(value) for value in values], object)
     except Exception as error:
-        raise BadData(f"{parcel.culprit(values, leaf.label)} cannot be pickled: {error}") from None
+        raise BadData(f"{pickling.culprit(values, leaf.label)} cannot be pickled: {error}") from None
 
 
 class SingleAgentActions:

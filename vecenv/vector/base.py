@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vecenv.data.infos import INFO_KIND
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.options import check_amount, check_count
 from vecenv.pool.calls import PendingCall
 from vecenv.pool.members import Request
@@ -20,11 +20,11 @@ from vecenv.records import Event, WorkerStatus
 from vecenv.settings import Settings
 from vecenv.vector.tensors import Output, to_numpy
 
-Self = TypeVar("Self", bound="PoolFace")
+Self = TypeVar("Self", bound="BaseVectorEnv")
 Seed = int | Sequence[int | None] | None
 
 
-class PoolFace:
+class BaseVectorEnv:
     def __init__(self, settings: Settings, output: Output) -> None:
         self.num_envs = settings.num_envs
         self.autoreset_mode = settings.mode
@@ -43,7 +43,9 @@ class PoolFace:
             self.render_mode = first.render_mode
             self._adopt_specs()
             if settings.seed is not None:
-                self._warn_of_seed([i for i, recipe in enumerate(settings.recipes) if not recipe.takes_ctx])
+                self._warn_of_seed(
+                    [i for i, factory in enumerate(settings.factories) if not factory.takes_ctx]
+                )
         except BaseException:
             pool.close(hurry=True)
             raise
@@ -70,7 +72,7 @@ class PoolFace:
         return Batch(None, bank, infos, {}, {}, False)
 
     def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> Request:
-        return Request(seed, None if options is None else self._parcel(options, "options"))
+        return Request(seed, None if options is None else self._pickled_value(options, "options"))
 
     def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> Sequence[int]:
         """Returns the envs that are being reset."""
@@ -143,12 +145,12 @@ class PoolFace:
             raise ValueError(f"env_ids must not repeat: {ids}")
         return ids
 
-    def _parcel(self, value: Any, name: str) -> Parcel:
-        return Parcel(value, name, live=self._pool.settings.inline)
+    def _pickled_value(self, value: Any, name: str) -> Pickled:
+        return Pickled(value, name, live=self._pool.settings.inline)
 
     def _post(self, verb: str, name: str, argument: Any, env_ids: Any) -> PendingCall:
-        parcel = self._parcel(argument, f"the arguments of {name}")
-        return self._pool.call(verb, name, dict.fromkeys(self._ids(env_ids), parcel))
+        pickled_value = self._pickled_value(argument, f"the arguments of {name}")
+        return self._pool.call(verb, name, dict.fromkeys(self._ids(env_ids), pickled_value))
 
     def _ask(self, verb: str, name: str, argument: Any, env_ids: Any) -> tuple[Any, ...]:
         """Run the adapter's method `verb` in each env's worker."""
@@ -173,12 +175,12 @@ class PoolFace:
         """Set an attribute: a list or tuple gives each env its own value. Rebuilt envs get it again."""
         ids = self._ids(env_ids)
         if not isinstance(values, list | tuple):
-            parcels = [self._parcel(values, "the value")] * len(ids)
+            pickled_values = [self._pickled_value(values, "the value")] * len(ids)
         elif len(values) == len(ids):
-            parcels = [self._parcel(value, "the value") for value in values]
+            pickled_values = [self._pickled_value(value, "the value") for value in values]
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        self._pool.call("set_attr", name, dict(zip(ids, parcels))).wait()
+        self._pool.call("set_attr", name, dict(zip(ids, pickled_values))).wait()
 
     def render(self) -> tuple[Any, ...]:
         """Each env's frame."""
@@ -197,11 +199,13 @@ class PoolFace:
         for env in env_ids:
             earlier = self._options[env] if self._pool.specs.of_env[env].keeps_options else {}
             kept[env] = {**earlier, **options}
-        parcels = {env: self._parcel(merged, "options") if merged else None for env, merged in kept.items()}
+        pickled_values = {
+            env: self._pickled_value(merged, "options") if merged else None for env, merged in kept.items()
+        }
         for env, merged in kept.items():
             self._options[env] = merged
-        if parcels:
-            self._pool.set_options(parcels)
+        if pickled_values:
+            self._pool.set_options(pickled_values)
 
     @property
     def workers(self) -> list[WorkerStatus]:

@@ -16,11 +16,11 @@ from vecenv.pool.rows import Batch
 from vecenv.specs import BehaviorSpec, Description
 from vecenv.steps import Assembly, Column, MultiAgentStep
 from vecenv.vector.agent_actions import Turn
-from vecenv.vector.base import PoolFace, Seed
+from vecenv.vector.base import BaseVectorEnv, Seed
 from vecenv.vector.roster import Roster
 
 
-class MultiAgentVectorEnv(PoolFace):
+class MultiAgentVectorEnv(BaseVectorEnv):
     """Made by `vecenv.make_multi_agent`."""
 
     def _adopt_specs(self) -> None:

@@ -19,13 +19,13 @@ from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.rows import Batch
 from vecenv.specs import BehaviorSpec
 from vecenv.vector.actions import SingleAgentActions
-from vecenv.vector.base import PoolFace, Seed
+from vecenv.vector.base import BaseVectorEnv, Seed
 from vecenv.vector.tensors import Field
 
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
 
-class VectorEnv(PoolFace, gymnasium.vector.VectorEnv):
+class VectorEnv(BaseVectorEnv, gymnasium.vector.VectorEnv):
     """Made by `vecenv.make`."""
 
     _reserves_crashed = True

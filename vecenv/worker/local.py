@@ -24,12 +24,12 @@ class LocalServer:
     _setup: Setup
     _routine: Routine
 
-    def __init__(self, fd: int, pulse: memoryview) -> None:
+    def __init__(self, fd: int, heartbeat: memoryview) -> None:
         self._stream = Stream(socket.socket(fileno=fd), blocking=True, takes_fds=True)
         poller = select.poll()
         poller.register(fd, select.POLLIN)
         self._poll = poller.poll
-        self._worker = Worker(self._stream.send, pulse, own_process=True)
+        self._worker = Worker(self._stream.send, heartbeat, own_process=True)
         self._go_home: Callable[[], None] = lambda: None
         self._listening = False
 
@@ -39,7 +39,7 @@ class LocalServer:
             if self._listening:
                 self._routine.listen(self._poll, self._go_home)
             for command in self._receive(0.0 if self._listening else worker.spin):
-                self._obey(command)
+                self._handle(command)
             if worker.spin and not next(turns):
                 self._go_home()
 
@@ -53,7 +53,7 @@ class LocalServer:
         except EOFError:
             return [Close()]
 
-    def _obey(self, command: Any) -> None:
+    def _handle(self, command: Any) -> None:
         kind = type(command)
         whole = kind is Step and not (command.env_ids or command.objects)
         self._listening = whole and bool(command.spin) and mailbox.USABLE
@@ -69,5 +69,5 @@ class LocalServer:
         elif kind is Setup:
             self._setup = command
             if command.seat is not None:
-                self._go_home = system.seat_keeper(command.seat)
-        self._worker.obey(command)
+                self._go_home = system.core_returner(command.seat)
+        self._worker.handle(command)

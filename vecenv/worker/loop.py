@@ -12,15 +12,15 @@ from time import perf_counter, time
 from typing import Any
 
 from vecenv.adapters import Adapter
-from vecenv.adapters.row_writer import Sheet
+from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import buffers as tables
 from vecenv.data import infos as info_codec
-from vecenv.data.pickling import Parcel
+from vecenv.data.pickling import Pickled
 from vecenv.errors import BadData, BadEnv, GameRelaunched
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import COMMAND_UNIT, CONDEMNED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
+from vecenv.transport.heartbeat import COMMAND_UNIT, KILLED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
 from vecenv.transport.messages import Phase
-from vecenv.worker.runner import Tenant, seed_globals, seed_torch
+from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
 
 _STEPPING, _RESETTING = Phase.STEP * PHASE_UNIT, Phase.RESET * PHASE_UNIT
 _STARTING = Phase.FIRST_RESET * PHASE_UNIT
@@ -31,16 +31,16 @@ _FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched
 class Worker:
     """Hosts a run of envs. `own_process` is false for `num_workers=0`."""
 
-    def __init__(self, send: Callable[[Any], None], pulse: memoryview, own_process: bool) -> None:
+    def __init__(self, send: Callable[[Any], None], heartbeat: memoryview, own_process: bool) -> None:
         self.closed = False
         self.spin = 0.0
         self.has_spoken = False  # in the latest step, ahead of its reply
         self.leave_will: Callable[[bytes], None] | None = None
-        self._send, self._pulse, self._own_process = send, pulse, own_process
+        self._send, self._heartbeat, self._own_process = send, heartbeat, own_process
         self._command = 0
-        self._tenants: dict[int, Tenant] = {}
-        self._team: list[Adapter] = []  # the tenants' adapters, in order
-        self._options: dict[int, Parcel | None] = {}
+        self._runners: dict[int, EnvRunner] = {}
+        self._team: list[Adapter] = []  # the runners' adapters, in order
+        self._options: dict[int, Pickled | None] = {}
         self._retiring = False
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Setup: self._set_up,
@@ -53,23 +53,23 @@ class Worker:
             m.Close: self._close,
         }
 
-    def obey(self, command: Any) -> None:
+    def handle(self, command: Any) -> None:
         if type(command) is m.Step:
             self.spin, fields = command.spin, self.take_step(command)
             self._send(tuple.__new__(m.Done, (time(), *fields)))
             return
         self._command += COMMAND_UNIT
         self._handlers[type(command)](command)
-        self._pulse[TOKEN] = self._command
+        self._heartbeat[TOKEN] = self._command
 
     def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
-        self._pulse[TOKEN] = self._command + phase * PHASE_UNIT + env
+        self._heartbeat[TOKEN] = self._command + phase * PHASE_UNIT + env
 
     def _reply(self, message: Any) -> None:
-        if self._pulse[CONDEMNED]:
+        if self._heartbeat[KILLED]:
             os._exit(1)
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
-        self._pulse[TOKEN] = self._command
+        self._heartbeat[TOKEN] = self._command
         self._send(message)
         self.has_spoken = True
 
@@ -77,53 +77,53 @@ class Worker:
         self._enter(Phase.BUILD)
         self._setup = setup
         self._fatal = setup.fatal.open()
-        self._sheet = Sheet(self._announce, setup.num_envs, setup.env_ids)
+        self._writer = RowWriter(self._announce, setup.num_envs, setup.env_ids)
 
     def _announce(self, message: Any) -> None:
-        token = self._pulse[TOKEN]
+        token = self._heartbeat[TOKEN]
         self._reply(message)
-        self._pulse[TOKEN] = token
+        self._heartbeat[TOKEN] = token
 
     def _build(self, command: m.Build) -> None:
         faults = []
         for env, order in command.orders.items():
-            first = self._own_process and not self._tenants
-            if env in self._tenants:
+            first = self._own_process and not self._runners
+            if env in self._runners:
                 self._enter(Phase.CLOSE, env)
-                self._tenants[env].close()
-                self._tenants[env].end_processes(alone=len(self._setup.env_ids) == 1)
+                self._runners[env].close()
+                self._runners[env].end_processes(alone=len(self._setup.env_ids) == 1)
             self._enter(Phase.BUILD, env)
-            tenant = self._tenants[env] = Tenant(env, self._own_process)
+            runner = self._runners[env] = EnvRunner(env, self._own_process)
             had_torch = "torch" in sys.modules
             if first:
                 seed_globals(order.seed)
             try:
-                tenant.build(order, self._setup, self._sheet)
+                runner.build(order, self._setup, self._writer)
             except Exception as error:
                 faults.append(self._fault(env, error))
             if self._own_process and not had_torch:
                 seed_torch(order.seed)
         # A whole step comes only when every env is up.
-        self._team = [one.adapter for _, one in sorted(self._tenants.items()) if hasattr(one, "adapter")]
+        self._team = [one.adapter for _, one in sorted(self._runners.items()) if hasattr(one, "adapter")]
         self._reply(m.Built(faults))
 
     def _attach(self, command: m.Attach) -> None:
         table = command.table or tables.Table(command.columns, self._setup.num_envs)
-        self._sheet.attach(table, shared=command.table is not None)
+        self._writer.attach(table, shared=command.table is not None)
 
     def _set_options(self, command: m.SetOptions) -> None:
         self._options.update(command.options)
-        for env in command.options.keys() & self._tenants.keys():
-            self._tenants[env].primed = False
+        for env in command.options.keys() & self._runners.keys():
+            self._runners[env].primed = False
 
     def _reset(self, command: m.Reset) -> None:
         env_ids = list(command.requests)
-        self._sheet.turn_to(command.bank, None if command.resume else env_ids)
+        self._writer.turn_to(command.bank, None if command.resume else env_ids)
         infos: dict[int, info_codec.Packed] = {}
         faults: list[m.Fault] = []
         for env, (seed, options) in command.requests.items():
             self._begin_episode(env, infos, faults, seed, options)
-        exported = self._sheet.export(tables.written_by_reset(command.bank, command.resume), env_ids)
+        exported = self._writer.export(tables.written_by_reset(command.bank, command.resume), env_ids)
         self._reply(m.Done(time(), infos, (), (), False, faults, 0.0, *exported))
 
     def _begin_episode(
@@ -132,15 +132,15 @@ class Worker:
         infos: dict[int, info_codec.Packed],
         faults: list[m.Fault],
         seed: int | None = None,
-        options: Parcel | None = None,
+        options: Pickled | None = None,
     ) -> None:
-        tenant = self._tenants[env]
-        self._pulse[TOKEN] = self._command + (_RESETTING if tenant.was_reset else _STARTING) + env
+        runner = self._runners[env]
+        self._heartbeat[TOKEN] = self._command + (_RESETTING if runner.was_reset else _STARTING) + env
         try:
-            if not (tenant.primed and seed is None and not (options and options.open())):
-                tenant.reset(seed, options, self._options.get(env))
-            tenant.primed = tenant.adapter.ended = False
-            if info := tenant.adapter.write_start():
+            if not (runner.primed and seed is None and not (options and options.open())):
+                runner.reset(seed, options, self._options.get(env))
+            runner.primed = runner.adapter.ended = False
+            if info := runner.adapter.write_start():
                 infos[env] = info_codec.pack(info)
         except Exception as error:
             faults.append(self._fault(env, error))
@@ -149,20 +149,20 @@ class Worker:
         """Returns the fields of the step's `Done`, from the second on."""
         began = perf_counter()
         env_ids, bank, _, _, _, _ = command
-        sheet, pulse = self._sheet, self._pulse
+        writer, heartbeat = self._writer, self._heartbeat
         self._command = idle = self._command + COMMAND_UNIT
         self.has_spoken = False
-        team = self._team if env_ids is None else [self._tenants[env].adapter for env in env_ids]
+        team = self._team if env_ids is None else [self._runners[env].adapter for env in env_ids]
         infos: dict[int, info_codec.Packed] = {}
         ended: list[int] = []
         faults: list[m.Fault] = []
         token, stepped = idle + _STEPPING, len(team)
-        for adapter, action in zip(team, sheet.begin_step(command)):
+        for adapter, action in zip(team, writer.begin_step(command)):
             if adapter.ended:
                 stepped -= 1
                 self._begin_episode(adapter.index, infos, faults)
                 continue
-            pulse[TOKEN] = token + adapter.index
+            heartbeat[TOKEN] = token + adapter.index
             try:
                 if info := adapter.step(action):
                     infos[adapter.index] = info_codec.pack(info)
@@ -174,7 +174,7 @@ class Worker:
                 continue
             if adapter.ended:
                 ended.append(adapter.index)
-        pulse[STEPS] += stepped
+        heartbeat[STEPS] += stepped
         sealed = False
         if ended and self._setup.same_step:
             sealed = self._secure_endings(ended, bank, infos)
@@ -182,52 +182,54 @@ class Worker:
                 for env in ended:
                     self._begin_episode(env, infos, faults)
                 ended = []
-        episodes, sheet.episodes = sheet.episodes, []
+        episodes, writer.episodes = writer.episodes, []
         objects, rows = (
             _NOTHING
-            if sheet.self_contained
-            else sheet.export(tables.written_by_step(bank), env_ids or sheet.everyone)
+            if writer.self_contained
+            else writer.export(tables.written_by_step(bank), env_ids or writer.everyone)
         )
-        if pulse[CONDEMNED]:
+        if heartbeat[KILLED]:
             os._exit(1)
-        pulse[TOKEN] = idle
+        heartbeat[TOKEN] = idle
         seconds = (perf_counter() - began) / len(team) if stepped else 0.0
         return infos, ended, episodes, sealed, faults, seconds, objects, rows
 
     def _secure_endings(self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]) -> bool:
         """Put last steps where a crash in their autoresets cannot reach. Returns whether seals did that."""
-        sheet, raw = self._sheet, self._setup.raw_finals
-        finals, bare = {}, sheet.self_contained and not self._retiring
+        writer, raw = self._writer, self._setup.raw_finals
+        finals, bare = {}, writer.self_contained and not self._retiring
         for env in ended:
-            sheet.keep_final(env)
-            finals[env] = infos.pop(env, None), self._tenants[env].adapter.raw_final() if raw else None
+            writer.keep_final(env)
+            finals[env] = infos.pop(env, None), self._runners[env].adapter.raw_final() if raw else None
             bare = bare and finals[env] == _NOTHING
-        if bare and len(ended) == len(sheet.episodes):
-            sheet.seal(ended)
+        if bare and len(ended) == len(writer.episodes):
+            writer.seal(ended)
             return True
-        episodes, sheet.episodes = sheet.episodes, []
-        message = m.Ended(finals, episodes, *sheet.export(tables.written_by_ending(bank), ended))
+        episodes, writer.episodes = writer.episodes, []
+        message = m.Ended(finals, episodes, *writer.export(tables.written_by_ending(bank), ended))
         if self.leave_will is not None:
-            self.leave_will(pickle.dumps((sheet.columns, sheet.signatures, message)))
+            self.leave_will(pickle.dumps((writer.columns, writer.signatures, message)))
         self._reply(message)
         return False
 
     def _call(self, command: m.Call) -> None:
         results, faults = {}, []
         for env, arguments in command.arguments.items():
-            tenant = self._tenants[env]
+            runner = self._runners[env]
             try:
                 if env in command.prime:
                     self._enter(Phase.FIRST_RESET, env)
-                    tenant.reset(command.prime[env], None, self._options.get(env))
-                    tenant.primed = True
+                    runner.reset(command.prime[env], None, self._options.get(env))
+                    runner.primed = True
                 self._enter(Phase.CALL, env)
-                result = getattr(tenant.adapter, command.verb)(command.name, arguments.open())
-                results[env] = Parcel(result, f"the value of {command.name}", live=not self._own_process)
+                result = getattr(runner.adapter, command.verb)(command.name, arguments.open())
+                results[env] = Pickled(result, f"the value of {command.name}", live=not self._own_process)
             except Exception as error:
                 fault = self._fault(env, error)
                 with contextlib.suppress(TypeError):
-                    fault = fault._replace(error=Parcel(type(error), "the error", live=not self._own_process))
+                    fault = fault._replace(
+                        error=Pickled(type(error), "the error", live=not self._own_process)
+                    )
                 faults.append(fault)
         self._reply(m.Returned(results, faults))
 
@@ -235,10 +237,10 @@ class Worker:
         self._retiring = True
 
     def _close(self, command: m.Close) -> None:
-        for env, tenant in self._tenants.items():
+        for env, runner in self._runners.items():
             self._enter(Phase.CLOSE, env)
-            tenant.close()
-        self._tenants.clear()
+            runner.close()
+        self._runners.clear()
         self._team.clear()
         self.closed = True
 
@@ -246,5 +248,5 @@ class Worker:
         kind = _FAULT_KINDS.get(type(error))
         summary = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
         kind = kind or ("fatal" if isinstance(error, self._fatal) else "exception")
-        phase = self._pulse[TOKEN] % COMMAND_UNIT // PHASE_UNIT
+        phase = self._heartbeat[TOKEN] % COMMAND_UNIT // PHASE_UNIT
         return m.Fault(env, phase, kind, summary, "".join(traceback.format_exception(error)))

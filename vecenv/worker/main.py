@@ -12,17 +12,17 @@ import traceback
 from typing import Any, NoReturn
 
 from vecenv.system.trees import system
-from vecenv.transport import heartbeat as pulse
+from vecenv.transport import heartbeat
 from vecenv.transport.messages import Phase
 from vecenv.worker.local import LocalServer
 from vecenv.worker.loop import Worker
 
 
-def main(pulse_path: str, link: Any) -> NoReturn:
-    """`link` is a socket's descriptor or a ZeroMQ address."""
+def main(heartbeat_path: str, connection: Any) -> NoReturn:
+    """`connection` is a socket's descriptor or a ZeroMQ address."""
     code = 0
     try:
-        _serve(pulse_path, link)
+        _serve(heartbeat_path, connection)
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
         traceback.print_exc()
@@ -37,34 +37,34 @@ def main(pulse_path: str, link: Any) -> NoReturn:
         os._exit(code & 0xFF)
 
 
-def _serve(pulse_path: str, link: Any) -> None:
+def _serve(heartbeat_path: str, connection: Any) -> None:
     system.prefer_as_oom_victim()
     # Line by line, so that a crash leaves its last words. A fork's streams were made for other files.
     sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
-    beat = pulse.attach(pulse_path)
-    stacks = os.open(pulse_path, os.O_WRONLY)
-    os.lseek(stacks, pulse.SIZE, os.SEEK_SET)
+    beat = heartbeat.attach(heartbeat_path)
+    stacks = os.open(heartbeat_path, os.O_WRONLY)
+    os.lseek(stacks, heartbeat.SIZE, os.SEEK_SET)
     faulthandler.enable(stacks)
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
-    if isinstance(link, int):
-        beat[pulse.TOKEN] = 0
-        LocalServer(link, beat).run()
+    if isinstance(connection, int):
+        beat[heartbeat.TOKEN] = 0
+        LocalServer(connection, beat).run()
     else:
-        _serve_over_zeromq(link, pulse_path, beat)
-    beat[pulse.TOKEN] += Phase.CLOSE * pulse.PHASE_UNIT + pulse.NO_ENV
+        _serve_over_zeromq(connection, heartbeat_path, beat)
+    beat[heartbeat.TOKEN] += Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
     atexit._run_exitfuncs()
 
 
-def _serve_over_zeromq(address: Any, pulse_path: str, beat: memoryview) -> None:
+def _serve_over_zeromq(address: Any, heartbeat_path: str, beat: memoryview) -> None:
     from vecenv.transport.zeromq import ZmqChannel
 
     channel = ZmqChannel(address)
     worker = Worker(channel.send, beat, own_process=True)
     # ZeroMQ sends from a thread, which a crash may never let run.
-    worker.leave_will = functools.partial(pulse.write_will, pulse_path, beat)
-    beat[pulse.TOKEN] = 0
+    worker.leave_will = functools.partial(heartbeat.write_will, heartbeat_path, beat)
+    beat[heartbeat.TOKEN] = 0
     while not worker.closed:
         for command in channel.receive(worker.spin):
-            worker.obey(command)
+            worker.handle(command)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from vecenv import adapters
-from vecenv.adapters.row_writer import Sheet
-from vecenv.data.pickling import Parcel
+from vecenv.adapters.row_writer import RowWriter
+from vecenv.data.pickling import Pickled
 from vecenv.records import EnvContext
 from vecenv.system import trees
 from vecenv.system.ports import claim_port
@@ -37,7 +37,7 @@ def seed_torch(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed % 2**63)
 
 
-class Tenant:
+class EnvRunner:
     adapter: adapters.Adapter
 
     def __init__(self, index: int, own_process: bool) -> None:
@@ -49,26 +49,26 @@ class Tenant:
         # In the caller's process, children are none of our business.
         self._children: set[int] | None = set() if own_process else None
 
-    def build(self, order: Order, setup: Setup, sheet: Sheet) -> None:
+    def build(self, order: Order, setup: Setup, writer: RowWriter) -> None:
         global start_timeout
         start_timeout = setup.start_timeout
         ctx = None
-        if order.recipe.takes_ctx:
+        if order.factory.takes_ctx:
             port, self._claim = claim_port()
             log_dir = None if setup.log_dir is None else Path(setup.log_dir)
             ctx = EnvContext(self.index, order.seed, port, order.restarts, log_dir)
         before = self._look()
         try:
-            self._env = order.recipe.build(ctx)
-            for wrapper in order.recipe.wrappers.open():
+            self._env = order.factory.build(ctx)
+            for wrapper in order.factory.wrappers.open():
                 self._env = adapters.wrap(self._env, wrapper)
-            self.adapter = adapters.adapt(self._env, self.index, sheet, setup.agents)
+            self.adapter = adapters.adapt(self._env, self.index, writer, setup.agents)
         finally:
             self._adopt(before)
         for name, value in order.attributes.items():
             self.adapter.set_attr(name, value.open())
 
-    def reset(self, seed: int | None, options: Parcel | None, standing: Parcel | None) -> None:
+    def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
         given: Mapping[str, Any] | None = None if options is None else options.open()
         if standing is not None:
             given = {**standing.open(), **(given or {})}
