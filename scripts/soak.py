@@ -1,6 +1,7 @@
 """Strike pools with mixed faults at random moments, and check every row: python scripts/soak.py
 
 The seed fixes the faults, their targets and their delays. Where exactly each lands is up to the scheduler.
+With --model, it runs random uses of a pool against a serial model instead, until as many faults have struck.
 """
 
 import argparse
@@ -11,10 +12,12 @@ import logging
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import uuid
 from collections import Counter
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -142,7 +145,7 @@ def play(envs, oracles, actions, rng):
     """Receive some rows, check them, and send those envs on."""
     *result, ids = envs.recv(rng.choice([None, rng.randint(1, ENVS)]), timeout=120)
     rows = check(oracles, actions, rng, ids, *result)
-    # Whole steps take a path of their own, where no env is left running or finished.
+    # Whole steps too, where no env is left running or finished.
     while (
         len(ids) == ENVS and rng.random() < 0.8 and not any(o.over and o.mode == "disabled" for o in oracles)
     ):
@@ -223,15 +226,34 @@ def orphans(mark):
     return found
 
 
+def soak_the_model(faults, transports, rng):
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    from scripts.model import machine
+
+    for several in (False, True):
+        tally = Counter()
+        while machine.count_faults(tally) < faults / 2:
+            tally += machine.run(several, transports, examples=10, first_seed=rng.randrange(2**30), steps=300)
+        print(
+            json.dumps({"several_agents": several, "faults": machine.count_faults(tally), **tally}),
+            flush=True,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
+    parser.add_argument("--model", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--transports", nargs="+", default=["shared_memory", "zmq"])
     arguments = parser.parse_args()
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     os.environ["VECENV_SOAK"] = mark = uuid.uuid4().hex
     rng = random.Random(arguments.seed)
+    if arguments.model:
+        soak_the_model(arguments.faults, arguments.transports, rng)
+        assert not orphans(mark), f"orphans: {orphans(mark)}"
+        return
     runs = [
         (mode, transport)
         for mode in ("same_step", "next_step", "disabled")

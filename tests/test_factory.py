@@ -25,7 +25,6 @@ from tests.support import (
     side_packages,
     zeros,
 )
-from vecenv.settings import default_workers
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0)
@@ -173,7 +172,7 @@ def test_different_spaces_are_a_mismatch_that_shows_both(workers):
 
 def test_envs_are_shared_out_among_workers(make):
     assert [w.env_ids for w in make(FaultyEnv, 5, num_workers=2).workers] == [(0, 1, 2), (3, 4)]
-    assert len(make(FaultyEnv, 3).workers) == 3 and 4 <= default_workers(100_000) < 100_000
+    assert len(make(FaultyEnv, 3).workers) == 3
     assert make(FaultyEnv, 2, num_workers=0).workers[0].pid == os.getpid()
 
 

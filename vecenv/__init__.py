@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vecenv.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from vecenv.config import make_from_config
     from vecenv.errors import (
         PROGRAMMING_ERRORS,
         EnvError,
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
         StartupError,
         VecEnvError,
     )
-    from vecenv.factory import make, make_from_config, make_multi_agent
+    from vecenv.factory import make, make_multi_agent
     from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
     from vecenv.records import EnvContext, Event, WorkerStatus
     from vecenv.specs import BehaviorSpec
@@ -51,7 +52,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `vecenv doctor` starts even where NumPy or Gymnasium is broken.
-_HOMES = ("errors", "options", "records", "specs", "steps", "factory", "unity")
+_HOMES = ("errors", "options", "records", "specs", "steps", "factory", "unity", "config")
 
 if not TYPE_CHECKING:
 

@@ -2,6 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from typing import Literal, TypeVar
+
+ErrorPhase = Literal["build", "reset", "step", "call", "close"]
+
 PROGRAMMING_ERRORS: tuple[type[BaseException], ...] = (
     AssertionError,
     TypeError,
@@ -15,7 +23,17 @@ PROGRAMMING_ERRORS: tuple[type[BaseException], ...] = (
 
 
 class VecEnvError(Exception):
-    """Base class of every error of vecenv's own."""
+    """Base class of every error of vecenv's own.
+
+    If an env failed, `__cause__` is its exception, or a stand-in, with the traceback from its worker.
+
+    Attributes:
+        env_ids: The envs concerned. Empty if the error is about the pool as a whole.
+        phase: What they were doing: "build", "reset", "step", "call", "close" or `None`.
+    """
+
+    env_ids: tuple[int, ...] = ()
+    phase: ErrorPhase | None = None
 
 
 class EnvError(VecEnvError):
@@ -42,6 +60,27 @@ class InsufficientMemoryError(VecEnvError):
         self.fits = fits
 
 
+Error = TypeVar("Error", bound=VecEnvError)
+
+
+def blamed(
+    error: Error, env_ids: Iterable[int], phase: ErrorPhase | None, cause: BaseException | None = None
+) -> Error:
+    """Internal: `error`, with its attributes filled in."""
+    error.env_ids, error.phase = tuple(env_ids), phase
+    if cause is not None:
+        error.__cause__ = cause
+    return error
+
+
+def warn_caller(message: str) -> None:
+    """Internal: warn from the nearest line outside this package."""
+    home, level, frame = os.path.dirname(__file__) + os.sep, 1, sys._getframe()
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(home):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
 class BadData(Exception):
     """Internal: a value does not fit its space. A restart would not help."""
 
@@ -52,3 +91,7 @@ class BadEnv(Exception):
 
 class GameRelaunched(Exception):
     """Internal: the env replaced its own dead simulator, so only its episode is lost."""
+
+
+class Unreadable(Exception):
+    """Internal: a value that a worker pickled cannot be unpickled by the trainer."""

@@ -1,23 +1,98 @@
-"""`make`, `make_multi_agent` and `make_from_config`."""
+"""`make` and `make_multi_agent`."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, cast, overload
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
-from vecenv.settings import resolve
+from vecenv.settings import Settings, resolve
 from vecenv.unity import EDITOR_PORT, Player
 from vecenv.vector.multi_agent import MultiAgentVectorEnv
 from vecenv.vector.single_agent import VectorEnv
-from vecenv.vector.tensors import make_output
+from vecenv.vector.tensors import Output, make_output
 
 Factory = str | Callable[..., Any]
+Device: TypeAlias = "str | int | torch.device"
+DType: TypeAlias = "str | type | torch.dtype | np.dtype"
+Maker = TypeVar("Maker", bound=Callable[..., Any])
+
+if TYPE_CHECKING:
+    import torch
+    from typing_extensions import Unpack
+
+    # For the overloads, which tell a type checker whether results are tensors or arrays.
+    class Options(TypedDict, total=False):
+        env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+        wrappers: Sequence[Callable[[Any], Any]] | None
+        num_workers: int | Literal["auto"]
+        obs_dtype: DType | None
+        autoreset_mode: AutoresetMode | str
+        seed: int | None
+        copy: bool
+        restart: RestartPolicy | None
+        timeouts: Timeouts | None
+        memory: MemoryPolicy | None
+        env_vars: Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
+        log_dir: str | os.PathLike[str] | None
+        transport: Literal["auto", "shared_memory", "zmq"]
+        cluster: RayCluster | None
+
+    class MultiAgentOptions(Options, total=False):
+        behavior_of: Callable[[Any], str] | Mapping[Any, str] | None
+        max_agents: int | Mapping[str, int] | None
 
 
+def _pointing_to_env_kwargs(maker: Maker) -> Maker:
+    """`gymnasium.make` passes unknown keywords to the env, so people try that here."""
+    known = inspect.signature(maker).parameters
+
+    @functools.wraps(maker)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for name in kwargs:
+            if name not in known:
+                raise TypeError(
+                    f"{maker.__name__}() got an unexpected keyword argument {name!r}. If it is for the env, "
+                    f"pass env_kwargs={{{name!r}: ...}}."
+                )
+        return maker(*args, **kwargs)
+
+    return cast(Maker, checked)
+
+
+@overload
+def make(
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: Device = ...,
+    **options: Unpack[Options],
+) -> VectorEnv[torch.Tensor]: ...
+
+
+@overload
+def make(
+    env: Factory | Sequence[Factory], num_envs: int | None = None, *, device: None, **options: Unpack[Options]
+) -> VectorEnv[np.ndarray]: ...
+
+
+@overload
+def make(
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: Device | None,
+    **options: Unpack[Options],
+) -> VectorEnv[Any]: ...
+
+
+@_pointing_to_env_kwargs
 def make(
     env: Factory | Sequence[Factory],
     num_envs: int | None = None,
@@ -25,8 +100,8 @@ def make(
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     num_workers: int | Literal["auto"] = "auto",
-    device: Any = "cpu",
-    obs_dtype: Any = None,
+    device: Device | None = "cpu",
+    obs_dtype: DType | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
     seed: int | None = None,
     copy: bool = True,
@@ -37,18 +112,81 @@ def make(
     log_dir: str | os.PathLike[str] | None = None,
     transport: Literal["auto", "shared_memory", "zmq"] = "auto",
     cluster: RayCluster | None = None,
-) -> VectorEnv:
-    """Start `num_envs` envs in supervised workers. `docs/api.md` describes each argument.
+) -> VectorEnv[Any]:
+    """Start single-agent envs in supervised worker processes.
 
-    >>> with make("CartPole-v1", 4, seed=0) as envs:
-    ...     obs, info = envs.reset()
-    ...     obs, reward, terminated, truncated, info = envs.step(envs.sample_actions())
-    >>> reward
-    tensor([1., 1., 1., 1.])
+    Args:
+        env: A Gymnasium id (also `"module:Id"`), a callable that builds an env, or a list with one for each
+            env. A callable with a parameter named `ctx` gets an `EnvContext`.
+        num_envs: The number of envs. By default the length of a list in `env` or `env_kwargs`, or else 1.
+        env_kwargs: Keywords for the env: one dict, or a list with one for each env.
+        wrappers: Callables that are applied to each env, in its worker.
+        num_workers: The number of processes. "auto" gives a few envs, or separate simulators, one each,
+            and else follows the cores. 0 runs the envs in this process, for a debugger.
+        device: The torch device for results. `None` gives NumPy arrays, and torch is never imported.
+        obs_dtype: With a device, the type of floating observations. By default float32.
+        autoreset_mode: "same_step", "next_step" or "disabled".
+        seed: Env `i` gets `seed + i` as `ctx.seed`, and in its first reset if that has no seed.
+        copy: With `False`, results may be views that last until those envs' next step or reset.
+        restart: How often to restart failed envs, and when to recycle healthy ones.
+        timeouts: The deadlines after which an env counts as hung.
+        memory: Limits on the workers' memory.
+        env_vars: Environment variables for workers: a dict, or a function from worker index to dict.
+        log_dir: A folder for each worker's output and for `events.jsonl`.
+        transport: "shared_memory" or "zmq". "auto" takes the first wherever it works.
+        cluster: A Ray cluster to place the workers on.
+
+    Returns:
+        The pool, with every env built. Call its `reset` next.
+
+    Raises:
+        ValueError: An argument has a bad value, or the id is unknown.
+        TypeError: An argument has a bad type, or cannot be pickled.
+        StartupError: An env could not be built.
+        SpecMismatchError: The envs have different spaces.
+        InsufficientMemoryError: The envs do not fit in memory.
+
+    Example:
+        >>> with vecenv.make("CartPole-v1", 4, seed=0) as envs:
+        ...     obs, info = envs.reset()
+        ...     obs, reward, terminated, truncated, info = envs.step(envs.sample_actions())
+        >>> reward
+        tensor([1., 1., 1., 1.])
     """
     return VectorEnv(*prepare(**locals()))
 
 
+@overload
+def make_multi_agent(
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: Device = ...,
+    **options: Unpack[MultiAgentOptions],
+) -> MultiAgentVectorEnv[torch.Tensor]: ...
+
+
+@overload
+def make_multi_agent(
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: None,
+    **options: Unpack[MultiAgentOptions],
+) -> MultiAgentVectorEnv[np.ndarray]: ...
+
+
+@overload
+def make_multi_agent(
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: Device | None,
+    **options: Unpack[MultiAgentOptions],
+) -> MultiAgentVectorEnv[Any]: ...
+
+
+@_pointing_to_env_kwargs
 def make_multi_agent(
     env: Factory | Sequence[Factory],
     num_envs: int | None = None,
@@ -56,8 +194,8 @@ def make_multi_agent(
     env_kwargs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     wrappers: Sequence[Callable[[Any], Any]] | None = None,
     num_workers: int | Literal["auto"] = "auto",
-    device: Any = "cpu",
-    obs_dtype: Any = None,
+    device: Device | None = "cpu",
+    obs_dtype: DType | None = None,
     autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
     seed: int | None = None,
     copy: bool = True,
@@ -70,10 +208,32 @@ def make_multi_agent(
     cluster: RayCluster | None = None,
     behavior_of: Callable[[Any], str] | Mapping[Any, str] | None = None,
     max_agents: int | Mapping[str, int] | None = None,
-) -> MultiAgentVectorEnv:
-    """Like `make`, for PettingZoo, SMAC-like, Unity and Tuple-per-agent envs.
+) -> MultiAgentVectorEnv[Any]:
+    """Start PettingZoo, SMAC-like, Unity or Tuple-per-agent envs in supervised worker processes.
 
-    `behavior_of` maps an agent's name to its behavior's. `max_agents` fixes the number of slots.
+    Args:
+        env, num_envs, env_kwargs, wrappers, num_workers, device, obs_dtype, autoreset_mode, seed, copy,
+            restart, timeouts, memory, env_vars, log_dir, transport, cluster: As in `make`.
+        behavior_of: A function or dict from an agent's name to its behavior's. By default that is the
+            agent's name, less a trailing number.
+        max_agents: The number of agent slots: one number, or a dict by behavior. By default it grows.
+
+    Returns:
+        The pool, with every env built. Call its `reset` next.
+
+    Raises:
+        ValueError: An argument has a bad value.
+        TypeError: An argument has a bad type, or cannot be pickled.
+        StartupError: An env could not be built, or is of no known kind.
+        SpecMismatchError: The envs have different spaces for one behavior.
+        InsufficientMemoryError: The envs do not fit in memory.
+
+    Example:
+        >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2, seed=0) as envs:
+        ...     step = envs.reset()
+        ...     step = envs.step(envs.sample_actions())
+        >>> step.behaviors["agent"].reward.shape
+        torch.Size([2, 3])
     """
     arguments = dict(locals())
     agents = {name: arguments.pop(name) for name in ("behavior_of", "max_agents")}
@@ -89,16 +249,9 @@ def make_multi_agent(
     return MultiAgentVectorEnv(*prepare(**arguments, agents=agents))
 
 
-def make_from_config(path: str | os.PathLike[str], **overrides: Any) -> VectorEnv | MultiAgentVectorEnv:
-    """The pool that a YAML file describes. `overrides` are `make`'s arguments, and win over the file."""
-    from vecenv.config import load_config  # pydantic is slow to import, and workers never need it
-
-    return load_config(path).make(**overrides)
-
-
 def prepare(
     *, device: Any, obs_dtype: Any, copy: bool, agents: dict[str, Any] | None = None, **arguments: Any
-) -> tuple[Any, Any]:
+) -> tuple[Settings, Output]:
     """Check everything that can be checked before a process is started."""
     output = make_output(device, obs_dtype, copy)
     return resolve(**arguments, agents=agents, raw_finals=device is None), output

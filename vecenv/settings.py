@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,13 +34,14 @@ class Settings:
     restart: RestartPolicy
     timeouts: Timeouts
     memory: MemoryPolicy
-    env_vars: list[dict[str, str]]
+    env_vars: list[dict[str, str]]  # for each worker that there may come to be
     log_dir: str | None
     zeromq: bool
     cluster: RayCluster | None
     agents: Pickled | None
     raw_finals: bool
     same_bounds: bool = True  # else observation spaces need only agree in shape and dtype
+    vector_rewards: bool = False
 
     @property
     def num_envs(self) -> int:
@@ -77,13 +80,19 @@ def resolve(
     shares = split(num_envs, max(count, 1))
     if not inline:
         _check_descriptors(count)
+    variables = [_env_vars(env_vars, worker) for worker in range(len(shares))]
+    room = descriptor_room()
+    if isinstance(num_workers, str) and (room is None or num_envs <= room):
+        # The envs may turn out to be separate simulators, unless `env_vars` knows of fewer workers.
+        with contextlib.suppress(LookupError):
+            variables += [_env_vars(env_vars, worker) for worker in range(len(shares), num_envs)]
     return Settings(
         title=title_of(env),
         mode=parse_mode(autoreset_mode),
         seed=None if seed is None else check_count("seed", seed, 0),
         timeouts=_option("timeouts", timeouts, Timeouts),
         zeromq=_uses_zeromq(transport, cluster),
-        env_vars=[_env_vars(env_vars, worker) for worker in range(len(shares))],
+        env_vars=variables,
         factories=make_factories(env, num_envs, env_kwargs, wrappers, live=inline),
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
@@ -112,9 +121,12 @@ def parse_mode(mode: Any) -> AutoresetMode:
 
 
 def default_workers(num_envs: int) -> int:
-    """A process for each env keeps failures apart; far more processes than cores only cost time."""
+    """A process for each env keeps failures apart, but more processes than cores only cost time."""
     cores = system.usable_cores()
-    return num_envs if num_envs <= max(8, 4 * cores) else max(4, 2 * cores)
+    if num_envs <= max(8, cores):
+        return num_envs
+    # A step lasts as long as the largest share, so use the fewest workers that keep that share as small.
+    return math.ceil(num_envs / math.ceil(num_envs / max(2, cores)))
 
 
 def _count_workers(
@@ -167,8 +179,9 @@ def _env_vars(given: Any, worker: int) -> dict[str, str]:
 def _log_dir(given: Any) -> str | None:
     if given is None:
         return None
-    path = Path(given).expanduser().absolute()
+    path = Path(given).expanduser()
     try:
+        path = path.absolute()
         path.mkdir(parents=True, exist_ok=True)
         (path / "events.jsonl").touch()
     except OSError as error:

@@ -1,141 +1,76 @@
-"""What a multi-agent pool returns, and how that is put together from the table's rows."""
+"""What a multi-agent pool returns, and the types of all pools' results."""
 
 from __future__ import annotations
 
-import functools
-import pickle
-from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from vecenv.data.spaces import OBJECT, Tree
-from vecenv.vector.roster import Roster
-from vecenv.vector.tensors import Field, Output
+if TYPE_CHECKING:
+    import torch
+
+# Tensors if the pool has a device, and else NumPy arrays.
+ArrayT = TypeVar("ArrayT", bound="torch.Tensor | np.ndarray")
+# One array for a Box or a discrete space. Dict and Tuple spaces keep their nesting.
+Nested: TypeAlias = ArrayT | dict[str, Any] | tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class AgentBatch:
-    """The agents of one behavior. Every field begins with the axes `[envs, agent slots]`."""
+class AgentBatch(Generic[ArrayT]):
+    """The agents of one behavior. Every field begins with the axes `[envs, agent slots]`.
 
-    obs: Any
-    reward: Any
-    terminated: Any
-    truncated: Any
-    present: Any
-    active: Any
-    action_mask: Any
-    agent_id: Any
-    group_id: Any
-    group_reward: Any
+    Attributes:
+        obs: Observations; zero for a slot that is not present.
+        reward: Rewards, likewise.
+        terminated: The agent's episode has reached a terminal state.
+        truncated: It has ended for another reason.
+        present: The slot has data in this step. True on an agent's last step.
+        active: The agent must act now. Actions for other slots are ignored.
+        action_mask: True for each allowed choice, or `None` if no action is discrete.
+        agent_id: -1 where not present. `BehaviorSpec.agent_names` maps ids to names.
+        group_id: Unity's group, where 0 is no group. `None` for other envs.
+        group_reward: Unity's group reward. `None` for other envs.
+    """
+
+    obs: Nested[ArrayT]
+    reward: ArrayT
+    terminated: ArrayT
+    truncated: ArrayT
+    present: ArrayT
+    active: ArrayT
+    action_mask: ArrayT | None
+    agent_id: ArrayT
+    group_id: ArrayT | None
+    group_reward: ArrayT | None
 
 
 @dataclass(frozen=True)
-class MultiAgentStep:
-    """One step or reset of some envs. The flags are for each env as a whole."""
+class MultiAgentStep(Generic[ArrayT]):
+    """One step or reset of some envs. Arrays begin with the axis `[envs]`.
 
-    behaviors: dict[str, AgentBatch]
+    Attributes:
+        behaviors: The agents, by the name of their behavior.
+        new_behaviors: The names first seen in this step.
+        state: The global state, or `None` if the envs have none.
+        team_reward: The reward that all agents share, or `None`.
+        first: These observations begin an episode.
+        terminated: The env as a whole has reached a terminal state.
+        truncated: Its episode has ended for another reason.
+        crashed: That reason was a failure, so the row is no real transition.
+        env_ids: The env of each row.
+        infos: One dict for each env, as it gave it.
+        final: In same-step mode, if an env ended: this step as it was before any reset. Else `None`.
+    """
+
+    behaviors: dict[str, AgentBatch[ArrayT]]
     new_behaviors: tuple[str, ...]
-    state: Any
-    team_reward: Any
-    first: Any
-    terminated: Any
-    truncated: Any
-    crashed: Any
+    state: Nested[ArrayT] | None
+    team_reward: ArrayT | None
+    first: ArrayT
+    terminated: ArrayT
+    truncated: ArrayT
+    crashed: ArrayT
     env_ids: np.ndarray
     infos: list[dict[Any, Any]]
-    final: MultiAgentStep | None
-
-
-Column = Callable[[str], np.ndarray]
-Later = Callable[[], Any]
-
-
-def _nothing() -> None:
-    return None
-
-
-class Assembly:
-    """Collects every array of a step, so that all reach the device together, and then builds the step."""
-
-    def __init__(self, output: Output, env_ids: Sequence[int]) -> None:
-        self._output, self._env_ids = output, env_ids
-        self._fields: list[Field] = []
-        self._values: list[Any] = []
-
-    def deliver(self) -> None:
-        self._values = self._output.deliver(self._fields)
-
-    def _add(self, array: np.ndarray, dtype: np.dtype | None = None) -> Later:
-        """`array` must be nobody else's. The result can be called once `deliver` has run."""
-        place = len(self._fields)
-        self._fields.append((array, dtype or array.dtype))
-        return lambda: self._values[place]
-
-    def _add_tree(self, tree: Tree, column: Column, prefix: str, present: np.ndarray | None) -> Later:
-        leaves: list[Any] = []
-        absent = None if present is None or present.all() else ~present
-        for i, leaf in enumerate(tree.leaves):
-            array = column(f"{prefix}{i}")
-            if absent is not None:
-                array[absent] = 0
-            leaves.append(
-                _unpickle(array)
-                if leaf.dtype is OBJECT
-                else self._add(array, self._output.obs_dtype(leaf.dtype))
-            )
-        return lambda: tree.join(
-            [self._output.finish_obs(leaf()) if callable(leaf) else leaf for leaf in leaves]
-        )
-
-    def _add_agents(self, roster: Roster, rows: Column) -> Later:
-        def column(field: str) -> np.ndarray:
-            return roster.merged(rows(f"{roster.name}/{field}"), self._env_ids)
-
-        present, rewards = column("present"), self._output.reward_dtype
-        parts = [
-            self._add_tree(roster.obs, column, "obs", present),
-            self._add(column("reward"), rewards),
-            self._add(column("terminated")),
-            self._add(column("truncated")),
-            self._add(present),
-            self._add(column("active")),
-            self._add(~(column("forbidden") & present[..., None])) if roster.masked else _nothing,
-            self._add(roster.agent_ids(column, present)),
-            self._add(column("group") * present) if roster.groups else _nothing,
-            self._add(column("group_reward"), rewards) if roster.groups else _nothing,
-        ]
-        return lambda: AgentBatch(*[part() for part in parts])
-
-    def add_step(
-        self, rows: Column, rosters: Mapping[str, Roster], state: Tree | None, team_reward: bool
-    ) -> Callable[..., MultiAgentStep]:
-        """`rows` gives a column's rows by name. The result takes `new_behaviors`, `infos` and `final`."""
-
-        def column(name: str) -> np.ndarray:
-            return rows(name).copy()
-
-        behaviors = {name: self._add_agents(roster, rows) for name, roster in rosters.items()}
-        parts = [
-            _nothing if state is None else self._add_tree(state, column, "state", None),
-            self._add(column("team_reward"), self._output.reward_dtype) if team_reward else _nothing,
-            *[self._add(column(name)) for name in ("first", "terminated", "truncated", "crashed")],
-        ]
-        return functools.partial(self._build, behaviors, parts)
-
-    def _build(
-        self, behaviors: dict[str, Later], parts: list[Later], new: tuple[str, ...], infos: Any, final: Any
-    ) -> MultiAgentStep:
-        state, team_reward, first, terminated, truncated, crashed = [part() for part in parts]
-        batches = {name: build() for name, build in behaviors.items()}
-        env_ids = np.array(self._env_ids, np.int64)
-        return MultiAgentStep(
-            batches, new, state, team_reward, first, terminated, truncated, crashed, env_ids, infos, final
-        )
-
-
-def _unpickle(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return tuple(map(_unpickle, value))
-    return pickle.loads(value) if value else None
+    final: MultiAgentStep[ArrayT] | None

@@ -7,12 +7,26 @@ import argparse
 import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
+from scripts.benchmark.engine import many_cores, protocol, release
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed
 from scripts.benchmark.supervision import failures, starting
 
 SECTIONS = {
     f.__name__: f
-    for f in (speed, agents, starting, failures, policies, neighbours, first_ready, growth, cluster)
+    for f in (
+        speed,
+        release,
+        protocol,
+        many_cores,
+        agents,
+        starting,
+        failures,
+        policies,
+        neighbours,
+        first_ready,
+        growth,
+        cluster,
+    )
 }
 
 if __name__ == "__main__":

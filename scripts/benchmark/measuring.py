@@ -8,7 +8,7 @@ from vecenv.cli import bench, contenders
 from vecenv.cli.target import load_target
 
 CARTPOLE, CHEETAH, PONG = "CartPole-v1", "HalfCheetah-v5", "ale_py:ALE/Pong-v5"
-WORKLOADS = [(CARTPOLE, 8, 0.40), (CARTPOLE, 64, 0.65), (CHEETAH, 16, 0.70), (PONG, 8, 0.85)]
+WORKLOADS = [(CARTPOLE, 8), (CARTPOLE, 64), (CHEETAH, 16), (PONG, 8)]
 # Short rounds, since the machine's speed drifts within seconds.
 ROUNDS, SECONDS = 25, 0.15
 MB = 1e6

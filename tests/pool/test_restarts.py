@@ -299,6 +299,7 @@ def test_events_and_output_reach_the_log_dir_and_the_logger(make, tmp_path, capl
     assert json.loads((tmp_path / "logs/events.jsonl").read_text()) == {
         "format": 1, "time": event.time, "kind": "exit", "worker": 1, "env_ids": [1], "message": event.message,
         "exit_code": 3, "traceback": None, "log_tail": "last words",
+        "run": event.run, "seed": event.seed, "episode": 0, "step": 0,
     }  # fmt: skip
     assert caplog.record_tuples == [("vecenv", logging.WARNING, event.message)]
 

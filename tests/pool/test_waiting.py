@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from tests.support import linux_only, run_python
-from vecenv.pool.wait_strategy import PARK, POLL, SLEEP, Pace
+from vecenv.pool.wait_strategy import PARK, POLL, SLEEP, WaitTrials
+from vecenv.transport.queues import Queues
 
 
 class Crowd:
@@ -13,29 +14,29 @@ class Crowd:
         self.others_ran, self.can_park = lambda: float(busy), lambda: parkable
 
 
-def time_by_way(pace, costs, seconds):
-    """Steps on a made-up clock. Returns the share of the time that each way got."""
-    spent, start = dict.fromkeys((POLL, PARK, SLEEP), 0.0), pace._last
+def time_by_strategy(trials, costs, seconds):
+    """Steps on a made-up clock. Returns the share of the time that each strategy got."""
+    spent, start = dict.fromkeys((POLL, PARK, SLEEP), 0.0), trials._last
     while (now := start + sum(spent.values())) < start + seconds:
-        way = PARK if pace.parks else POLL if pace.spin else SLEEP
-        spent[way] += costs[way]
-        pace.observe(8, now + costs[way])
-    return {way: time / seconds for way, time in spent.items()}
+        strategy = PARK if trials.parks else POLL if trials.spin else SLEEP
+        spent[strategy] += costs[strategy]
+        trials.observe(8, now + costs[strategy])
+    return {strategy: time / seconds for strategy, time in spent.items()}
 
 
 @pytest.mark.parametrize("ranking", list(itertools.permutations((POLL, PARK, SLEEP))))
-def test_the_quickest_way_wins_and_a_change_is_followed(ranking):
-    pace = Pace(8, shares_cores=True)
-    pace.team = Crowd(busy=True, parkable=True)
-    assert time_by_way(pace, dict(zip(ranking, (0.0005, 0.001, 0.002))), 20)[ranking[0]] > 0.97
-    assert time_by_way(pace, dict(zip(ranking, (0.004, 0.003, 0.002))), 10)[ranking[2]] > 0.95
+def test_the_quickest_strategy_wins_and_a_change_is_followed(ranking):
+    trials = WaitTrials(Queues(8, 1), shares_cores=True)
+    trials.team = Crowd(busy=True, parkable=True)
+    assert time_by_strategy(trials, dict(zip(ranking, (0.0005, 0.001, 0.002))), 20)[ranking[0]] > 0.97
+    assert time_by_strategy(trials, dict(zip(ranking, (0.004, 0.003, 0.002))), 10)[ranking[2]] > 0.95
 
 
 @pytest.mark.parametrize(("busy", "parkable", "local"), [(0, True, True), (1, False, True), (1, True, False)])
 def test_parking_is_not_tried_where_it_cannot_help(busy, parkable, local):
-    pace = Pace(8, shares_cores=local)
-    pace.team = Crowd(busy, parkable)
-    assert time_by_way(pace, {POLL: 0.001, PARK: 0.0001, SLEEP: 0.002}, 5)[PARK] == 0
+    trials = WaitTrials(Queues(8, 1), shares_cores=local)
+    trials.team = Crowd(busy, parkable)
+    assert time_by_strategy(trials, {POLL: 0.001, PARK: 0.0001, SLEEP: 0.002}, 5)[PARK] == 0
 
 
 PRELUDE = """
@@ -98,13 +99,13 @@ print(os.wait()[1], team.can_park())
 def test_a_parked_trainer_steps_receives_and_survives_a_crash():
     program = """
 import vecenv, vecenv.testing
-from vecenv.pool import wait_strategy as pace
-pace.Pace._judge = lambda *_: None
+from vecenv.pool import wait_strategy
+wait_strategy.WaitTrials._judge = lambda *_: None
 expected = work()
 with vecenv.make(vecenv.testing.FaultyEnv, 2, env_kwargs={"episode_length": 999}) as envs:
     envs.reset()
-    assert envs._pool._pace.team.can_park()
-    envs._pool._pace._adopt(pace.PARK)
+    assert envs._pool._trials.team.can_park()
+    envs._pool._trials._adopt(wait_strategy.PARK)
     envs.call("arm", "kill", "step", 50, env_ids=[1])
     for step in range(100):
         assert work() == expected

@@ -48,7 +48,7 @@ def start_trainer(then, transport="auto"):
 @linux_only
 def test_close_leaves_no_process_descriptor_or_shared_memory(transport):
     def holdings():
-        maps = [line for line in psutil.Process().memory_maps() if "vecenv-table" in line.path]
+        maps = [line for line in psutil.Process().memory_maps() if "vecenv-buffers" in line.path]
         return psutil.Process().num_fds(), maps, psutil.Process().children()
 
     gc.collect()

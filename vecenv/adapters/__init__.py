@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vecenv.adapters import old_gym
 from vecenv.adapters.agents import AgentsAdapter
 from vecenv.adapters.base import Adapter
 from vecenv.adapters.gym_agents import GymAgents
 from vecenv.adapters.pettingzoo import Parallel, TurnBased
+from vecenv.adapters.row_writer import RowWriter
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac import Smac
 from vecenv.adapters.unity import Unity
 from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv
-
-if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import RowWriter
 
 # The first that fits is used, so the more specific come first.
 _SEVERAL: tuple[type[AgentsAdapter], ...] = (Unity, Smac, TurnBased, Parallel, GymAgents)
@@ -27,15 +25,15 @@ def wrap(env: Any, wrapper: Callable[[Any], Any]) -> Any:
     return wrapper(env if old_gym.is_old_wrapper(wrapper) else old_gym.modernize(env))
 
 
-def adapt(env: Any, index: int, writer: RowWriter, agents: Pickled | None) -> Adapter:
+def adapt(env: Any, index: int, writer: RowWriter, progress: memoryview, agents: Pickled | None) -> Adapter:
     name = type(env).__name__
     env = old_gym.modernize(env)
     if agents is None and SingleAgent.fits(env):
-        return SingleAgent(env, index, writer)
+        return SingleAgent(env, index, writer, progress)
     for kind in _SEVERAL:
         if kind.fits(env):
             if agents is None:
                 raise BadEnv(f"{name} is {kind.KIND}, with several agents: use vecenv.make_multi_agent")
-            return kind(env, index, writer, **agents.open())
+            return kind(env, index, writer, progress, **agents.open())
     sought = "; ".join(f"{', '.join(kind.METHODS)} ({kind.KIND})" for kind in reversed(_SEVERAL))
     raise BadEnv(f"the factory returned a {name}, which is no known kind of env. Looked for: {sought}")

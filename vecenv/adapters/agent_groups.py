@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from vecenv.adapters import base
 from vecenv.data.buffers import OUTCOME, VIEW, Column, Columns
+from vecenv.data.descriptions import Behavior
 from vecenv.data.spaces import Tree, mask_width
 from vecenv.errors import BadData
-from vecenv.specs import Behavior
 
 _FIELDS = (
     "live", "present", "active", "id", "name", "group", "forbidden",
@@ -28,13 +29,28 @@ class AgentGroup:
         self.mask_width = mask_width(self.actions)
         self.obs_names = list(base.view_columns(f"{name}/obs", self.obs))
         self.column = {field: f"{name}/{field}" for field in _FIELDS}
-        self.taken: set[int] = set()
+        self._used = 0  # of an open roster's slots
+        self._freed: list[int] = []
         self._action_columns: tuple[str, ...] = ()
         self._action_places: list[int] = []
 
+    def take_slot(self) -> int:
+        """The first free slot of an open roster."""
+        if self._freed:
+            return heapq.heappop(self._freed)
+        self._used += 1
+        return self._used - 1
+
+    def free_slot(self, slot: int) -> None:
+        if self.behavior.roster is None:
+            heapq.heappush(self._freed, slot)
+
+    def free_all_slots(self) -> None:
+        self._used, self._freed = 0, []
+
     def action_places(self, columns: tuple[str, ...]) -> list[int]:
         """Where each leaf of its actions is among these columns."""
-        if columns != self._action_columns:
+        if columns is not self._action_columns:
             stems = [column.rpartition("#")[0] for column in columns]
             leaves = range(len(self.actions.leaves))
             self._action_places = [stems.index(f"{self.name}/action{i}") for i in leaves]
@@ -44,7 +60,7 @@ class AgentGroup:
     def columns(self) -> Columns:
         name, slots = self.name, self.behavior.slots
         if self.behavior.roster is None:
-            slots = 1 << max(slots - 1, 0).bit_length()  # so that the table seldom has to grow
+            slots = 1 << max(slots - 1, 0).bit_length()  # so that the buffers seldom have to grow
         each = (slots,)
         # A live agent's latest observation stays in the row between its decisions, for the crash row.
         columns = {
@@ -84,20 +100,18 @@ class Agent:
     group_reward: float = 0.0
     terminated: bool = False
     truncated: bool = False
+    done: bool = False  # either of the two
     mask: Any = None
-
-    @property
-    def done(self) -> bool:
-        return self.terminated or self.truncated
 
     def report(
         self, obs: Any, reward: Any = 0.0, terminated: Any = False, truncated: Any = False, mask: Any = None
     ) -> None:
         self.present, self.obs, self.mask = True, obs, mask
         try:
-            self.reward = base.as_reward(reward)
-            self.terminated = base.as_flag(terminated, "terminated")
-            self.truncated = base.as_flag(truncated, "truncated")
+            self.reward = reward if type(reward) is float else base.as_reward(reward)
+            self.terminated = terminated is not False and base.as_flag(terminated, "terminated")
+            self.truncated = truncated is not False and base.as_flag(truncated, "truncated")
         except BadData as error:
             raise BadData(f"agent {self.name!r}: {error}") from None
+        self.done = self.terminated or self.truncated
         self.total += self.reward

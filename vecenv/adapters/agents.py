@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import abc
-import itertools
+import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent, AgentGroup
-from vecenv.data import pickling
-from vecenv.data.buffers import OUTCOME, VIEW, Column
+from vecenv.adapters.row_writer import RowWriter
+from vecenv.data import infos, pickling
+from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, VIEW, Column
+from vecenv.data.descriptions import Behavior
 from vecenv.data.spaces import Tree, as_array
 from vecenv.errors import BadData
-from vecenv.specs import Behavior
-
-if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import RowWriter
 
 # Views that say who is in a row. A row that leaves them at zero has nobody.
 _ATTENDANCE = ("/present", "/active", "/live", "/forbidden")
@@ -33,10 +31,11 @@ class AgentsAdapter(base.Adapter):
         env: Any,
         index: int,
         writer: RowWriter,
+        progress: memoryview,
         behavior_of: Any,
         max_agents: int | Mapping[str, int] | None,
     ) -> None:
-        super().__init__(env, index, writer)
+        super().__init__(env, index, writer, progress)
         self.groups: dict[str, AgentGroup] = {}
         self.agents: list[Agent] = []
         # What a subclass sets in a step, for the env as a whole.
@@ -48,7 +47,6 @@ class AgentsAdapter(base.Adapter):
         self._max_agents = max_agents
         self._homes: dict[Hashable, tuple[AgentGroup, int]] = {}
         self._state: Tree | None = None
-        self._return, self._length = 0.0, 0
         self.describe()
         self._declare()
 
@@ -77,9 +75,10 @@ class AgentsAdapter(base.Adapter):
         kinds: dict[str, list[tuple[spaces.Space, spaces.Space]]] = {}
         for name, *both in roster:
             kinds.setdefault(family(name), []).append((both[0], both[1]))
+        alike = {stem: all(pair == pairs[0] for pair in pairs) for stem, pairs in kinds.items()}
         for name, observation_space, action_space in roster:
-            alike = all(pair == kinds[family(name)][0] for pair in kinds[family(name)])
-            group = self.group_of(name, Behavior(observation_space, action_space, roster=[]), alike)
+            behavior = Behavior(observation_space, action_space, roster=[])
+            group = self.group_of(name, behavior, alike[family(name)])
             assert group.behavior.roster is not None
             self._homes[name] = group, len(group.behavior.roster)
             group.behavior.roster.append(name)
@@ -113,9 +112,8 @@ class AgentsAdapter(base.Adapter):
         if group is None:
             group, slot = self._homes[name]
         else:
-            slot = next(slot for slot in itertools.count() if slot not in group.taken)
+            slot = group.take_slot()
             self._make_room(group, slot + 1)
-        group.taken.add(slot)
         self.agents.append(Agent(name, group, slot))
         return self.agents[-1]
 
@@ -130,7 +128,11 @@ class AgentsAdapter(base.Adapter):
 
     def _declare(self) -> None:
         described = self.description
-        columns = {**base.ENV_FLAGS, "first": Column(VIEW, "bool", on_crash=0, on_skip=0)}
+        columns = {
+            **COMMON_COLUMNS,
+            "first": Column(VIEW, "bool", on_crash=0, on_skip=0),
+            "roster_key": Column(VIEW, "int64"),
+        }
         if described.state_space is not None:
             self._state = Tree(described.state_space, "state")
             columns.update(state_columns := base.view_columns("state", self._state))
@@ -140,113 +142,120 @@ class AgentsAdapter(base.Adapter):
         for group in self.groups.values():
             columns.update(group.columns())
         described.columns = columns
+        rosters = repr([(name, behavior.roster) for name, behavior in described.behaviors.items()])
+        described.roster_key = int.from_bytes(hashlib.sha256(rosters.encode()).digest()[:7], "little") + 1
         self.writer.declare(self.index, described)
         self.changed = False
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
         self.agents.clear()
         for group in self.groups.values():
-            group.taken.clear()
+            group.free_all_slots()
         self.terminated = self.truncated = False
-        self._return, self._length = 0.0, 0
+        self._return, self._first_step = 0.0, self.progress[base.STEPS]
         self._info = self.begin(seed, options)
 
-    def write_start(self) -> Any:
+    def write_start(self, row: int) -> None:
         # After a same-step autoreset the outcomes belong to the episode that just ended.
-        self._write_view(first=True)
-        return self._info
+        self._write_view(row, self._info, first=True)
 
-    def step(self, action: tuple[Any, ...]) -> Any:
+    def step(self, action: tuple[Any, ...], row: int) -> bool:
+        info = self.advance(self._take_actions(action))
+        self.progress[base.STEPS] += 1
+        episodes = self._end_agents_episodes() if self.description.endless else None
+        self._write_view(row, info, first=False)
+        rewards = self._write_outcome(row)
+        if episodes:
+            self.writer.add_payload(row, "episodes", episodes)
+        self._return += rewards if self.team_reward is None else self.team_reward
+        if self.terminated or self.truncated:
+            self._end_episode(row, self.terminated, self.truncated)
+        return self.ended
+
+    def _take_actions(self, action: tuple[Any, ...]) -> list[tuple[Agent, Any]]:
+        """Begin a step: those who have ended leave, and those who must act get their values."""
         actions, staying, columns = [], [], self.writer.action_columns
         for agent in self.agents:
             group = agent.group
             if agent.done:
-                group.taken.discard(agent.slot)
+                group.free_slot(agent.slot)
                 continue
             staying.append(agent)
             if agent.present:
                 tree, places = group.actions, group.action_places(columns)
-                value = (
-                    action[places[0]][agent.slot]
-                    if tree.flat
-                    else tree.join([action[i][agent.slot] for i in places])
-                )
+                if tree.flat:
+                    value = action[places[0]][agent.slot]
+                else:
+                    value = tree.join([action[place][agent.slot] for place in places])
                 actions.append((agent, value))
                 agent.decisions += 1
                 agent.present = False
         self.agents = staying
         self.team_reward = None
-        info = self.advance(actions)
-        self._write_step()
-        return info
+        return actions
 
-    def wind_up(self) -> None:
-        if self.description.endless:
+    def _end_agents_episodes(self) -> list[tuple[float, int]]:
+        """For an env with no end of its own. Before it retires, it truncates everyone."""
+        episodes = [(agent.total, agent.decisions) for agent in self.agents if agent.done]
+        self.progress[base.EPISODES] += len(episodes)
+        if self.retiring:
             for agent in self.agents:
                 if not agent.present:
                     agent.report(agent.obs)
                 agent.truncated = agent.truncated or not agent.terminated
+                agent.done = True
             self.truncated = True
-            self._write_view(first=False)
-            self._write_outcome()
+        return episodes
 
-    def _write_step(self) -> None:
-        self._write_view(first=False)
-        rewards = self._write_outcome()
-        if self.description.endless:
-            self.writer.episodes += [(agent.total, agent.decisions) for agent in self.agents if agent.done]
-            return
-        self._return += rewards if self.team_reward is None else self.team_reward
-        self._length += 1
-        if self.ended:
-            self.writer.episodes.append((self._return, self._length))
-
-    def _write_view(self, first: bool) -> None:
+    def _write_view(self, row: int, info: Any, first: bool) -> None:
         if self.changed:
             self._declare()
-        writer, env = self.writer, self.index
-        writer.clear(env, _ATTENDANCE)
-        writer.cells["first"][env] = first
+        writer = self.writer
+        writer.clear(row, _ATTENDANCE)
+        writer.cells["first"][row] = first
+        writer.cells["roster_key"][row] = self.description.roster_key
         if self._state is not None:
-            self._write_tree(self._state, self._state_names, env, self._state.split(self.state))
+            self._write_tree(self._state, self._state_names, row, self._state.split(self.state))
         for agent in self.agents:
             try:
-                self._write_agent(agent)
+                self._write_agent(agent, (row, agent.slot))
             except BadData as error:
                 raise BadData(f"agent {agent.name!r}: {error}") from None
+        if info:
+            writer.add_payload(row, "info", infos.pack(info))
 
     def _write_tree(self, tree: Tree, names: list[str], at: Any, values: list[Any]) -> None:
         for name, leaf, value in zip(names, tree.leaves, values):
-            self.writer.bank[name][at] = base.encode(value, leaf)
+            self.writer.arrays[name][at] = base.encode(value, leaf)
 
-    def _write_agent(self, agent: Agent) -> None:
-        bank, cells, group, at = self.writer.bank, self.writer.cells, agent.group, (self.index, agent.slot)
+    def _write_agent(self, agent: Agent, at: tuple[int, int]) -> None:
+        arrays, cells, group = self.writer.arrays, self.writer.cells, agent.group
         obs, column, behavior = agent.obs, group.column, group.behavior
         if obs is None:
             for name in group.obs_names:
-                bank[name][at] = 0
+                arrays[name][at] = 0
         elif group.obs.flat:
-            bank[group.obs_names[0]][at] = base.encode(obs, group.obs.leaves[0])
+            arrays[group.obs_names[0]][at] = base.encode(obs, group.obs.leaves[0])
         else:
             self._write_tree(group.obs, group.obs_names, at, group.obs.split(obs, extra_keys=True))
         cells[column["live"]][at] = not agent.done
         if agent.present:
             cells[column["present"]][at], cells[column["active"]][at] = True, not agent.done
             if agent.mask is not None and group.mask_width:
-                bank[column["forbidden"]][at] = _flat_mask(agent.mask, group.mask_width) == 0
+                arrays[column["forbidden"]][at] = _flat_mask(agent.mask, group.mask_width) == 0
         if behavior.named:
-            bank[column["name"]][at] = pickling.dumps(agent.name)
+            arrays[column["name"]][at] = pickling.dumps(agent.name)
         elif behavior.roster is None:
-            bank[column["id"]][at] = agent.name
+            arrays[column["id"]][at] = agent.name
         if behavior.groups:
-            bank[column["group"]][at] = agent.group_id
+            arrays[column["group"]][at] = agent.group_id
 
-    def _write_outcome(self) -> float:
+    def _write_outcome(self, row: int) -> float:
         """Returns the sum of the agents' rewards."""
-        cells, env, total = self.writer.cells, self.index, 0.0
+        cells, total = self.writer.cells, 0.0
         for agent in self.agents:
             if agent.present:
-                column, at = agent.group.column, (env, agent.slot)
+                column, at = agent.group.column, (row, agent.slot)
                 cells[column["reward"]][at] = agent.reward
                 total += agent.reward
                 if agent.done:
@@ -255,9 +264,7 @@ class AgentsAdapter(base.Adapter):
                 if agent.group.behavior.groups:
                     cells[column["group_reward"]][at] = agent.group_reward
         if self.team_reward is not None:
-            cells["team_reward"][env] = self.team_reward
-        self.ended = self.terminated or self.truncated
-        cells["terminated"][env], cells["truncated"][env] = self.terminated, self.truncated
+            cells["team_reward"][row] = self.team_reward
         return total
 
     def report_team(self, obs: Any, reward: Any, masks: Any) -> None:

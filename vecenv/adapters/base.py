@@ -5,24 +5,18 @@ from __future__ import annotations
 import abc
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import pickling
-from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column, Columns
+from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
+from vecenv.data.descriptions import Description
 from vecenv.data.spaces import OBJECT, Leaf, Tree, cast
 from vecenv.errors import BadData
-from vecenv.specs import Description
 
-if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import RowWriter
-
-ENV_FLAGS: Columns = {
-    "terminated": Column(OUTCOME, "bool", on_crash=0),
-    "truncated": Column(OUTCOME, "bool", on_crash=1),
-    "crashed": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
-}
+STEPS, EPISODES = range(2)  # the words of an env's progress
 _ABSENT = object()
 _NUMBERS = (float, int, np.floating, np.integer)
 _BOOLS = (bool, np.bool_)
@@ -33,10 +27,14 @@ class Adapter(abc.ABC):
 
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
+    READ_ONLY: ClassVar[tuple[str, ...]] = ("render",)  # methods that are known to change nothing
 
-    def __init__(self, env: Any, index: int, writer: RowWriter) -> None:
-        self.env, self.index, self.writer = env, index, writer
+    def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
+        self.env, self.index, self.writer, self.progress = env, index, writer, progress
         self.ended = False
+        self.retiring = False  # its worker is about to be replaced
+        self.altered = False  # a method has been called, or an attribute set, since this was last cleared
+        self._return, self._first_step = 0.0, 0  # of the episode
         metadata = getattr(env, "metadata", None)
         self.description = Description(
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
@@ -52,15 +50,22 @@ class Adapter(abc.ABC):
         """Reset the env, and keep what it gave for `write_start`."""
 
     @abc.abstractmethod
-    def write_start(self) -> Any:
-        """Write the view that begins the episode. Returns the info."""
+    def write_start(self, row: int) -> None:
+        """Write the view that begins the episode, and its info."""
 
     @abc.abstractmethod
-    def step(self, action: tuple[Any, ...]) -> Any:
-        """Step with one value for each action column, write the row, and set `ended`. Returns the info."""
+    def step(self, action: tuple[Any, ...], row: int) -> bool:
+        """Step with one value for each action column, and write the row. Returns whether the episode ended."""
 
-    def wind_up(self) -> None:  # noqa: B027
-        """After a step of a retiring worker: end the episode, if it would never end by itself."""
+    def _end_episode(self, row: int, terminated: bool, truncated: bool) -> None:
+        cells = self.writer.cells
+        cells["terminated"][row], cells["truncated"][row] = terminated, truncated
+        cells["flags"][row] |= ENDED
+        self.ended = True
+        if not self.description.endless:
+            cells["episode_return"][row] = self._return
+            cells["episode_length"][row] = self.progress[STEPS] - self._first_step
+            self.progress[EPISODES] += 1
 
     def raw_final(self) -> bytes | None:
         """The last observation, pickled, if its row does not show it just as the env gave it."""
@@ -71,9 +76,13 @@ class Adapter(abc.ABC):
 
     def call(self, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         value = self.get_attr(name)
-        return value(*arguments[0], **arguments[1]) if callable(value) else value
+        if not callable(value):
+            return value
+        self.altered = self.altered or name not in self.READ_ONLY
+        return value(*arguments[0], **arguments[1])
 
     def set_attr(self, name: str, value: Any) -> None:
+        self.altered = True
         if hasattr(type(self.env), "set_wrapper_attr"):
             self.env.set_wrapper_attr(name, value)
             return

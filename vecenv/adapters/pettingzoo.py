@@ -10,8 +10,8 @@ from gymnasium import spaces
 from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent
 from vecenv.adapters.agents import AgentsAdapter, find_mask
+from vecenv.data.descriptions import Behavior
 from vecenv.errors import BadData
-from vecenv.specs import Behavior
 
 
 class _PettingZoo(AgentsAdapter):

@@ -1,187 +1,127 @@
-"""A worker's view of the table: where its envs find their actions and put their rows."""
+"""A worker's side of the buffers: where its envs find their actions and put their rows."""
 
 from __future__ import annotations
 
-import itertools
-import pickle
-from collections.abc import Callable, Iterable
+import marshal
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
-from vecenv.data import buffers as tables
-from vecenv.data.buffers import ACTIONS, FINAL, OUTCOME, Bank, Columns, Index, Parts, Table
-from vecenv.data.infos import INFO_DATA, INFO_SLOTS, Record
-from vecenv.specs import Description
-from vecenv.transport.messages import Described, InfoKind, Layout, Step
-
-# An env may invent keys without end.
-_MOST_KINDS = 256
-_copy = np.ndarray.copy
-_Blanks = list[tuple[memoryview, bytes]]  # stretches of the table, each with zeros of its size
-_Side = tuple[int, Bank, dict[str, Any], _Blanks]  # a bank's number, arrays, cells, and our envs' outcomes
+from vecenv.data.buffers import (
+    COMMON_COLUMNS,
+    ENDED,
+    FINAL,
+    HAS_PAYLOAD,
+    PAYLOAD_SENT,
+    SLOTS,
+    Buffers,
+    Columns,
+    covers,
+    index_of,
+    union,
+)
+from vecenv.data.descriptions import Description
+from vecenv.data.infos import INFO_DATA, Record
+from vecenv.transport.messages import Attach, Described, InfoKind, Rows, Setup
+from vecenv.transport.queues import Queues
 
 
 class RowWriter:
-    """Writes in the trainer's table where it can.
+    """Writes in the trainer's buffers where it can.
 
-    Over ZeroMQ, or when an env outgrows that table in the middle of a step, it writes in a private
-    one and the rows go along with the reply.
+    Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
+    ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
+    "info", "obs", "reward", "episodes" and "objects".
     """
 
-    def __init__(self, send: Callable[[Any], None], num_envs: int, env_ids: range) -> None:
-        self.bank: Bank = {}
-        self.cells: dict[str, Any] = {}  # the bank as memoryviews, quicker for writing one number
-        self.self_contained = False  # the trainer can read all of a row from the table
+    def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
+        self.vector_rewards = setup.vector_rewards
+        self.env_ids = range(0)
         self.action_columns: tuple[str, ...] = ()
-        self.episodes: list[tuple[float, int]] = []
-        self.signatures: dict[int, bytes] = {}  # of the infos that may travel in rows
-        self.everyone = slice(env_ids.start, env_ids.stop)
-        self._send, self._count = send, len(env_ids)
-        self._needs: Columns = {}
-        self._attached = self._table = Table({}, num_envs)
-        self._shared = self._shipping = False
-        self._bank_number = 0
-        self._outcomes: list[list[np.ndarray]] = []
-        self._sides: list[_Side] = []
-        self._keeping: dict[tuple[int, int], list[tuple[memoryview, memoryview]]] = {}
-        self._cleared: dict[tuple[int, int, tuple[str, ...]], _Blanks] = {}
-        # For each bank, the last whole step whose actions were all in the table.
-        self._usual: list[Step | None] = [None, None]
-        self._action_views: list[np.ndarray] = []
+        self.payloads: dict[int, dict[str, Any]] = {}  # by row, until they are stored
+        self.unsent: dict[int, bytes] = {}  # payloads that have to go in a message
+        self._send = send
+        self._queues: Queues | None = setup.shared
+        self._num_envs = setup.num_envs
+        self._needs: Columns = dict(COMMON_COLUMNS)
+        self.attach(Attach(0, COMMON_COLUMNS))
 
-    @property
-    def columns(self) -> Columns:
-        return self._table.columns
+    def attach(self, message: Attach) -> None:
+        self._shared = message.shared is not None
+        self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
+        self._choose_buffers()
 
-    def attach(self, table: Table, shared: bool) -> None:
-        self._attached, self._shared, self.action_columns = table, shared, ()
-        self._action_views, self._usual = [], [None, None]
-        self._choose_table()
+    def _choose_buffers(self) -> None:
+        buffers = self.attached
+        if not covers(buffers.columns, self._needs):
+            buffers = Buffers(union(buffers.columns, self._needs), self._num_envs)
+        self.in_place = self._shared and buffers is self.attached
+        self.buffers, self.arrays = buffers, buffers.arrays
+        # As memoryviews, which are quicker for writing one number.
+        self.cells: dict[str, Any] = {
+            name: array.data for name, array in buffers.arrays.items() if name not in buffers.objects
+        }
+        if INFO_DATA in self.cells:  # all of its slots in a line, under the code of each type that they hold
+            slots = self.cells[INFO_DATA].cast("B")
+            self.cells.update(d=slots.cast("d"), q=slots.cast("q"))
+        self._cleared: dict[tuple[int, tuple[str, ...]], list[tuple[memoryview, bytes]]] = {}
 
     def declare(self, env: int, description: Description) -> None:
         """Tell the trainer what an env is, or has become, and make room for it."""
         self._send(Described(env, cloudpickle.dumps(description)))
-        self._needs = tables.union(self._needs, description.columns)
-        if self._table.columns and not tables.covers(self._table.columns, self._needs):
-            outgrown = self._table
-            self._choose_table()
-            self._table.copy_from(outgrown, tables.EVERYTHING, self.everyone)
+        self._needs = union(self._needs, description.columns)
+        # Until the trainer has made its first buffers, nothing is written.
+        if self.attached.columns != COMMON_COLUMNS and not covers(self.buffers.columns, self._needs):
+            outgrown = self.buffers
+            self._choose_buffers()
+            rows = [slot * self._num_envs + env for slot in range(SLOTS) for env in self.env_ids]
+            self.buffers.copy_from(outgrown, index_of(rows))
 
-    def admits(self, record: Record) -> bool:
-        """Whether infos of this kind may travel in rows. The trainer is told of a new kind."""
-        if record.number not in self.signatures:
-            if len(record.keys) > INFO_SLOTS or len(self.signatures) >= _MOST_KINDS:
-                return False
-            self.signatures[record.number] = record.signature
-            self._send(InfoKind(record.number, record.signature))
-        return True
+    def announce(self, record: Record) -> None:
+        self._send(InfoKind(record.number, record.signature))
 
-    def _choose_table(self) -> None:
-        table = self._attached
-        if not tables.covers(table.columns, self._needs):
-            table = Table(tables.union(table.columns, self._needs), table.rows)
-        self._table = table
-        self._shipping = not self._shared or table is not self._attached
-        if self._shipping:
-            self._send(Layout(table.columns))
-        self.self_contained = not self._shipping and not table.has_objects
-        self._outcomes = [[array for _, _, array in table.select(((bank, OUTCOME),))] for bank in (0, 1)]
-        self._sides = [
-            (number, bank, _cells_of(bank), _blanks(array[self.everyone] for array in outcomes))
-            for number, (bank, outcomes) in enumerate(zip(table.banks, self._outcomes))
-        ]
-        self._cleared, self._keeping = {}, {}
-        self.turn_to(self._bank_number, None)
+    def add_payload(self, row: int, key: str, value: Any) -> None:
+        self.payloads.setdefault(row, {})[key] = value
 
-    def turn_to(self, bank: int, clear: Index | None) -> None:
-        """Outcomes start as zero, so that adapters write only what happened."""
-        self._bank_number, self.bank, self.cells, _ = self._sides[bank]
-        if clear is not None:
-            for array in self._outcomes[bank]:
-                array[clear] = 0
-
-    def begin_step(self, command: Step) -> Iterable[tuple[Any, ...]]:
-        """For each env, its value in each action column. They are copies, which an env may keep."""
-        if command is self._usual[command.bank]:
-            self._bank_number, self.bank, self.cells, blanks = self._sides[command.bank]
-            for view, zeros in blanks:
-                view[:] = zeros
-            return zip(*map(_copy, self._action_views))
-        index, count = command.env_ids or self.everyone, len(command.env_ids or ()) or self._count
-        self.turn_to(command.bank, tables.quick_index(index) if type(index) is list else index)
-        table, bank = self._attached, self._attached.banks[ACTIONS]
-        if command.columns != self.action_columns:
-            self.action_columns, self._usual = command.columns, [None, None]
-            self._action_views = [bank[name][self.everyone] for name in command.columns]
-        if command.rows is not None:
-            table.load(((ACTIONS, command.columns),), index, count, table.columns, command.rows)
-        if command.objects:
-            return zip(*[
-                map(pickle.loads, command.objects[ACTIONS, name])
-                if (ACTIONS, name) in command.objects
-                else bank[name][index].copy()
-                for name in command.columns
-            ])  # fmt: skip
-        if not command.columns:
-            return itertools.repeat(())
-        if index is self.everyone:
-            self._usual[command.bank] = command if command.rows is None else None
-            return zip(*map(_copy, self._action_views))
-        return zip(*[bank[name][index] for name in command.columns])
-
-    def clear(self, env: int, endings: tuple[str, ...]) -> None:
-        """Zero an env's row in each column whose name ends in one of these ways."""
-        key = self._bank_number, env, endings
-        if key not in self._cleared:
-            rows = [array[env : env + 1] for name, array in self.bank.items() if name.endswith(endings)]
-            self._cleared[key] = _blanks(rows)
-        for view, zeros in self._cleared[key]:
+    def clear(self, row: int, endings: tuple[str, ...]) -> None:
+        """Zero a row in each column whose name ends in one of these ways."""
+        if (row, endings) not in self._cleared:
+            arrays = [array[row : row + 1] for name, array in self.arrays.items() if name.endswith(endings)]
+            self._cleared[row, endings] = [(a.reshape(-1).view("B").data, bytes(a.nbytes)) for a in arrays]
+        for view, zeros in self._cleared[row, endings]:
             view[:] = zeros
 
-    def keep_final(self, env: int) -> None:
-        finals = self._table.banks[FINAL]
-        if self._table.has_objects:
-            for name, array in finals.items():
-                array[env] = self.bank[name][env]
-            return
-        key = self._bank_number, env
-        if key not in self._keeping:
-            rows = slice(env, env + 1)
-            self._keeping[key] = [
-                (_bytes_of(finals[name][rows]), _bytes_of(self.bank[name][rows])) for name in finals
-            ]
-        for final, latest in self._keeping[key]:
-            final[:] = latest
+    def keep_final(self, env: int, row: int) -> None:
+        """Move an episode's last step out of its autoreset's way. The outcome also stays where it is."""
+        final = FINAL * self._num_envs + env
+        self.buffers.copy_row(row, final)
+        self.cells["flags"][row] = ENDED
+        if row in self.payloads or self.buffers.objects:
+            self._store_payload(final, self.payloads.pop(row, {}))
 
-    def seal(self, ended: list[int]) -> None:
-        """Put these envs' episodes in the table."""
-        returns, lengths = self._table.returns, self._table.lengths
-        for env, episode in zip(ended, self.episodes):
-            returns[env], lengths[env] = episode
-        self.episodes.clear()
+    def store_payloads(self, rows: Sequence[int]) -> None:
+        for row in rows:
+            if row in self.payloads or self.buffers.objects:
+                self._store_payload(row, self.payloads.pop(row, {}))
 
-    def export(self, parts: Parts, index: Index) -> tuple[Any, bytes | None]:
-        """What the trainer cannot read for itself: objects, and rows."""
-        table = self._table
-        return (
-            table.export_objects(parts, index) if table.has_objects else None,
-            table.export(parts, index) if self._shipping else None,
-        )
+    def _store_payload(self, row: int, payload: dict[str, Any]) -> None:
+        if self.buffers.objects:
+            payload["objects"] = {
+                name: a[row : row + 1].tolist()[0] for name, a in self.buffers.objects.items()
+            }
+        data = marshal.dumps(payload)
+        if self._queues is not None and len(data) <= self._queues.payload_size:
+            self._queues.payload_area(row)[: len(data)] = data
+            self.cells["flags"][row] |= HAS_PAYLOAD
+        else:
+            self.unsent[row] = data
+            self.cells["flags"][row] |= HAS_PAYLOAD | PAYLOAD_SENT
 
-
-def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view("B").data
-
-
-def _blanks(arrays: Iterable[np.ndarray]) -> _Blanks:
-    return [(_bytes_of(array), bytes(array.nbytes)) for array in arrays]
-
-
-def _cells_of(bank: Bank) -> dict[str, Any]:
-    cells: dict[str, Any] = {name: array.data for name, array in bank.items() if array.dtype != object}
-    if INFO_DATA in cells:  # all of its slots in a line, under the code of each type that they can hold
-        slots = cells[INFO_DATA].cast("B")
-        cells.update(d=slots.cast("d"), q=slots.cast("q"))
-    return cells
+    def export(self, rows: list[int]) -> Rows:
+        """Whatever of these rows the trainer cannot read for itself."""
+        unsent, self.unsent = self.unsent, {}
+        if self.in_place:
+            return Rows(unsent, [], None, None)
+        columns = None if self.buffers is self.attached else self.buffers.columns
+        return Rows(unsent, rows, self.buffers.export(index_of(rows)), columns)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gymnasium import spaces
-from numpy import float64, ndarray  # by name: Python cannot cache lookups in a module that has __getattr__
+
+# By name: Python cannot cache lookups in a module that has __getattr__.
+from numpy import float64, ndarray
 
 from vecenv.adapters import base, info_row
+from vecenv.adapters.base import STEPS
+from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import pickling
-from vecenv.data.buffers import OUTCOME, Column
-from vecenv.data.infos import INFO_KIND
-from vecenv.data.spaces import OBJECT, Tree
-from vecenv.specs import Behavior
-
-if TYPE_CHECKING:
-    from vecenv.adapters.row_writer import RowWriter
+from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, Column
+from vecenv.data.descriptions import Behavior
+from vecenv.data.spaces import OBJECT, Tree, as_array
+from vecenv.errors import BadData
 
 _SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
+_VECTOR = f"{_SEVERAL}. Only the drop-ins in vecenv.compat take a vector of rewards"
 
 
 def is_gymnasium(env: Any) -> bool:
@@ -27,8 +29,8 @@ def is_gymnasium(env: Any) -> bool:
 
 
 class SingleAgent(base.Adapter):
-    def __init__(self, env: Any, index: int, writer: RowWriter) -> None:
-        super().__init__(env, index, writer)
+    def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
+        super().__init__(env, index, writer, progress)
         self._obs = Tree(env.observation_space, "obs")
         self._actions = Tree(env.action_space, "action")
         obs_columns = base.view_columns("obs", self._obs)
@@ -38,8 +40,7 @@ class SingleAgent(base.Adapter):
         self._dtype = self._obs.leaves[0].dtype if plain else None
         self._shape = self._obs.leaves[0].shape if plain else None
         self._latest: Any = None
-        self._info_row = info_row.InfoRow(writer, index)
-        self._return, self._length = 0.0, 0
+        self._info_row = info_row.InfoRow(writer)
         self.description.behaviors = {
             "agent": Behavior(env.observation_space, env.action_space, 1, ["agent"])
         }
@@ -47,7 +48,7 @@ class SingleAgent(base.Adapter):
             **obs_columns,
             "reward": Column(OUTCOME, "float64", on_crash=0),
             **info_row.COLUMNS,
-            **base.ENV_FLAGS,
+            **COMMON_COLUMNS,
             **base.action_columns("action", self._actions),
         }
         writer.declare(index, self.description)
@@ -64,53 +65,59 @@ class SingleAgent(base.Adapter):
             else self.env.reset(seed=seed, options=options)
         )
         self._latest, self._info = base.unpack_result(result, "reset", base.RESET_FIELDS)
-        self._return, self._length = 0.0, 0
+        self._return, self._first_step = 0.0, self.progress[STEPS]
 
-    def write_start(self) -> Any:
+    def write_start(self, row: int) -> None:
         obs = self._latest
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            self.writer.bank["obs0"][self.index] = obs
+            self.writer.arrays["obs0"][row] = obs
         else:
-            self._write_obs(obs)
-        return self._info_row.write(self._info)
+            self._write_obs(obs, row)
+        if self._info:
+            self._info_row.write(self._info, row)
 
-    def step(self, action: tuple[Any, ...]) -> Any:
+    def step(self, action: tuple[Any, ...], row: int) -> bool:
         result = self.env.step(action[0] if self._actions.flat else self._actions.join(action))
         if type(result) is not tuple or len(result) != 5:
             base.unpack_result(result, "step", base.STEP_FIELDS)
         obs, reward, terminated, truncated, info = result
-        writer, index = self.writer, self.index
+        writer = self.writer
         if type(reward) is not float:
-            reward = float(reward) if type(reward) is float64 else base.as_reward(reward, _SEVERAL)
+            reward = float(reward) if type(reward) is float64 else self._as_reward(reward, row)
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            writer.bank["obs0"][index] = obs
+            writer.arrays["obs0"][row] = obs
         else:
-            self._write_obs(obs)
-        writer.cells["reward"][index] = reward
-        self._return += reward
-        self._length += 1
-        if terminated is not False or truncated is not False:
-            self._write_end(obs, terminated, truncated)
+            self._write_obs(obs, row)
+        writer.cells["reward"][row] = reward
         if info:
-            return self._info_row.write(info)
-        writer.cells[INFO_KIND][index] = 0
-        return None
-
-    def _write_obs(self, obs: Any) -> None:
-        values = self._obs.split(obs, extra_keys=True)
-        for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
-            self.writer.bank[name][self.index] = base.encode(value, leaf)
-
-    def _write_end(self, obs: Any, terminated: Any, truncated: Any) -> None:
+            self._info_row.write(info, row)
+        self._return += reward
+        self.progress[STEPS] += 1
+        if terminated is False and truncated is False:
+            return False
         if type(terminated) is not bool:
             terminated = base.as_flag(terminated, "terminated", _SEVERAL)
         if type(truncated) is not bool:
             truncated = base.as_flag(truncated, "truncated", _SEVERAL)
         if terminated or truncated:
-            self.writer.cells["terminated"][self.index] = terminated
-            self.writer.cells["truncated"][self.index] = truncated
-            self.writer.episodes.append((self._return, self._length))
-            self._latest, self.ended = obs, True
+            self._latest = obs
+            self._end_episode(row, terminated, truncated)
+        return self.ended
+
+    def _as_reward(self, reward: Any, row: int) -> float:
+        try:
+            return base.as_reward(reward, _VECTOR)
+        except BadData:
+            if not self.writer.vector_rewards:
+                raise
+        vector = as_array(reward, "the reward")
+        self.writer.add_payload(row, "reward", pickling.dumps(vector))
+        return float(vector.sum())
+
+    def _write_obs(self, obs: Any, row: int) -> None:
+        values = self._obs.split(obs, extra_keys=True)
+        for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
+            self.writer.arrays[name][row] = base.encode(value, leaf)
 
     def raw_final(self) -> bytes | None:
         obs = self._latest

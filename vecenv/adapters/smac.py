@@ -17,6 +17,7 @@ from vecenv.errors import BadData, GameRelaunched
 class Smac(AgentsAdapter):
     KIND = "a SMAC-like env"
     METHODS = ("reset", "step", "get_obs", "get_state", "get_avail_actions", "get_env_info")
+    READ_ONLY = ("render", "save_replay", "get_stats", *METHODS[2:])
 
     def describe(self) -> None:
         facts = self.env.get_env_info()

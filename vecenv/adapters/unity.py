@@ -12,8 +12,8 @@ from gymnasium import spaces
 from vecenv.adapters.agent_groups import Agent, AgentGroup
 from vecenv.adapters.agents import AgentsAdapter, unbounded
 from vecenv.adapters.base import layers
+from vecenv.data.descriptions import Behavior
 from vecenv.errors import BadData
-from vecenv.specs import Behavior
 
 
 class Unity(AgentsAdapter):

@@ -7,19 +7,31 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from gymnasium import Space, error
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
 from vecenv.compat._options import make_arguments
+from vecenv.errors import SpecMismatchError, VecEnvError
 from vecenv.factory import prepare
+from vecenv.pool.failures import also_of_class, class_of
 from vecenv.vector.base import Seed
 from vecenv.vector.single_agent import VectorEnv
 
 __all__ = ["AsyncVectorEnv"]
 
 
-class AsyncVectorEnv(VectorEnv):
+def _like_the_original(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The original raises what the env raised, so our errors take that class too."""
+    try:
+        return function(*arguments)
+    except VecEnvError as ours:
+        theirs = RuntimeError if isinstance(ours, SpecMismatchError) else class_of(ours)
+        raise also_of_class(ours, theirs) from ours.__cause__
+
+
+class AsyncVectorEnv(VectorEnv[np.ndarray]):
     """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
 
     `shared_memory`, `context` and `daemon` change nothing: any space works, and envs may have children.
@@ -52,11 +64,12 @@ class AsyncVectorEnv(VectorEnv):
         self._call: Any = None
         fixed = {"copy": copy, "autoreset_mode": autoreset_mode}
         settings, output = prepare(**make_arguments("AsyncVectorEnv", list(env_fns), options, **fixed))
-        super().__init__(replace(settings, same_bounds=observation_mode == "same"), output)
+        settings = replace(settings, same_bounds=observation_mode == "same", vector_rewards=True)
+        _like_the_original(super().__init__, settings, output)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "different":
-            described = [self._pool.specs.of_env[env] for env in range(self.num_envs)]
+            described = [self._described[env] for env in range(self.num_envs)]
             spaces = [one.behaviors["agent"].observation_space for one in described]
             self.observation_space = batch_differing_spaces(spaces)
 
@@ -77,7 +90,7 @@ class AsyncVectorEnv(VectorEnv):
         self._check_state(f"{name}_wait", name)
         self._waiting = None
         try:
-            return collect()
+            return _like_the_original(collect)
         except TimeoutError as late:
             if type(late) is not TimeoutError:  # an env's own
                 raise
@@ -90,7 +103,9 @@ class AsyncVectorEnv(VectorEnv):
         self._waiting = "reset"
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._wait("reset", lambda: self._reset_results(self._end_reset(self._resetting, timeout)))
+        return self._wait(
+            "reset", lambda: self._pool.end_reset(self._results.of_reset, self._resetting, timeout)
+        )
 
     def reset(
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
@@ -104,19 +119,20 @@ class AsyncVectorEnv(VectorEnv):
         self._waiting = "step"
 
     def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._wait("step", lambda: self._results(self._pool.receive(None, timeout)))
+        return self._wait("step", lambda: self._pool.receive(self._results.of_step, None, timeout))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self._check_state("step")
-        return super().step(actions)
+        return _like_the_original(super().step, actions)
 
     def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
         self._check_state("call_async")
-        self._call = self._begin_call(name, args, kwargs, None)
+        self._call = self._method_call(name, args, kwargs, None)
+        self._pool.begin_call(self._call)
         self._waiting = "call"
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._wait("call", lambda: self._call.wait(timeout))
+        return self._wait("call", lambda: self._pool.finish_call(self._call, timeout))
 
     def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> tuple[Any, ...]:
         self._check_state("call")

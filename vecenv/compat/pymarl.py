@@ -16,7 +16,6 @@ from vecenv.config import options_from
 from vecenv.errors import EnvError
 from vecenv.factory import make_multi_agent
 from vecenv.records import EnvContext
-from vecenv.steps import MultiAgentStep
 
 __all__ = ["ParallelRunner"]
 
@@ -61,7 +60,7 @@ class ParallelRunner:
         ]
         options = {**options_from(getattr(args, "vecenv", None) or {}), **options}
         arguments = make_arguments("ParallelRunner", factories, options, autoreset_mode="disabled", copy=True)
-        self.pool = make_multi_agent(**arguments)
+        self.pool: Any = make_multi_agent(**arguments)
         (self.env_info,) = self.pool.call("get_env_info", env_ids=[0])
         self.episode_limit = self.env_info["episode_limit"]
         self.t = self.t_env = 0
@@ -115,7 +114,7 @@ class ParallelRunner:
         self._log_if_due(tally, test_mode)
         return self.batch
 
-    def _record_view(self, batch: Any, step: MultiAgentStep, envs: list[int]) -> None:
+    def _record_view(self, batch: Any, step: Any, envs: list[int]) -> None:
         rows, (agents,) = np.isin(step.env_ids, envs), step.behaviors.values()
         view = {"state": step.state[rows], "obs": agents.obs[rows], "avail_actions": agents.action_mask[rows]}
         batch.update(_as_lists(view), bs=envs, ts=self.t, mark_filled=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,11 @@ import numpy as np
 from vecenv.adapters import Adapter
 from vecenv.adapters.base import layers
 from vecenv.compat._options import make_arguments
-from vecenv.data import infos
-from vecenv.factory import make
+from vecenv.errors import VecEnvError
+from vecenv.factory import prepare
+from vecenv.pool.batch import Batch
+from vecenv.pool.failures import also_of_class
+from vecenv.vector.single_agent import VectorEnv
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -39,33 +43,33 @@ def _is_wrapped(wrapper: type, adapter: Adapter) -> bool:
 class SubprocVecEnv(VecEnv):
     """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
 
-    An episode that a failure cuts ends as if by a time limit, with `info["crashed"]` set. `pool` is
+    An episode that a failure truncates ends as if by a time limit, with `info["crashed"]` set. `pool` is
     the `vecenv.VectorEnv` beneath, for its `events`, `workers` and `stats()`. `start_method` changes nothing.
     """
 
     def __init__(
         self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
     ) -> None:
-        self.pool = make(
-            **make_arguments("SubprocVecEnv", list(env_fns), options, autoreset_mode="same_step", copy=True)
+        arguments = make_arguments(
+            "SubprocVecEnv", list(env_fns), options, autoreset_mode="same_step", copy=True
         )
+        settings, output = prepare(**arguments)
+        self.pool: VectorEnv[np.ndarray] = VectorEnv(replace(settings, vector_rewards=True), output)
         self.waiting = self.closed = False
         super().__init__(
             self.pool.num_envs, self.pool.single_observation_space, self.pool.single_action_space
         )
 
     def reset(self) -> Any:
-        pool = self.pool._pool
         requests = {}
         for env, (seed, options) in enumerate(zip(self._seeds, self._options)):
             requests[env] = self.pool._request(seed, options or None)
-        pool.reset(requests)
+        self.pool._pool.begin_reset(requests)
         self.waiting = False
-        batch = pool.receive()
-        self.reset_infos = [infos.unpack(pool.rows.info_of(batch, env)) for env in range(self.num_envs)]
+        obs, self.reset_infos = self._receive(self._reset_results)
         self._reset_seeds()
         self._reset_options()
-        return self.pool._whole_obs(batch)
+        return obs
 
     def step_async(self, actions: np.ndarray) -> None:
         self.pool.send(actions)
@@ -73,20 +77,37 @@ class SubprocVecEnv(VecEnv):
 
     def step_wait(self) -> Any:
         self.waiting = False
-        batch = self.pool._pool.receive()
-        rows, bank, results = self.pool._pool.rows, batch.bank, []
-        terminated, truncated = bank["terminated"], bank["truncated"]
-        for env, timed_out in enumerate((truncated & ~terminated).tolist()):
-            info = infos.unpack(rows.info_of(batch, env))
-            if env in batch.finals:
-                self.reset_infos[env], raw = info, batch.finals[env][1]
-                info = infos.unpack(rows.final_info_of(batch, env))
-                info["terminal_observation"] = self.pool._final_obs(batch.final_bank, env, raw)
-                if bank["crashed"][env]:
-                    info["crashed"] = True
+        return self._receive(self._step_results)
+
+    def _receive(self, build: Callable[[Batch], Any]) -> Any:
+        try:
+            return self.pool._pool.receive(build)
+        except VecEnvError as ours:
+            # An env that fails ends the original's worker, and with it the pipe.
+            raise also_of_class(ours, EOFError if ours.env_ids else None) from ours.__cause__
+
+    def _reset_results(self, batch: Batch) -> Any:
+        return self.pool._results.observations(batch), batch.info_dicts()
+
+    def _step_results(self, batch: Batch) -> Any:
+        results, infos = self.pool._results, batch.info_dicts(before_resets=True)
+        reward, terminated, truncated, crashed = (
+            batch.arrays[name][batch.rows] for name in ("reward", "terminated", "truncated", "crashed")
+        )
+        for info, timed_out in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = timed_out
-            results.append(info)
-        return self.pool._whole_obs(batch), bank["reward"].copy(), terminated | truncated, results
+        reset_infos = [] if batch.finals is None else batch.info_dicts()
+        for env, row, _ in batch.last_steps():
+            self.reset_infos[env] = reset_infos[env]
+            infos[env]["terminal_observation"] = results.final_observation(batch, row)
+            if crashed[env]:
+                infos[env]["crashed"] = True
+        return (
+            results.observations(batch),
+            results.rewards(reward.copy(), batch),
+            terminated | truncated,
+            infos,
+        )
 
     def close(self) -> None:
         self.closed = True

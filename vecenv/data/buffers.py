@@ -1,28 +1,29 @@
-"""The table that holds every env's row, laid out from named columns."""
+"""The buffers that hold every env's rows, laid out from named columns.
+
+An env has a row in each slot: row `slot * num_envs + env`. Slots 0 and 1 take turns, so a worker never
+writes over an env's last good row. The final slot keeps an episode's last step through its autoreset.
+"""
 
 from __future__ import annotations
 
-import math
-import mmap
-import os
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from vecenv.errors import BadData
+from vecenv.system.memory import Block, Layout, size_of
 
 # Roles of a column. An autoreset replaces the view and keeps the outcome.
 VIEW, OUTCOME, ACTION = 1, 2, 4
-ROW = VIEW | OUTCOME
+FINAL, SLOTS = 2, 3
 
-# Banks 0 and 1 take turns, so that a worker never writes over the last good row.
-# The final bank keeps an episode's last view through its autoreset.
-FINAL, ACTIONS = 2, 3
-_ROLES_IN_BANK = (ROW, ROW, VIEW, ACTION)
-_CACHE_LINE = 64
-_MAIL = 2048  # bytes for each row, and as many for the bell
+# Bits of a row's flags. A row with none is all in its columns, and its episode goes on.
+ENDED = 1
+HAS_RECORD = 2  # its info is in the info columns
+HAS_PAYLOAD = 4  # there is more, in its payload area
+PAYLOAD_SENT = 8  # or in a message instead
 
 
 @dataclass(frozen=True)
@@ -37,27 +38,29 @@ class Column:
     on_crash: int | str | None = None
     on_skip: int | None = None
 
-    @property
-    def size(self) -> int:
-        return 0 if self.dtype == "object" else np.dtype(self.dtype).itemsize * math.prod(self.shape)
-
     def holds(self, other: Column) -> bool:
         same = self.dtype == other.dtype and len(self.shape) == len(other.shape)
         return same and self.shape[1:] == other.shape[1:] and self.shape >= other.shape
 
 
 Columns = dict[str, Column]
-Bank = dict[str, np.ndarray]
-Index = slice | list[int]
-# Which columns to move: pairs of a bank and either roles or names.
-Parts = tuple[tuple[int, int | tuple[str, ...]], ...]
+Index = slice | np.ndarray
+
+COMMON_COLUMNS: Columns = {
+    "flags": Column(OUTCOME, "uint8", on_crash=ENDED, on_skip=ENDED),
+    "terminated": Column(OUTCOME, "bool", on_crash=0),
+    "truncated": Column(OUTCOME, "bool", on_crash=1),
+    "crashed": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
+    "episode_return": Column(OUTCOME, "float64", on_crash=0, on_skip=0),
+    "episode_length": Column(OUTCOME, "int64", on_crash=0, on_skip=0),
+}
 
 
-def quick_index(rows: list[int]) -> Index:
-    """A slice where one will do, as for one worker's envs: a list is several times slower."""
-    first, count = rows[0], len(rows)
-    in_a_run = count == 1 or rows == list(range(first, first + count))
-    return slice(first, first + count) if in_a_run else rows
+def index_of(rows: Sequence[int]) -> Index:
+    """A slice where one will do, as for one worker's envs: it is quicker, and gives views."""
+    if rows and list(rows) == list(range(rows[0], rows[0] + len(rows))):
+        return slice(rows[0], rows[0] + len(rows))
+    return np.array(rows, np.intp)
 
 
 def covers(columns: Columns, needs: Columns) -> bool:
@@ -76,132 +79,93 @@ def union(columns: Columns, more: Columns) -> Columns:
     return result
 
 
-def _padded(size: int) -> int:
-    return -(-size // _CACHE_LINE) * _CACHE_LINE
+def _layout(columns: Columns, num_envs: int) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    # A row's outcomes lie together, so that one write clears them and workers share few cache lines.
+    fields = [(name, c.dtype, c.shape) for name, c in columns.items() if c.role == OUTCOME]
+    layout: dict[str, tuple[Any, tuple[int, ...]]] = {"": (np.dtype(fields, align=True), (SLOTS * num_envs,))}
+    for name, column in columns.items():
+        if column.role != OUTCOME and column.dtype != "object":
+            rows = num_envs if column.role == ACTION else SLOTS * num_envs
+            layout[name] = np.dtype(column.dtype), (rows, *column.shape)
+    return layout
 
 
-def _offsets(columns: Columns, rows: int) -> tuple[list[tuple[int, str, int]], int]:
-    places, size = [], _padded(rows * 16) + (rows + 1) * _MAIL  # the seals and the mail come first
-    for bank, roles in enumerate(_ROLES_IN_BANK):
+def buffers_size(columns: Columns, num_envs: int) -> int:
+    return size_of(list(_layout(columns, num_envs).values()))
+
+
+class Buffers:
+    """`arrays` has a row for each slot and env, and `actions` one for each env."""
+
+    def __init__(self, columns: Columns, num_envs: int, shared: bool = False, fd: int | None = None) -> None:
+        self.columns, self.num_envs = columns, num_envs
+        layout = _layout(columns, num_envs)
+        entries: Layout = list(layout.values())
+        self._block = Block(entries, shared=shared, fd=fd)
+        numeric = dict(zip(layout, self._block.arrays))
+        records = numeric[""]
+        self.outcomes = records.view(np.uint8).reshape(len(records), -1)
+        self.arrays: dict[str, np.ndarray] = {}
+        self.actions: dict[str, np.ndarray] = {}
+        self.objects: dict[str, np.ndarray] = {}  # the part of `arrays` that only this process sees
+        self._parts = [self.outcomes]  # all the numbers of a row, as bytes
         for name, column in columns.items():
-            if column.role & roles:
-                places.append((bank, name, size))
-                size += _padded(column.size * rows)
-    return places, size
-
-
-def table_size(columns: Columns, rows: int) -> int:
-    return _offsets(columns, rows)[1]
-
-
-class Table:
-    """`rows` rows in four banks. Pages take memory only once they are written."""
-
-    def __init__(self, columns: Columns, rows: int, fd: int | None = None) -> None:
-        """With `fd`, which it then owns, the table lives in that file; else in private memory."""
-        self.fd = fd
-        self.columns, self.rows = columns, rows
-        places, size = _offsets(columns, rows)
-        memory = mmap.mmap(-1 if fd is None else fd, size)
-        self.banks: list[Bank] = [{} for _ in _ROLES_IN_BANK]
-        for bank, name, offset in places:
-            shape, dtype = (rows, *columns[name].shape), columns[name].dtype
-            shared = dtype != "object"
-            self.banks[bank][name] = (
-                np.ndarray(shape, dtype, memory, offset) if shared else np.zeros(shape, object)
-            )
-        # An env's seal is its episode's return and length, set once its last step is whole in the table
-        # and cleared when the trainer knows. It is what survives a crash in the autoreset.
-        self.returns = memoryview(memory)[: 8 * rows].cast("d")
-        self.lengths = memoryview(memory)[8 * rows : 16 * rows].cast("q")
-        self._mail = memoryview(memory)[_padded(rows * 16) :]
-        self.has_objects = any(column.dtype == "object" for column in columns.values())
-        self._selected: dict[Parts, list[tuple[int, str, np.ndarray]]] = {}
-
-    @classmethod
-    def in_new_file(cls, columns: Columns, rows: int, fd: int) -> Table:
-        os.ftruncate(fd, table_size(columns, rows))
-        return cls(columns, rows, fd)
-
-    def release(self) -> None:
-        if self.fd is not None:
-            fd, self.fd = self.fd, None
-            os.close(fd)
-
-    __del__ = release
-
-    def mail(self, rows: range) -> memoryview:
-        """Room for `mailbox`. Row -1 has some too."""
-        return self._mail[(rows.start + 1) * _MAIL : (rows.stop + 1) * _MAIL]
-
-    def select(self, parts: Parts) -> list[tuple[int, str, np.ndarray]]:
-        if parts not in self._selected:
-            self._selected[parts] = [
-                (bank, name, self.banks[bank][name]) for bank, name in _names(self.columns, parts)
-            ]
-        return self._selected[parts]
-
-    def export(self, parts: Parts, index: Index) -> bytes:
-        """The numbers in some rows, as one buffer."""
-        arrays = [array[index] for _, _, array in self.select(parts) if array.dtype != object]
-        return b"".join([array.data for array in arrays if array.size])
-
-    def export_objects(self, parts: Parts, index: Index) -> dict[tuple[int, str], Any]:
-        """The rest of those rows, which shared memory cannot hold."""
-        return {(bank, name): a[index] for bank, name, a in self.select(parts) if a.dtype == object}
-
-    def load(self, parts: Parts, index: Index, count: int, columns: Columns, data: Any) -> None:
-        """Take in what `export` gave for a table of `columns`."""
-        source, offset = {}, 0
-        for bank, name in _names(columns, parts):
-            column = columns[name]
-            if column.dtype != "object":
-                source[bank, name] = np.ndarray((count, *column.shape), column.dtype, data, offset)
-                offset += count * column.size
-        self._fill(parts, index, source)
-
-    def load_objects(self, parts: Parts, index: Index, source: dict[tuple[int, str], Any]) -> None:
-        self._fill(parts, index, source, objects=True)
-
-    def copy_from(self, other: Table, parts: Parts, index: Index) -> None:
-        source = {(bank, name): array[index] for bank, name, array in other.select(parts)}
-        self._fill(parts, index, source)
-        self._fill(parts, index, source, objects=True)
-
-    def _fill(
-        self, parts: Parts, index: Index, source: dict[tuple[int, str], Any], objects: bool = False
-    ) -> None:
-        """A source with fewer columns or slots leaves the others empty."""
-        for bank, name, array in self.select(parts):
-            if (array.dtype == object) != objects:
-                continue
-            rows = source.get((bank, name))
-            if rows is not None and rows.shape[1:] == array.shape[1:]:
-                array[index] = rows
+            if column.role == OUTCOME:
+                self.arrays[name] = records[name]
+            elif column.role == ACTION:
+                self.actions[name] = numeric[name] if name in numeric else np.zeros(num_envs, object)
+            elif name in numeric:
+                self.arrays[name] = array = numeric[name]
+                if array.size:
+                    self._parts.append(array.reshape(len(array), -1).view(np.uint8))
             else:
-                array[index] = 0
-                if rows is not None:
-                    array[index, : rows.shape[1]] = rows
+                self.arrays[name] = self.objects[name] = np.zeros((len(records), *column.shape), object)
+        self._flat_parts = [(part.reshape(-1).data, part.shape[1]) for part in self._parts]
+        self.views: dict[Any, Any] = {}  # a cache for readers, which must not outlive these buffers
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [] if self._block.fd is None else [self._block.fd]
+
+    def copy_row(self, source: int, target: int) -> None:
+        for memory, size in self._flat_parts:
+            memory[target * size : (target + 1) * size] = memory[source * size : (source + 1) * size]
+        for array in self.objects.values():
+            array[target] = array[source]
+
+    def export(self, rows: Index) -> bytes:
+        """The numbers in these rows."""
+        return b"".join([part[rows].data for part in self._parts])
+
+    def load(self, rows: Index, count: int, data: bytes) -> None:
+        """Take in what `export` gave for buffers with the same columns."""
+        offset = 0
+        for part in self._parts:
+            part[rows] = np.ndarray((count, part.shape[1]), np.uint8, data, offset)
+            offset += count * part.shape[1]
+
+    def load_objects(self, row: int, values: Mapping[str, Any]) -> None:
+        for name, array in self.objects.items():
+            array[row] = 0
+            if array.ndim == 1:
+                array[row] = values.get(name, 0)
+            elif name in values:
+                array[row, : len(values[name])] = np.array(values[name], object)
+
+    def copy_from(self, other: Buffers, rows: Index) -> None:
+        """Copy rows from buffers with fewer columns or agent slots. The rest of each row is left empty."""
+        _copy_columns(other.arrays, self.arrays, rows)
+
+    def copy_actions_from(self, other: Buffers) -> None:
+        _copy_columns(other.actions, self.actions, slice(None))
 
 
-def _names(columns: Columns, parts: Parts) -> Iterator[tuple[int, str]]:
-    for bank, which in parts:
-        if isinstance(which, tuple):
-            yield from ((bank, name) for name in which)
-        else:
-            yield from ((bank, name) for name, column in columns.items() if column.role & which)
-
-
-EVERYTHING: Parts = tuple(enumerate(_ROLES_IN_BANK))
-
-
-def written_by_step(bank: int) -> Parts:
-    return ((bank, ROW),)
-
-
-def written_by_ending(bank: int) -> Parts:
-    return ((bank, OUTCOME), (FINAL, VIEW))
-
-
-def written_by_reset(bank: int, resume: bool) -> Parts:
-    return ((bank, VIEW if resume else ROW),)
+def _copy_columns(sources: dict[str, np.ndarray], targets: dict[str, np.ndarray], rows: Index) -> None:
+    for name, target in targets.items():
+        source = sources.get(name)
+        if source is not None and source.shape == target.shape:
+            target[rows] = source[rows]
+            continue
+        target[rows] = 0
+        if source is not None:
+            target[rows, : source.shape[1]] = source[rows]

@@ -14,8 +14,8 @@ import numpy as np
 from vecenv.data import pickling
 from vecenv.errors import BadData
 
-# A signature that names keys and types, with the values as a struct; or None, with a pickle.
-Packed = tuple[bytes | None, bytes]
+# A signature that names keys and types, with the values as a struct; or None, with pickles.
+Packed = tuple[bytes | None, Any]
 Columns = list[tuple[str, str, np.ndarray, np.dtype]]
 
 # A small record can travel in its env's row instead: one column has its number, and one its bytes.
@@ -74,6 +74,9 @@ def pack(info: Any) -> Packed:
     elif not isinstance(info, Mapping):
         raise BadData(f"info must be a dict, not a {type(info).__name__}")
     try:
+        if type(info) is dict and all(type(key) in (str, int) for key in info):
+            # One by one, so that a value which the trainer cannot read can be named.
+            return None, {key: pickling.dumps(value) for key, value in info.items()}
         return None, pickling.dumps(info)
     except Exception as error:
         raise BadData(f"{pickling.culprit(info, 'info')} cannot be pickled: {error}") from None
@@ -83,8 +86,10 @@ def unpack(packed: Packed | None) -> dict[Any, Any]:
     if packed is None:
         return {}
     signature, data = packed
+    if type(data) is dict:
+        return {key: pickling.loads(value, f"info[{key!r}]") for key, value in data.items()}
     if signature is None:
-        return pickle.loads(data)
+        return pickling.loads(data, "info")
     record = record_of(signature)
     return {key: kind(x) for key, kind, x in zip(record.keys, record.types, record.struct.unpack(data))}
 
@@ -95,15 +100,15 @@ def batch(rows: list[Packed | None]) -> dict[Any, Any]:
         signatures, data = zip(*rows)
         if signatures[0] is not None and signatures.count(signatures[0]) == len(rows):
             table = np.frombuffer(b"".join(data), np.int64).reshape(len(rows), -1)
-            return from_columns(record_of(signatures[0]).columns(table), np.ones(len(rows), bool))
+            return from_columns(record_of(signatures[0]).columns(table), slice(None), len(rows))
     return _merge({row: unpack(packed) for row, packed in enumerate(rows) if packed}, len(rows))
 
 
-def from_columns(columns: Columns, everyone: np.ndarray) -> dict[Any, Any]:
+def from_columns(columns: Columns, rows: Any, count: int) -> dict[Any, Any]:
     """The batch of infos that all have the same keys and types."""
-    result = {}
+    result, everyone = {}, np.frombuffer(b"\1" * count, bool)
     for key, mask_key, values, dtype in columns:
-        result[key], result[mask_key] = values.astype(dtype), everyone.copy()
+        result[key], result[mask_key] = values[rows].astype(dtype), everyone.copy()
     return result
 
 

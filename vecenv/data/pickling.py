@@ -10,6 +10,8 @@ from typing import Any
 
 import cloudpickle
 
+from vecenv.errors import Unreadable
+
 
 def dumps(value: Any) -> bytes:
     """Pickle data. Plain pickle is several times faster, and enough for most."""
@@ -21,6 +23,14 @@ def dumps(value: Any) -> bytes:
     except Exception:
         pass
     return cloudpickle.dumps(value)
+
+
+def loads(data: bytes, name: str) -> Any:
+    """Unpickle what an env gave."""
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise Unreadable(f"{name} cannot be unpickled by the trainer ({error!r})") from error
 
 
 class Pickled:
@@ -35,6 +45,10 @@ class Pickled:
                 f"{culprit(value, name)} cannot be pickled, so it cannot go to another process "
                 f"({error}). Create it inside the env, or try num_workers=0."
             ) from error
+
+    @property
+    def size(self) -> int:
+        return 0 if self._live else len(self._content)
 
     def open(self) -> Any:
         return self._content if self._live else pickle.loads(self._content)

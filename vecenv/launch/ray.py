@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv.errors import StartupError
-from vecenv.launch.local import Launcher, Node, launch_over_zeromq, supervisor_config
+from vecenv.launch.base import Launcher, Node, launch_over_zeromq, supervisor_config
 from vecenv.options import RayCluster
-from vecenv.pool.members import Worker
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection
@@ -81,8 +80,8 @@ class RayNode(Node):
             )
         return self._greeting is None
 
-    def launch(self, order: m.Launch, worker: Worker) -> Connection:
-        return launch_over_zeromq(self._launcher.poller, self.connection, order, worker)
+    def launch(self, order: m.Launch, owner: Any) -> Connection:
+        return launch_over_zeromq(self._launcher.poller, self.connection, order, owner)
 
     def finish(self, timeout: float) -> str:
         self.connection.send(m.Stop(0.0, 0.0))  # for a silent node, should it ever wake
@@ -114,11 +113,11 @@ class RayLauncher(Launcher):
         self._resources = {k: float(v) for k, v in (cluster.resources_per_worker or {"CPU": 1}).items() if v}
         self.uses_gpus = "GPU" in self._resources
         self._deadline = settings.timeouts.start or math.inf
-        self._reservations: dict[Worker, _Reservation] = {}
+        self._reservations: dict[int, _Reservation] = {}
         self._nodes: dict[str, RayNode] = {}
         self._avoided: dict[str, float] = {}
 
-    def place(self, worker: Worker) -> Node | None:
+    def place(self, worker: int) -> Node | None:
         reservation = self._reservations.get(worker) or self._reserve(worker)
         now = time.monotonic()
         if reservation.node_id is None and now >= reservation.looked_at + _LOOK_EVERY:
@@ -133,19 +132,19 @@ class RayLauncher(Launcher):
                 self._shortage() if reservation.node_id is None else "Ray did not start an actor on its node"
             )
             self._release(worker)
-            raise StartupError(f"Worker {worker.index} found no place within {self._deadline:g} s: {reason}.")
+            raise StartupError(f"Worker {worker} found no place within {self._deadline:g} s: {reason}.")
         else:
             reservation.asked_at = asked_at
         return node
 
-    def _reserve(self, worker: Worker) -> _Reservation:
+    def _reserve(self, worker: int) -> _Reservation:
         avoided = [node for node, until in self._avoided.items() if time.monotonic() < until]
         selector = [{"ray.io/node-id": f"!in({','.join(avoided)})"}] if avoided else None
         group = ray.util.placement_group([self._resources], "SPREAD", bundle_label_selector=selector)
         self._reservations[worker] = _Reservation(group)
         return self._reservations[worker]
 
-    def _release(self, worker: Worker) -> None:
+    def _release(self, worker: int) -> None:
         group = self._reservations.pop(worker).group
         # Removal waits for the group's node, which may be the silent one.
         threading.Thread(target=_remove, args=[group], daemon=True).start()

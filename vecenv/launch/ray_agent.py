@@ -30,7 +30,7 @@ def serve(sealed: bytes) -> None:
         with contextlib.suppress(EOFError):
             while trainer.hangups not in (ready := dict(poller.poll())):
                 if trainer.sock in ready:
-                    stream.send(*trainer.receive())
+                    stream.send(trainer.receive())
                 if supervisor.control.fileno() in ready:
                     for message in stream.read():
                         trainer.send(message)

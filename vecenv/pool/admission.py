@@ -28,6 +28,10 @@ def _room(survey: Surveyed) -> int:
     return survey.available if survey.under_limit is None else min(survey.available, survey.under_limit)
 
 
+def _held(survey: Surveyed, worker: Worker) -> int | None:
+    return None if worker.launch is None else survey.own.get(worker.launch.number)
+
+
 def _refusal(each: float, wanted: int, running: int, survey: Surveyed, held: int) -> InsufficientMemoryError:
     room = _room(survey) + held
     fits = max(0, min(wanted - 1, running + int(room // each)))
@@ -43,10 +47,10 @@ def _refusal(each: float, wanted: int, running: int, survey: Surveyed, held: int
 class Gate:
     """One stage that takes memory (building, or the first reset) for the workers of one machine."""
 
-    def __init__(self, crew: WorkerGroup, workers: list[Worker]) -> None:
+    def __init__(self, group: WorkerGroup, workers: list[Worker]) -> None:
         self.waiting = dict.fromkeys(workers)
         self.each = 0.0  # bytes for one env, once measured
-        self._crew = crew
+        self._group = group
         self._wanted = sum(len(worker.env_ids) for worker in workers)
         self._wave: set[Worker] = set()
         self._through: list[Worker] = []
@@ -64,12 +68,13 @@ class Gate:
         if worker not in self._wave:
             return False
         self._wave.remove(worker)
-        self._through += [worker] * through
+        if through:
+            self._through.append(worker)
         return bool(self.waiting) and not self._wave
 
     def _next_wave(self, asking: Worker) -> list[Worker]:
-        survey = self._crew.survey(w for w in self._through if w.node is asking.node).get(asking.node)  # type: ignore[arg-type]
-        measured = [worker for worker in self._through if survey and worker.launch in survey.own]
+        survey = self._group.survey(w for w in self._through if w.node is asking.node).get(asking.node)  # type: ignore[arg-type]
+        measured = [worker for worker in self._through if survey and _held(survey, worker) is not None]
         if survey is None or not measured:
             return [asking]
         self.each = sum(survey.own.values()) / sum(len(worker.env_ids) for worker in measured)
@@ -77,8 +82,8 @@ class Gate:
         count = wave_size([self.each * len(worker.env_ids) for worker in waiting], _room(survey))
         if not count:
             # Only now is it worth measuring what those who wait hold already.
-            survey = self._crew.survey(waiting).get(asking.node, survey)  # type: ignore[arg-type]
-            held = [survey.own.get(worker.launch, 0) for worker in waiting]
+            survey = self._group.survey(waiting).get(asking.node, survey)  # type: ignore[arg-type]
+            held = [_held(survey, worker) or 0 for worker in waiting]
             needs = [max(0.0, self.each * len(w.env_ids) - has) for w, has in zip(waiting, held)]
             if not (count := wave_size(needs, _room(survey))):
                 running = self._wanted - sum(len(worker.env_ids) for worker in waiting)
@@ -89,12 +94,12 @@ class Gate:
 class Admission:
     """Two gates for each machine."""
 
-    def __init__(self, crew: WorkerGroup) -> None:
-        self._crew = crew
-        self._homes = {worker: worker.node for worker in crew.workers}
-        groups = {node: [w for w in crew.workers if w.node is node] for node in set(self._homes.values())}
-        self._gates = {node: (Gate(crew, group), Gate(crew, group)) for node, group in groups.items()}
-        self._hosts = {worker: getattr(worker.node, "host", None) for worker in crew.workers}
+    def __init__(self, group: WorkerGroup) -> None:
+        self._group = group
+        self._homes = {worker: worker.node for worker in group.workers}
+        groups = {node: [w for w in group.workers if w.node is node] for node in set(self._homes.values())}
+        self._gates = {node: (Gate(group, those), Gate(group, those)) for node, those in groups.items()}
+        self._hosts = {worker: getattr(worker.node, "host", None) for worker in group.workers}
 
     def gate(self, worker: Worker, resetting: bool) -> Gate:
         return self._gates[self._homes[worker]][resetting]
@@ -105,11 +110,9 @@ class Admission:
         if node is None or node.host == self._hosts[worker]:
             return
         each = max(gate.each for gates in self._gates.values() for gate in gates)
-        if each and (survey := self._crew.survey([worker]).get(node)):
-            here = [
-                other for other in self._crew.workers if other.node is node and other.connection is not None
-            ]
-            running = sum(len(other.env_ids) for other in here if other.settled)
+        if each and (survey := self._group.survey([worker]).get(node)):
+            here = [other for other in self._group.workers if other.node is node and other.launch]
+            running = sum(len(other.env_ids) for other in here if other.launch and other.launch.settled)
             wanted = sum(len(other.env_ids) for other in here)
             if each * (wanted - running) > _room(survey):
                 raise _refusal(each, wanted, running, survey, 0)

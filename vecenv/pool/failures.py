@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vecenv.errors import EnvError, RestartLimitError, StartupError, VecEnvError
+from vecenv.data.pickling import Pickled
+from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
+from vecenv.errors import EnvError, Error, ErrorPhase, RestartLimitError, StartupError, VecEnvError, blamed
 from vecenv.options import RestartPolicy
 from vecenv.records import Event
-from vecenv.transport.messages import Phase
+from vecenv.system.memory import limits_in_force
+from vecenv.transport.messages import Exited, Fault, Inspected, Phase, Progress
 
+_PHASES: dict[Phase, tuple[str, ErrorPhase | None]] = {
+    Phase.IDLE: ("between calls", None),
+    Phase.BUILD: ("while starting", "build"),
+    Phase.FIRST_RESET: ("in its first reset", "reset"),
+    Phase.RESET: ("in reset", "reset"),
+    Phase.STEP: ("in step", "step"),
+    Phase.CALL: ("in a call", "call"),
+    Phase.CLOSE: ("in close", "close"),
+}
 _LONGEST_BACKOFF = 600.0
 _ADVICE = {
     "exception": "Run with num_workers=0 to debug it in this process.",
@@ -30,6 +44,55 @@ def name_envs(env_ids: Sequence[int]) -> str:
     return f"envs {shown}" + (f" and {len(env_ids) - 8} more" if len(env_ids) > 8 else "")
 
 
+class RemoteError(Exception):
+    """Stands in for a failure in a worker. Its text has the traceback from there."""
+
+    error_class: Pickled | None = None
+
+
+def cause_of(fault: Fault) -> BaseException:
+    """The env's own exception where that can be had without importing anything, and else a stand-in."""
+    stand_in = RemoteError(f"\n{fault.traceback.rstrip()}")
+    stand_in.error_class = fault.error_class
+    if fault.error is not None and fault.module in sys.modules:
+        with contextlib.suppress(Exception):
+            error = fault.error.open()
+            if error.__traceback__ is None:  # else it was raised in this process
+                error.__cause__ = stand_in
+            return error
+    return stand_in
+
+
+def class_of(error: VecEnvError) -> type | None:
+    """The class of what the env raised, if it raised."""
+    cause = error.__cause__
+    if not isinstance(cause, RemoteError):
+        return None if cause is None else type(cause)
+    with contextlib.suppress(Exception):
+        return cause.error_class.open() if cause.error_class else None
+    return None
+
+
+def also_of_class(error: Error, other: type | None) -> Error:
+    """`error`, but also of another class, which code that was written for another library expects."""
+    own = type(error)
+    if other is None or isinstance(error, other):
+        return error
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__module__": "vecenv",
+        "__reduce__": lambda self: (own, self.args, vars(self)),
+    }
+    try:
+        both = type(own.__name__, (own, other), members)(*error.args)
+    except Exception:  # such a class cannot always be made
+        return error
+    vars(both).update(vars(error))
+    both.__cause__ = error.__cause__
+    return both
+
+
 @dataclass(frozen=True)
 class Failure:
     kind: str
@@ -41,11 +104,44 @@ class Failure:
     exit_code: int | None = None
     traceback: str | None = None
     log_tail: str = ""
+    progress: Progress | None = None
+    fault: Fault | None = None
+
+    @classmethod
+    def of_fault(cls, fault: Fault, worker: int, found: Inspected) -> Failure:
+        after = f" (after {plain_text(found.dead_child, LINE_LIMIT)})" if found.dead_child else ""
+        return cls(
+            kind="simulator_exit" if fault.kind == "relaunched" else "exception",
+            worker=worker,
+            env_ids=(fault.env,),
+            culprit=fault.env,
+            phase=fault.phase,
+            reason=fault.summary + after,
+            traceback=fault.traceback,
+            log_tail=plain_text(found.log_tail, TRACEBACK_LIMIT),
+            progress=fault.progress,
+            fault=fault,
+        )
+
+    @classmethod
+    def of_exit(cls, end: Exited, worker: int, env_ids: tuple[int, ...]) -> Failure:
+        return cls(
+            kind=end.kind,
+            worker=worker,
+            env_ids=env_ids,
+            culprit=end.env if end.env in env_ids else None,
+            phase=Phase(end.phase),
+            reason=plain_text(end.reason, LINE_LIMIT),
+            exit_code=end.exit_code,
+            traceback=end.stack and plain_text(end.stack, TRACEBACK_LIMIT),
+            log_tail=plain_text(end.log_tail, TRACEBACK_LIMIT),
+            progress=end.progress,
+        )
 
     @property
     def message(self) -> str:
         who = name_envs(self.env_ids if self.culprit is None else [self.culprit]).capitalize()
-        return f"{who} (worker {self.worker}) failed {self.phase.words}: {self.reason}"
+        return f"{who} (worker {self.worker}) failed {_PHASES[self.phase][0]}: {self.reason}"
 
     @property
     def details(self) -> str:
@@ -53,6 +149,11 @@ class Failure:
         if self.log_tail:
             parts.append(f"The worker's last output:\n{self.log_tail}")
         return "\n\n".join(filter(None, parts))
+
+    def blame(self, error: Error) -> Error:
+        stand_in = RemoteError(f"{self.reason}\n{self.traceback or ''}".rstrip())
+        cause = stand_in if self.fault is None else cause_of(self.fault)
+        return blamed(error, self.env_ids, _PHASES[self.phase][1], cause)
 
     def event(self) -> Event:
         rest = self.exit_code, self.traceback, self.log_tail
@@ -62,16 +163,16 @@ class Failure:
 def fatal_error(failure: Failure, fault_kind: str) -> VecEnvError:
     """The error for something that a restart would not mend."""
     if fault_kind == "unusable":
-        return StartupError(failure.details)
+        return failure.blame(StartupError(failure.details))
     if fault_kind == "data":
-        return EnvError(
-            f"{failure.message}. Correct the env or its spaces; reset() makes the pool usable again."
-        )
+        advice = "Correct the env or its spaces; reset() makes the pool usable again."
+        return failure.blame(EnvError(f"{failure.message}. {advice}"))
     advice = (
         "This looks like a bug, so the env was not restarted (RestartPolicy.fatal decides that). "
         + _ADVICE["exception"]
     )
-    return (StartupError if failure.phase == Phase.BUILD else EnvError)(f"{failure.details}\n\n{advice}")
+    kind = StartupError if failure.phase == Phase.BUILD else EnvError
+    return failure.blame(kind(f"{failure.details}\n\n{advice}"))
 
 
 class Budget:
@@ -109,4 +210,6 @@ class Budget:
             )
         latest = "" if failure.message == first.message else f"\n\nThe latest: {failure.details}"
         text = f"{first.details}{latest}\n\nGave up after {limit}. {_ADVICE[first.kind]}"
-        return RestartLimitError(text) if ever_ran else StartupError(text)
+        if limits := limits_in_force():
+            text += f" A limit may be the cause: {' and '.join(limits)}."
+        return first.blame(RestartLimitError(text) if ever_ran else StartupError(text))

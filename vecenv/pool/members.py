@@ -1,32 +1,20 @@
-"""What the pool remembers about each env and each worker."""
+"""What the pool remembers about each env and each worker, besides their states."""
 
 from __future__ import annotations
 
-import enum
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from vecenv.data.buffers import Columns, Index, Table
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
+from vecenv.launch.base import Node
+from vecenv.pool.calls import Call
 from vecenv.pool.failures import Budget
+from vecenv.transport.messages import Order
 from vecenv.transport.poller import Connection
-
-if TYPE_CHECKING:
-    from vecenv.launch.local import Node
-
-
-class Job(NamedTuple):
-    """A command that a worker has yet to answer."""
-
-    kind: type
-    env_ids: list[int]
-    where: Index
-    table: Table  # the one that the worker has by the time it obeys
-    resume: bool = False
 
 
 class Request(NamedTuple):
@@ -34,13 +22,19 @@ class Request(NamedTuple):
 
     seed: int | None = None
     options: Pickled | None = None
-    resume: bool = False
+    resumes: bool = False  # it stands in for an autoreset, so the outcome of the last step stays
 
 
-class State(enum.Enum):
-    DOWN = enum.auto()
-    BUILDING = enum.auto()
-    UP = enum.auto()
+@dataclass(eq=False)
+class Launch:
+    """One life of one worker."""
+
+    number: int
+    connection: Connection
+    pid: int | None = None
+    calls: deque[tuple[Call, list[int]]] = field(default_factory=deque)  # unanswered, with the envs asked
+    settled: bool = False  # through its first reset
+    leaving: bool = False  # it has been told to close, to be replaced
 
 
 @dataclass(eq=False)
@@ -49,24 +43,8 @@ class Worker:
     env_ids: range
     budget: Budget
     restarts: int = 0
-    launch_at: float | None = 0.0  # None: running, or given up on
     node: Node | None = None
-    # The rest describes the current launch.
-    connection: Connection | None = None
-    launch: int = -1
-    pid: int | None = None
-    jobs: deque[Job] = field(default_factory=deque)
-    layout: Columns = field(default_factory=dict)
-    settled: bool = False
-    episodes: int = 0
-    over_soft_limit: str | None = None
-    warned: bool = False  # it knows to skip its next autoreset
-    leaving: bool = False
-
-    def forget_launch(self) -> None:
-        self.connection = self.pid = self.over_soft_limit = None
-        self.launch, self.episodes, self.jobs = -1, 0, deque()
-        self.settled = self.warned = self.leaving = False
+    launch: Launch | None = None
 
 
 @dataclass(eq=False)
@@ -75,22 +53,26 @@ class Env:
     worker: Worker
     factory: EnvFactory
     budget: Budget
-    latest_seed: int
+    latest_seed: int  # from which the seeds of rebuilds are derived
     ctx_seed: int
-    next_seed: int | None  # for its next reset, if that brings none
-    state: State = State.DOWN
+    first_seed: int | None
+    given_seed: int | None = None  # the last that its current instance was given
     build_at: float = 0.0
     restarts: int = 0
     ran: bool = False
-    owed: Request | None = None
-    resetting: bool = False  # `owed` has been sent
+    request: Request = field(default_factory=Request)  # while it is queued or resetting
     attributes: dict[str, Pickled] = field(default_factory=dict)
     options: Pickled | None = None
 
-    def go_down(self) -> None:
-        """This instance is gone. Its successor must not replay its episodes."""
-        self.state, self.resetting = State.DOWN, False
+    def count_restart(self) -> None:
+        """Its next instance must not replay the episodes of this one."""
         self.restarts += 1
         if self.ran:
             mixed = np.random.SeedSequence([self.latest_seed, self.index, self.restarts])
-            self.ctx_seed = self.next_seed = int(mixed.generate_state(1)[0]) >> 1
+            self.ctx_seed = self.first_seed = int(mixed.generate_state(1)[0]) >> 1
+
+    def order(self) -> Order:
+        self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
+        return Order(
+            self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, dict(self.attributes)
+        )

@@ -1,354 +1,393 @@
-"""What the public classes ask of the engine: start, reset, send, receive, close."""
+"""What the public classes ask of the engine. This runs in the caller's thread, and may be interrupted anywhere.
+
+    send ──> commands in memory ──────────────> workers ──> commits in memory ──> receive
+      └────> dispatcher ──> messages ─────────────┴───────> messages ──> handler ──┘
+
+The upper way is a few array operations. The lower one runs behind the shield.
+"""
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import sys
-import time
-from typing import Any
+import weakref
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.data.buffers import ACTIONS, Index, Table
 from vecenv.data.pickling import Pickled
-from vecenv.errors import VecEnvError
-from vecenv.launch.local import open_launcher
-from vecenv.pool import recycling
+from vecenv.data.text import LINE_LIMIT, plain_text
+from vecenv.errors import EnvError, ErrorPhase, Unreadable, VecEnvError, blamed, warn_caller
+from vecenv.launch import open_launcher
 from vecenv.pool.admission import Admission
-from vecenv.pool.calls import PendingCall
-from vecenv.pool.engine import Engine
+from vecenv.pool.batch import Batch
+from vecenv.pool.calls import Call
+from vecenv.pool.dispatcher import Dispatcher
+from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import name_envs
-from vecenv.pool.lockstep import Lockstep
-from vecenv.pool.members import Job, Request, State, Worker
-from vecenv.pool.rows import Batch
-from vecenv.pool.wait_strategy import Pace
-from vecenv.pool.worker_group import TICK
-from vecenv.records import Event, WorkerStatus
+from vecenv.pool.handler import Handler
+from vecenv.pool.members import Request
+from vecenv.pool.shield import Shield
+from vecenv.pool.states import Instance, Selection, State
+from vecenv.pool.stats import Counters
+from vecenv.pool.wait_strategy import WaitTrials
+from vecenv.pool.waiter import Waiter
+from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.settings import Settings
-from vecenv.transport import messages as m
+from vecenv.transport.messages import SetOptions
+from vecenv.transport.queues import SENT_AT, fence, give_way
 
-# On the way out after an interrupt, a step that is still running is not waited for.
-_HURRIED_PATIENCE = 1.0
+Result = TypeVar("Result")
+ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]]
+# On the way out after an interrupt, a step that is still running gets this many seconds.
+_HURRIED_TIMEOUT = 1.0
+_REFUSALS = {
+    State.UNRESET: "cannot be stepped yet: call reset() first",
+    State.ENDED: "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first",
+}
+_STILL_PENDING = (
+    "cannot be sent more work before recv() has returned the last result. After an interrupt or an error, "
+    "call reset()"
+)
+_open_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+
+
+def _disown_pools() -> None:
+    for pool in _open_pools:
+        pool.disown()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_pools)
 
 
 class Pool:
-    """`env_ids` are checked lists, or `None` for all."""
-
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
         self._owner = os.getpid()
         self._launcher = open_launcher(settings)
-        self._engine = engine = Engine(settings, self._launcher)
-        self.rows, self.ledger, self.specs, self.journal = (
-            engine.rows,
-            engine.ledger,
-            engine.specs,
-            engine.journal,
-        )
-        self._crew = engine.crew
-        self._count = settings.num_envs
-        self._everyone = frozenset(range(self._count))
-        self._manual = settings.mode == AutoresetMode.DISABLED
-        self._pace = Pace(self._count, shares_cores=not settings.inline and settings.cluster is None)
-        self._lockstep = Lockstep(engine, self._pace)
-        self._plan: tuple[Table, tuple[str, ...], float] | None = None
-        self._bare = False
-        self._commands: list[m.Step] = []
-        self._whole_jobs: list[tuple[Worker, Job]] = []
+        try:
+            self._dispatcher = dispatcher = Dispatcher(settings, self._launcher)
+        except BaseException:
+            self._launcher.close()
+            raise
+        self.states, self.rows = dispatcher.states, dispatcher.rows
+        self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
+        self._event_log, self._counters = EventLog(settings.log_dir), Counters(self._queues)
+        self._group.listener = handler = Handler(dispatcher, self._event_log, self._counters)
+        self.descriptions = handler.descriptions
+        # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
+        self._shield = Shield(self._event_log.flush, dispatcher.start_afresh if settings.inline else None)
+        self._trials = WaitTrials(self._queues, shares_cores=not settings.inline and settings.cluster is None)
+        self._waiter = Waiter(dispatcher, self._shield, self._trials)
+        if not settings.inline:  # whose fork has envs of its own
+            _open_pools.add(self)
 
     def start(self) -> None:
-        engine = self._engine
-        self._crew.launch_due()
-        while any(worker.node is None for worker in engine.workers):
-            self._pump()
-        engine.admission = Admission(self._crew)
-        for worker in engine.workers:
-            engine.advance(worker)
-        for env in engine.envs:
-            while env.state is not State.UP:
-                self._pump()
-        if self.ledger.errors:
-            self.ledger.raise_error()
+        dispatcher = self._dispatcher
 
-    def _pump(self) -> None:
-        if not self.ledger.errors:
-            self._crew.pump()
-        if self.ledger.errors:
-            self.ledger.raise_error()
+        def is_built() -> bool:
+            if dispatcher.admission is None and all(worker.node for worker in dispatcher.workers):
+                dispatcher.admission = Admission(self._group)
+                for worker in dispatcher.workers:
+                    dispatcher.advance(worker)
+            return self.states.all_built()
+
+        self._waiter.for_messages(is_built)
+        self.check_usable()
+
+    # Errors
 
     def check_open(self) -> None:
-        if self.closed:
-            raise VecEnvError("this pool is closed")
-        if self._engine.broken:
-            raise self._engine.broken
-        if self._crew.torn:
-            raise VecEnvError("this pool was interrupted in the middle of its work: call reset() to go on")
+        self._shield.settle()
+        if self._dispatcher.broken is not None:
+            raise copy.copy(self._dispatcher.broken)
 
-    def check_sendable(self, env_ids: list[int] | None, skip_ended: bool = False) -> None:
-        if self._crew.calm:
-            return
-        ledger = self.ledger
-        if not (self.closed or self._crew.torn or self._engine.broken or ledger.errors or ledger.unusable):  # noqa: SIM102
-            if not ledger.pending and not (self._manual and ledger.ended):
-                return
+    def check_usable(self) -> None:
+        """Raise the oldest error that has come up: once, however many envs share it."""
         self.check_open()
-        if ledger.errors:
-            ledger.raise_error()
-        asked = self._everyone if env_ids is None else env_ids
-        problems = (
-            (ledger.unusable, "cannot be stepped yet: call reset() first"),
-            (ledger.pending, "cannot be sent more work before recv() has returned the last result"),
-            (ledger.ended if self._manual and not skip_ended else set(), _FINISHED),
-        )
-        for group, problem in problems:
-            if not group.isdisjoint(asked):
-                raise ValueError(f"{name_envs(sorted(group.intersection(asked)))} {problem}")
+        if self._errors:
+            error = next(iter(self._errors.values()))
+            for env in [env for env, other in self._errors.items() if other is error]:
+                del self._errors[env]
+            raise error
 
-    def step(self, columns: tuple[str, ...]) -> Batch:
-        """`send` to all envs, and `receive` from all."""
-        if self._pace.parks and not self._pace.team.parked:
-            return self._pace.team.park_during(self.step, columns)
-        if self._crew.calm and (batch := self._lockstep.step(columns)):
-            return batch
-        if self.ledger.pending:
-            # The next step must follow any `Collect` through the socket, or it could be answered twice.
-            return self.receive()
-        whole = self.send(None, columns)
-        batch = self.receive()
-        if whole and self._plan == (self.rows.table, columns, self._pace.spin):
-            self._lockstep.arm(columns, self._whole_jobs)
+    def disown(self) -> None:
+        """In a fork of the trainer."""
+        self._shield.job = None
+        if not self.closed:
+            text = "this pool belongs to the process that made it, and this is a fork: make another pool here"
+            self._dispatcher.break_down(VecEnvError(text))
+
+    # Sending
+
+    def send(self, selection: Selection, write: ActionWriter, actions: Any) -> None:
+        """Step these envs, with the action columns that `write` fills and names."""
+        dispatcher = self._dispatcher
+        plain = self._shield.job is None and not self._errors and self.states.can_step(selection)
+        if not plain:
+            self._check_sendable(selection)
+        if not selection.count:
+            return
+        columns = write(actions, self.rows.buffers.actions, selection)
+        now = monotonic()
+        if plain and columns in dispatcher.memory_formats:
+            dispatcher.command_steps(selection, dispatcher.memory_formats[columns], now)
+            self._counters.steps += selection.count
+        else:
+            self._counters.steps += self._shield.run(dispatcher.sort_out_steps, selection, columns)
+        self._trials.observe(selection.count, now)
+
+    def _check_sendable(self, selection: Selection) -> None:
+        self.check_usable()
+        if held := self.states.those_in(State.HELD):
+            self._drop_held(held)
+        allowed = [State.IDLE]
+        # A multi-agent pool skips envs that have finished.
+        if self.settings.agents is not None or self.settings.mode != AutoresetMode.DISABLED:
+            allowed.append(State.ENDED)
+        refused: dict[str, list[int]] = {}
+        for env in sorted(selection.env_ids):
+            if (state := self.states.state(env)) not in allowed:
+                refused.setdefault(_REFUSALS.get(state, _STILL_PENDING), []).append(env)
+        for problem in (_REFUSALS[State.UNRESET], _STILL_PENDING, _REFUSALS[State.ENDED]):
+            if problem in refused:
+                raise ValueError(f"{name_envs(refused[problem])} {problem}")
+
+    def _drop_held(self, env_ids: list[int]) -> None:
+        batch = self._drop(env_ids)
+        if batch.has_endings:
+            warn_caller(
+                f"The last step of an episode of {name_envs(np.compress(batch.ended, env_ids).tolist())} was dropped: "
+                "a partial reset had waited for it, and no recv() came before the next step."
+            )
+
+    def _drop(self, env_ids: list[int]) -> Batch:
+        """Receive finished envs, for nobody."""
+        selection = self.states.select(np.array(env_ids, np.int64))
+        batch = Batch(self.rows, selection, self.states.rows(selection))
+        self._deliver(batch)
         return batch
 
-    def send(self, env_ids: list[int] | None, columns: tuple[str, ...]) -> bool:
-        """Step with the actions in these columns of the table. Returns whether all workers step all envs."""
-        ledger, crew = self.ledger, self._crew
-        crew.torn, crew.calm = True, False
-        whole = env_ids is None and not ledger.stale and not (self._manual and ledger.ended)
-        if not whole:
-            self._send_some(list(range(self._count)) if env_ids is None else env_ids, columns)
+    # Receiving
+
+    def receive(
+        self, build: Callable[[Batch], Result], batch_size: int | None = None, timeout: float | None = None
+    ) -> Result:
+        """What `build` makes of the first `batch_size` envs to finish, or of all that are pending."""
+        states = self.states
+        if self._shield.job is not None or self._errors:
+            self.check_usable()
+        if batch_size is None:
+            selection, done = states.pending(), states.all_finished
+            pending = selection.count
         else:
-            self._plan_whole_steps(columns)
-            command, bare = self._commands[self.rows.back], self._bare
-            for worker, job in self._whole_jobs:
-                worker.jobs.append(job)
-                worker.connection.send(command if bare else self._laden(command, job.where))  # type: ignore[union-attr]
-            ledger.pending.update(self._everyone)
-            self.journal.steps += self._count
-        crew.torn = False
-        return whole
-
-    def _plan_whole_steps(self, columns: tuple[str, ...]) -> None:
-        table, spin = self.rows.table, self._pace.spin
-        if self._plan == (table, columns, spin):
-            return
-        same_table, self._plan = self._plan and self._plan[0] is table, (table, columns, spin)
-        self._bare = not (self.settings.zeromq or table.has_objects)  # the table carries all of the actions
-        self._commands = [m.Step(None, bank, columns, spin) for bank in (0, 1)]
-        if same_table:
-            return
-        self._whole_jobs = [
-            (
-                worker,
-                Job(m.Step, list(worker.env_ids), slice(worker.env_ids.start, worker.env_ids.stop), table),
-            )
-            for worker in self._engine.workers
-        ]
-
-    def _laden(self, command: m.Step, index: Index) -> m.Step:
-        """The command, with the actions that its worker cannot read from the table."""
-        table, parts = self.rows.table, ((ACTIONS, command.columns),)
-        objects = table.export_objects(parts, index) if table.has_objects else None
-        return m.Step(*command[:4], objects, table.export(parts, index) if self.settings.zeromq else None)
-
-    def _send_some(self, env_ids: list[int], columns: tuple[str, ...]) -> None:
-        engine, ledger = self._engine, self.ledger
-        groups: dict[Worker, list[int]] = {}
-        troubled = set()
-        ledger.pending.update(env_ids)
-        for index in env_ids:
-            env = engine.envs[index]
-            if self._manual and index in ledger.ended:
-                self.rows.skip(index)
-                ledger.finish([index])
-                continue
-            self.journal.steps += 1
-            if index in ledger.stale:
-                engine.answer_step(env)
-                troubled.add(env.worker)
-            else:
-                groups.setdefault(env.worker, []).append(index)
-        self._plan_whole_steps(columns)
-        for worker, group in groups.items():
-            if self._bare and group == self._whole_jobs[worker.index][1].env_ids:
-                command = self._commands[self.rows.back]
-            else:
-                command = self._laden(m.Step(group, self.rows.back, columns, self._pace.spin), group)
-            engine.post(worker, command, group)
-        for worker in troubled:
-            engine.advance(worker)
-
-    def receive(self, batch_size: int | None = None, timeout: float | None = None) -> Batch:
-        ledger, crew = self.ledger, self._crew
-        wanted = len(ledger.pending) if batch_size is None else batch_size
-        if not 0 < wanted <= len(ledger.pending) or self.closed or crew.torn or ledger.errors:
-            self._refuse_to_receive(wanted)
-        if self._pace.parks and not self._pace.team.parked and ledger.ready_count < wanted:
-            return self._pace.team.park_during(self.receive, batch_size, timeout)
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        patience, spin = TICK, self._pace.spin
-        while ledger.ready_count < wanted:
-            if timeout is not None:
-                patience = min(TICK, max(0.0, deadline - time.monotonic()))
-            before = ledger.ready_count
-            crew.pump(patience, spin if patience else 0.0)
-            if ledger.errors:
-                ledger.raise_error()
-            if ledger.ready_count == before:
-                spin = spin if self.rows.finals else 0.0
-                if not patience:
-                    raise TimeoutError(f"only {before} of {wanted} envs had finished after {timeout:g} s")
-        crew.torn = True
-        if batch_size is not None:
-            env_ids = ledger.take_oldest(wanted)
-            batch = self.rows.take_all(env_ids) if wanted == self._count else self.rows.take(env_ids)
-        else:
-            batch = (
-                self.rows.take_all(None) if wanted == self._count else self.rows.take(sorted(ledger.pending))
-            )
-            ledger.clear()
-        crew.torn = False
-        self._pace.observe(wanted, time.monotonic())
-        return batch
-
-    def _refuse_to_receive(self, wanted: int) -> None:
-        self.check_open()
-        if self.ledger.errors:
-            self.ledger.raise_error()
-        if not self.ledger.pending:
+            pending = states.count_pending()
+            done = lambda: states.count_running() <= pending - batch_size  # noqa: E731
+        if not pending:
             raise ValueError("no env is running: call send() or async_reset() before recv()")
-        raise ValueError(f"batch_size is {wanted}, but only {len(self.ledger.pending)} envs are running")
+        if batch_size is not None and batch_size > pending:
+            raise ValueError(f"batch_size is {batch_size}, but only {pending} envs are running")
+        self._wait(done, timeout, batch_size or pending, self._dispatcher.shared)
+        if batch_size is not None:
+            selection = states.oldest_finished(batch_size)
+        fence()
+        batch = Batch(self.rows, selection, states.rows(selection))
+        try:
+            result = build(batch)
+        except Unreadable as error:
+            self._refuse_unreadable(batch, error, "step")
+        self._deliver(batch)
+        return result
 
-    def reset(self, requests: dict[int, Request]) -> None:
-        """Begin these resets, in place of whatever those envs were doing."""
-        engine, ledger = self._engine, self.ledger
-        if self._crew.torn and not self.closed:
-            self._start_afresh()
+    def _wait(self, done: Callable[[], bool], timeout: float | None, wanted: int, by_memory: bool) -> None:
+        trials = self._trials
+        if self._queues.times[SENT_AT] >= self._group.tick_at:
+            self._waiter.pump()
+        elif by_memory and trials.spin and not trials.parks:
+            give_way()
+            if done():
+                return
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        wait = self._waiter.for_commits if by_memory else self._waiter.for_messages
+        in_time = trials.team.park_during(wait, done, deadline) if trials.parks else wait(done, deadline)
+        if self._errors:
+            self.check_usable()
+        if not in_time:
+            finished = self.states.count_pending() - self.states.count_running()
+            raise TimeoutError(f"only {finished} of {wanted} envs had finished after {timeout:g} s")
+
+    def _deliver(self, batch: Batch) -> None:
+        waiting = batch.has_endings and not self.rows.same_step
+        self.states.deliver(batch.selection, batch.ended if waiting else None)
+        if batch.episodes:
+            self._counters.add_episodes(batch.episodes)
+        if self.rows.sent_payloads:
+            for row in batch.payloads:
+                self.rows.sent_payloads.pop(row, None)
+
+    def _refuse_unreadable(self, batch: Batch, error: Unreadable, phase: ErrorPhase) -> NoReturn:
+        """Only the envs at fault lose their results."""
+        for env, found in batch.find_unreadable().items():
+            text = (
+                f"Env {env} gave a value that cannot be used: {plain_text(str(found), LINE_LIMIT)}. Correct the "
+                "env and reset it; recv() gives the other envs' results."
+            )
+            self._shield.run(
+                self._dispatcher.fail, [env], blamed(EnvError(text), [env], phase, found.__cause__)
+            )
+        self.check_usable()
+        raise error
+
+    # Resetting
+
+    def begin_reset(self, requests: dict[int, Request]) -> None:
+        """Start these resets, in place of whatever those envs were doing."""
         self.check_open()
-        if unseen := [env.index for env in engine.envs if not env.ran and env.index not in requests]:
+        if unseen := [
+            env.index for env in self._dispatcher.envs if not env.ran and env.index not in requests
+        ]:
             raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
-        self._crew.catch_up()
-        workers = list(dict.fromkeys(engine.envs[index].worker for index in requests))
-        while any(_occupies(job, requests) for worker in workers for job in worker.jobs):
-            self._crew.pump()
+        while not self._waiter.for_messages(lambda: self._try_resets(requests), despite_errors=True):
             self.check_open()
-        self._crew.torn = True
-        self.journal.began = self.journal.began or time.monotonic()
-        ledger.withdraw(requests)
-        for index, request in requests.items():
-            env = engine.envs[index]
-            self.rows.discard(index)
-            ledger.errors.pop(index, None)
-            if env.worker.settled and index not in ledger.stale and len(env.worker.env_ids) == 1:
-                env.worker.episodes += index not in ledger.ended  # the caller ends this episode
-                recycling.recycle_if_due(engine, env.worker)
-                recycling.warn_if_due(engine, env.worker)
-            env.owed = request
+
+    def _try_resets(self, requests: dict[int, Request]) -> bool:
+        """Queue the resets, unless a worker is still at work on one of those envs."""
+        dispatcher, states = self._dispatcher, self.states
+        if any(map(states.is_with_worker, requests)):
+            return False
+        self._group.pump()
+        if dispatcher.broken or any(map(states.is_with_worker, requests)):
+            return False
+        self._counters.began = self._counters.began or monotonic()
+        if finished := [env for env in requests if states.is_pending(env) and not states.is_running(env)]:
+            self._drop(finished)
+        for env, request in requests.items():
+            self._errors.pop(env, None)
+            if states.instance(env) is Instance.ABANDONED:
+                states.move_instance(env, Instance.DOWN)
             if request.seed is not None:
-                env.latest_seed = request.seed
-        ledger.unusable.difference_update(requests)
-        engine.given_up.difference_update(requests)
-        ledger.pending.update(requests)
-        for worker in workers:
-            if worker.connection is None and worker.launch_at is None:
-                self._crew.schedule(worker, 0.0)
-            engine.advance(worker)
-        self._crew.torn = False
+                dispatcher.envs[env].latest_seed = request.seed
+            dispatcher.queue_reset(env, request)
+        for worker in dispatcher.by_worker(requests):
+            self._group.revive(worker)
+            dispatcher.advance(worker)
+        return True
 
-    def _start_afresh(self) -> None:
-        """After an interrupt at a bad moment nothing that is in flight can be trusted."""
-        engine = self._engine
-        self._crew.dismiss(self.settings.timeouts.close, 0.0)
-        self.ledger.clear()
-        for env in engine.envs:
-            env.go_down()
-            env.owed = None
-            self.rows.discard(env.index)
-        self.ledger.stale.update(self._everyone)
-        self.ledger.unusable.update(self._everyone)
-        for worker in engine.workers:
-            self._crew.schedule(worker, 0.0)
-        self._crew.torn = False
+    def end_reset(
+        self, build: Callable[[Batch], Result], env_ids: list[int], timeout: float | None
+    ) -> Result:
+        """What `build` makes of every env's latest row. The results of envs that were not reset are held."""
+        states = self.states
+        self.check_usable()
+        self._wait(states.all_finished, timeout, states.count_pending(), by_memory=False)
+        fence()
+        were_reset = {env for env in env_ids if states.is_pending(env)}
+        if others := [env for env in states.pending().env_ids if env not in were_reset]:
+            self._shield.run(self._hold, others)
+        batch = Batch(self.rows, states.everyone, states.rows(states.everyone), only=were_reset)
+        try:
+            result = build(batch)
+        except Unreadable as error:
+            self._refuse_unreadable(batch, error, "reset")
+        self._drop(sorted(were_reset))
+        return result
 
-    def call(self, verb: str, name: str, arguments: dict[int, Pickled]) -> PendingCall:
-        self.check_open()
-        self._crew.calm = False
-        return PendingCall(self._engine, verb, name, arguments)
+    def _hold(self, env_ids: list[int]) -> None:
+        selection = self.states.select(np.array(env_ids, np.int64))
+        Batch(self.rows, selection, self.states.rows(selection))  # which puts their objects in the buffers
+        for env in env_ids:
+            self.states.move(env, State.HELD)
 
     def set_options(self, options: dict[int, Pickled | None]) -> None:
+        def post() -> None:
+            for worker, env_ids in self._dispatcher.by_worker(options).items():
+                for env in env_ids:
+                    self._dispatcher.envs[env].options = options[env]
+                self._group.post(worker, SetOptions({env: options[env] for env in env_ids}))
+
         self.check_open()
-        self._crew.calm = False
-        for index, pickled_value in options.items():
-            env = self._engine.envs[index]
-            env.options = pickled_value
-            if env.worker.connection is not None:
-                env.worker.connection.send(m.SetOptions({index: pickled_value}))
+        self._shield.run(post)
+
+    # Calls
+
+    def begin_call(self, call: Call) -> None:
+        self.check_open()
+        self._shield.run(self._dispatcher.advance_call, call)
+
+    def finish_call(self, call: Call, timeout: float | None = None) -> tuple[Any, ...]:
+        self.check_usable()
+        deadline = math.inf if timeout is None else monotonic() + timeout
+        in_time = self._waiter.for_messages(lambda: self._dispatcher.advance_call(call), deadline)
+        if len(call.results) == len(call.arguments):
+            return call.values()
+        self.check_usable()
+        if not in_time:
+            raise TimeoutError(f"{call.name} had not returned in every env after {timeout:g} s")
+        lost = sorted(env for env in call.unasked if self.states.instance(env) is Instance.ABANDONED)
+        raise ValueError(f"{name_envs(lost)} failed for good: call reset() first")
+
+    # Looking
 
     def _catch_up(self) -> bool:
-        usable = not self.closed and not self._crew.torn and os.getpid() == self._owner
+        usable = not self.closed and os.getpid() == self._owner
         if usable:
-            self._crew.catch_up()
+            self._waiter.pump()
         return usable
 
     def events(self) -> list[Event]:
         self._catch_up()
-        return list(self.journal.events)
+        return list(self._event_log.events)
 
-    def stats(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         self._catch_up()
-        return self.journal.stats()
+        return self._counters.stats(self.num_workers)
+
+    @property
+    def num_workers(self) -> int:
+        return len(self._dispatcher.workers)
 
     def workers(self) -> list[WorkerStatus]:
-        workers, memory = self._engine.workers, {}
+        memory: dict[int, int] = {}
         if self._catch_up():
-            for survey in self._crew.survey(workers).values():
+            for survey in self._shield.run(self._group.survey, self._dispatcher.workers).values():
                 memory.update(survey.memory)
-            self._crew.catch_up()
-        return [
-            WorkerStatus(
-                w.index,
-                w.pid,
-                getattr(w.node, "host", ""),
-                tuple(w.env_ids),
-                memory.get(w.launch, 0),
-                w.restarts,
+            self._waiter.pump()
+        statuses = []
+        for worker in self._dispatcher.workers:
+            pid, size = (
+                (worker.launch.pid, memory.get(worker.launch.number, 0)) if worker.launch else (None, 0)
             )
-            for w in workers
-        ]
+            host = worker.node.host if worker.node else ""
+            statuses.append(
+                WorkerStatus(worker.index, pid, host, tuple(worker.env_ids), size, worker.restarts)
+            )
+        return statuses
 
     def close(self, hurry: bool = False) -> None:
         # A fork of the trainer, such as a DataLoader's, must leave the pool alone.
         if self.closed or os.getpid() != self._owner:
             return
-        self.closed, self._crew.calm = True, False
-        self.journal.ended = time.monotonic()
+        self._shield.settle()
+        self.closed = True
+        self._dispatcher.break_down(VecEnvError("this pool is closed"))
+        self._counters.ended = monotonic()
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
         grace = self.settings.timeouts.close
         try:
-            self._crew.dismiss(grace, _HURRIED_PATIENCE if hurry or interrupted else grace)
+            self._group.close(grace, _HURRIED_TIMEOUT if hurry or interrupted else grace)
         except KeyboardInterrupt:
             # The second Ctrl-C has done its work by cutting the wait short.
             if not (hurry or interrupted):
                 raise
         finally:
             self._launcher.close()
-            self._plan, self._whole_jobs, self._lockstep = None, [], Lockstep(self._engine, self._pace)
             self.rows.release()
-
-
-_FINISHED = "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first"
-
-
-def _occupies(job: Job, requests: dict[int, Request]) -> bool:
-    return job.kind in (m.Step, m.Reset) and not requests.keys().isdisjoint(job.env_ids)
+            self._queues.release()
+            self._event_log.flush()

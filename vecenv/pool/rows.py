@@ -1,164 +1,133 @@
-"""The trainer's table: results as they arrive, crash rows, and handing rows out."""
+"""The trainer's side of the buffers: rows that arrive in messages, rows that it writes itself, and growth."""
 
 from __future__ import annotations
 
-import pickle
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import marshal
+from typing import Any
 
-from vecenv.data import buffers as tables
-from vecenv.data.buffers import FINAL, ROW, VIEW, Bank, Columns, Index, Parts, Table
-from vecenv.data.infos import Packed
+from vecenv.data.buffers import (
+    ACTION,
+    COMMON_COLUMNS,
+    ENDED,
+    FINAL,
+    PAYLOAD_SENT,
+    Buffers,
+    Columns,
+    buffers_size,
+    covers,
+    index_of,
+    union,
+)
 from vecenv.errors import InsufficientMemoryError
-from vecenv.pool.members import Job, Worker
-from vecenv.pool.row_infos import RowInfos
+from vecenv.pool.states import EnvStates
 from vecenv.sizes import format_size
 from vecenv.system.trees import system
-from vecenv.transport.messages import Ended
-
-
-class Batch(NamedTuple):
-    """Rows of `bank`, valid until the pool is next used. `env_ids` is `None` for all, in order."""
-
-    env_ids: list[int] | None
-    bank: Bank
-    infos: dict[int, Packed]  # those that are not in the rows
-    finals: dict[int, tuple[Packed | None, bytes | None]]  # envs that were reset in this step
-    final_bank: Bank
-    any_crashed: bool
+from vecenv.transport import messages as m
+from vecenv.transport.queues import Queues
 
 
 class Rows:
-    """The front bank has each env's last delivered row. Workers write only in the back bank."""
+    def __init__(self, queues: Queues, states: EnvStates, shared: bool, same_step: bool) -> None:
+        self.buffers = Buffers(COMMON_COLUMNS, queues.num_envs)
+        self.generation = 0
+        self.same_step = same_step
+        self.signatures: dict[int, bytes] = {}  # of infos, by the number that stands for one in a row
+        self.sent_payloads: dict[int, bytes] = {}  # by row
+        self._queues, self._states, self._shared = queues, states, shared
+        # For an env whose worker was at work during a move: the generation and buffers that it writes in.
+        self._left_behind: dict[int, tuple[int, Buffers]] = {}
 
-    def __init__(self, count: int, shareable: bool) -> None:
-        self.table = Table({}, count)
-        self.back = 0
-        self.infos: dict[int, Packed] = {}
-        self.finals: dict[int, tuple[Packed | None, bytes | None]] = {}
-        self.row_infos = RowInfos(count)
-        self._crashed: set[int] = set()
-        self._shareable = shareable
+    def final_row(self, env: int) -> int:
+        return FINAL * self.buffers.num_envs + env
 
-    @property
-    def front(self) -> Bank:
-        return self.table.banks[1 - self.back]
+    def payload(self, row: int, flags: int) -> dict[str, Any]:
+        """Also puts the row's objects in their columns."""
+        sent = flags & PAYLOAD_SENT
+        payload = marshal.loads(self.sent_payloads[row] if sent else self._queues.payload_area(row))
+        if "objects" in payload:
+            self.buffers.load_objects(row, payload["objects"])
+        return payload
 
     def grow(self, needs: Columns, in_use: bool) -> bool:
-        """Move to a table that has these columns too. Running workers go on with the old one."""
-        old = self.table
-        if tables.covers(old.columns, needs):
+        """Move to buffers that have these columns too. Returns whether that was needed."""
+        old, count = self.buffers, self.buffers.num_envs
+        if covers(old.columns, needs):
             return False
-        columns = tables.union(old.columns, needs)
+        columns = union(old.columns, needs)
         # Writing past a container's limit is fatal, not an error.
-        size, available = tables.table_size(columns, old.rows), system.memory()[1]
+        size, available = buffers_size(columns, count), system.memory()[1]
         if size > available:
-            fits = old.rows * available // size
+            fits = count * available // size
             raise InsufficientMemoryError(
-                f"The buffers for {old.rows} envs take {format_size(size)}, but only "
+                f"The buffers for {count} envs take {format_size(size)}, but only "
                 f"{format_size(available)} is available: at most {fits} fit. Use fewer envs.",
                 fits,
             )
-        if self._shareable:
-            self.table = Table.in_new_file(columns, old.rows, system.memory_file("vecenv-table"))
-        else:
-            self.table = Table(columns, old.rows)
-        self.row_infos.forget_table()
+        self.buffers = Buffers(columns, count, shared=self._shared)
         if in_use:
-            self.table.copy_from(old, tables.EVERYTHING, slice(None))
+            for env in range(count):
+                if self._states.is_with_worker(env):
+                    self._left_behind.setdefault(env, (self.generation, old))
+                    self._states.set_moved(env, True)
+            self.buffers.copy_from(old, slice(None))
+            self.buffers.copy_actions_from(old)
+        self.generation += 1
         return True
 
-    def release(self) -> None:
-        self.table = Table({}, 0)
-        self.row_infos.forget_table()
+    def fetch_left_behind(self, env: int, before_generation: int | None = None) -> None:
+        """Bring in what an env wrote in earlier buffers, once its worker is done with them."""
+        if env not in self._left_behind:
+            return
+        generation, old = self._left_behind[env]
+        if before_generation is None or generation < before_generation:
+            del self._left_behind[env]
+            self.buffers.copy_from(old, index_of([self._states.row(env), self.final_row(env)]))
+            self._states.set_moved(env, False)
 
-    def info_of(self, batch: Batch, env: int) -> Packed | None:
-        return self.row_infos.of(batch.bank, env, batch.infos.get(env))
+    def take_in(self, completion: m.Completion) -> None:
+        sent, env_ids = completion.rows, completion.env_ids
+        if sent is None:
+            return
+        self.sent_payloads.update(sent.payloads)
+        if sent.data is not None and sent.columns is None:
+            attached = self._left_behind[env_ids[0]][1] if env_ids[0] in self._left_behind else self.buffers
+            attached.load(index_of(sent.rows), len(sent.rows), sent.data)
+        for env in env_ids if self._left_behind else ():
+            self.fetch_left_behind(env)
+        if sent.data is not None and sent.columns is not None:
+            private = Buffers(sent.columns, self.buffers.num_envs)
+            private.load(index_of(sent.rows), len(sent.rows), sent.data)
+            self.buffers.copy_from(private, index_of(sent.rows))
 
-    def final_info_of(self, batch: Batch, env: int) -> Packed | None:
-        return self.row_infos.of(batch.final_bank, env, batch.finals[env][0])
-
-    def absorb(self, worker: Worker, job: Job, parts: Parts, index: Index, count: int, reply: Any) -> None:
-        """Bring in whatever the worker did not write in the current table itself."""
-        if reply.rows is not None:
-            self.table.load(parts, index, count, worker.layout, reply.rows)
-        elif job.table is not self.table:
-            self.table.copy_from(job.table, parts, index)
-        if self.table.has_objects:
-            self.table.load_objects(parts, index, reply.objects or {})
-
-    def absorb_endings(self, worker: Worker, job: Job, reply: Ended) -> None:
-        ended = list(reply.finals)
-        self.absorb(worker, job, tables.written_by_ending(self.back), ended, len(ended), reply)
-        self.finals.update(reply.finals)
-
-    def salvage(self, worker: Worker, jobs: Sequence[Job], will: bytes | None) -> list[tuple[float, int]]:
-        """Take in the last steps of a worker that died in their autoresets. Returns those episodes."""
-        episodes = [episode for job in jobs for episode in self.unseal(job)]
-        if will is not None and jobs:
-            worker.layout, signatures, ended = pickle.loads(will)
-            self.row_infos.signatures.update(signatures)
-            unheard = self.finals.keys().isdisjoint(ended.finals)
-            if unheard and tables.covers(self.table.columns, worker.layout):
-                self.absorb_endings(worker, jobs[0], ended)
-                episodes += ended.episodes
-        return episodes
-
-    def unseal(self, job: Job) -> list[tuple[float, int]]:
-        """Take in the last steps that a worker has left in the table. Returns those episodes."""
-        table, episodes = job.table, []
-        lengths = table.lengths
-        for env in job.env_ids:
-            if length := lengths[env]:
-                episodes.append((table.returns[env], length))
-                lengths[env], self.finals[env] = 0, (None, None)
-                if table is not self.table:
-                    self.table.copy_from(table, tables.written_by_ending(self.back), [env])
-        return episodes
-
-    def crash(self, env: int, keep_final: bool) -> None:
-        """Write the row of an episode that a failure has cut, from the last good one."""
-        self._synthesize(env, "on_crash")
-        self._crashed.add(env)
-        if keep_final:
-            for _, name, array in self.table.select(((FINAL, VIEW),)):
-                array[env] = self.table.banks[self.back][name][env]
-            self.finals[env] = None, None
-
-    def skip(self, env: int) -> None:
-        self._synthesize(env, "on_skip")
-
-    def _synthesize(self, env: int, rule_name: str) -> None:
-        front = self.front
-        for _, name, array in self.table.select(((self.back, ROW),)):
-            rule = getattr(self.table.columns[name], rule_name)
-            array[env] = rule if isinstance(rule, int) else front[rule or name][env]
-        self.infos.pop(env, None)
-
-    def discard(self, env: int) -> None:
-        self.infos.pop(env, None)
-        self.finals.pop(env, None)
-        self._crashed.discard(env)
-        self.table.lengths[env] = 0
-
-    def take_all(self, order: list[int] | None) -> Batch:
-        """With every row in, the banks just change places."""
-        banks, crashed = self.table.banks, bool(self._crashed)
-        batch = tuple.__new__(
-            Batch, (order, banks[self.back], self.infos, self.finals, banks[FINAL], crashed)
+    def had_ended(self, env: int) -> bool:
+        """Whether a pending env was between episodes when it was sent its step."""
+        return not self.same_step and bool(
+            self.buffers.arrays["flags"][self._states.last_good_row(env)] & ENDED
         )
-        self.infos, self.finals = {}, {}
-        self.back = 1 - self.back
-        if crashed:
-            self._crashed.clear()
-        return batch
 
-    def take(self, env_ids: list[int]) -> Batch:
-        front, index = self.front, tables.quick_index(env_ids)
-        for _, name, array in self.table.select(((self.back, ROW),)):
-            front[name][index] = array[index]
-        infos = {env: self.infos.pop(env) for env in env_ids if env in self.infos} if self.infos else {}
-        finals = {env: self.finals.pop(env) for env in env_ids if env in self.finals} if self.finals else {}
-        crashed = not self._crashed.isdisjoint(env_ids)
-        self._crashed.difference_update(env_ids)
-        return Batch(env_ids, front, infos, finals, self.table.banks[FINAL], crashed)
+    def write_crash_row(self, env: int) -> None:
+        self._write_from_last_good(env, "on_crash")
+        if self.same_step:
+            self.buffers.copy_row(self._states.row(env), self.final_row(env))
+
+    def write_skipped_row(self, env: int) -> None:
+        self._write_from_last_good(env, "on_skip")
+
+    def _write_from_last_good(self, env: int, rule_name: str) -> None:
+        row, last, arrays = self._states.row(env), self._states.last_good_row(env), self.buffers.arrays
+        for name, column in self.buffers.columns.items():
+            if column.role != ACTION:
+                rule = getattr(column, rule_name)
+                arrays[name][row] = rule if isinstance(rule, int) else arrays[rule or name][last]
+
+    def restore_outcome(self, env: int) -> None:
+        """After a reset that stood in for an autoreset, the row ends the old episode again."""
+        row, flags = self._states.row(env), self.buffers.arrays["flags"]
+        own_flags = flags[row]
+        self.buffers.outcomes[row] = self.buffers.outcomes[self.final_row(env)]
+        flags[row] = own_flags | ENDED
+
+    def release(self) -> None:
+        self.buffers = Buffers(COMMON_COLUMNS, 1)
+        self._left_behind.clear()
+        self.sent_payloads.clear()

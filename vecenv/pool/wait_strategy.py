@@ -1,7 +1,7 @@
-"""How the trainer and its workers wait for each other, decided by trying each way in turn.
+"""How the trainer and its workers wait for each other, decided by trying each strategy in turn.
 
 Polling is up to twice as fast as sleeping for cheap envs. But next to a busy thread each yield gives
-away a whole time slice, unless that thread is torch's and can be parked. No rule foresees which way
+away a whole time slice, unless that thread is torch's and can be parked. No rule foresees which strategy
 wins; a trial does.
 """
 
@@ -10,12 +10,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from vecenv.system.openmp import Team
+from vecenv.transport.queues import SPIN, Queues
 
 
-class Way(NamedTuple):
+class Strategy(NamedTuple):
     spin: float  # seconds to poll before sleeping
     parks: bool
     # Factors on its cost, between quick rounds and slow ones. In the first a tie is noise, and polling
@@ -23,8 +22,8 @@ class Way(NamedTuple):
     handicaps: tuple[float, float]
 
 
-POLL, SLEEP = Way(0.001, False, (0.85, 1.02)), Way(0.0, False, (1.0, 1.0))
-PARK = Way(0.001, True, (0.9, 1.05))
+POLL, SLEEP = Strategy(0.001, False, (0.85, 1.02)), Strategy(0.0, False, (1.0, 1.0))
+PARK = Strategy(0.001, True, (0.9, 1.05))
 _WINDOW, _LEAST_ROUNDS = 0.015, 8
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.05, 12.8
 # A longer round is a pause for learning, or an env so slow that polling cannot matter.
@@ -33,51 +32,37 @@ _QUICK_ROUND = 0.005
 _BUSY = 0.3  # cores
 
 
-class Pace:
-    def __init__(self, count: int, shares_cores: bool) -> None:
-        self.spin, self.parks, _ = self._way = POLL
+class WaitTrials:
+    def __init__(self, queues: Queues, shares_cores: bool) -> None:
+        self._queues = queues
+        self._adopt(POLL)
         self.team = Team()
-        # For each way: when its next trial is due, and the wait before that, in seconds of stepping.
+        # For each strategy: when its next trial is due, and the wait before that, in seconds of stepping.
         self._trials = dict.fromkeys([PARK] * shares_cores + [POLL, SLEEP], (0.0, _SHORTEST_WAIT))
-        self.marks: list[float] = []  # when whole steps ended, for a caller with no time to `observe` each
-        self._count = count
         self._last = self._clock = 0.0
         self._spent = self._worst = 0.0
         self._rounds = self._steps = 0
         self._usual = math.inf  # seconds for a step, in the last window before a trial
-        self._holder: Way | None = None  # during a trial, the way that is challenged
-
-    @property
-    def due(self) -> float:
-        """When `observe` should be called at the latest."""
-        return self._last + _WINDOW - self._spent if self._holder else math.inf
+        self._incumbent: Strategy | None = None  # during a trial, the strategy that is challenged
 
     def observe(self, steps: int, now: float) -> None:
-        """Call once for each batch received, unless it is in `marks`."""
-        if marks := self.marks:
-            times = np.minimum(np.diff([self._last, *marks]), _LONGEST_ROUND)
-            self._add(len(marks), len(marks) * self._count, float(times.sum()), float(times.max()))
-            self._last = marks[-1]
-            marks.clear()
-        took, self._last = min(now - self._last, _LONGEST_ROUND), now
-        self._add(1, steps, took, took)
+        """Call once for each send."""
+        took, self._last = now - self._last, now
+        if took > self._worst:
+            took = self._worst = min(took, _LONGEST_ROUND)
+        self._rounds += 1
+        self._steps += steps
+        self._spent += took
         if self._spent >= _WINDOW and self._rounds >= _LEAST_ROUNDS:
             self._judge((self._spent - self._worst) / self._steps * self._rounds / (self._rounds - 1))
             self._spent = self._worst = 0.0
             self._rounds = self._steps = 0
 
-    def _add(self, rounds: int, steps: int, spent: float, worst: float) -> None:
-        self._rounds += rounds
-        self._steps += steps
-        self._spent += spent
-        if worst > self._worst:
-            self._worst = worst
-
     def _judge(self, cost: float) -> None:
-        cost *= self._way.handicaps[self._spent > _QUICK_ROUND * self._rounds]
+        cost *= self._strategy.handicaps[self._spent > _QUICK_ROUND * self._rounds]
         self._clock += self._spent
         crowded = self.team.others_ran() > _BUSY * self._spent
-        if self._holder is None:
+        if self._incumbent is None:
             if cost > 2 * self._usual:  # something has changed, so what lost before may win now
                 self._trials = dict.fromkeys(self._trials, (0.0, _SHORTEST_WAIT))
             self._usual = cost
@@ -87,24 +72,25 @@ class Pace:
             self._usual = cost
             self._trials = dict.fromkeys(self._trials, (self._clock + _SHORTEST_WAIT, _SHORTEST_WAIT))
         else:
-            self._put_off(self._way)
-            self._adopt(self._holder)
-        self._holder = None
+            self._put_off(self._strategy)
+            self._adopt(self._incumbent)
+        self._incumbent = None
 
     def _begin_a_trial(self, crowded: bool) -> None:
-        for way, (due, _) in self._trials.items():
-            if way is self._way or due > self._clock or (way.parks and not crowded):
+        for strategy, (due, _) in self._trials.items():
+            if strategy is self._strategy or due > self._clock or (strategy.parks and not crowded):
                 continue
-            if way.parks and not self.team.can_park():
-                self._put_off(way)
+            if strategy.parks and not self.team.can_park():
+                self._put_off(strategy)
                 continue
-            self._holder = self._way
-            self._adopt(way)
+            self._incumbent = self._strategy
+            self._adopt(strategy)
             return
 
-    def _put_off(self, way: Way) -> None:
-        wait = min(4 * self._trials[way][1], _LONGEST_WAIT)
-        self._trials[way] = self._clock + wait, wait
+    def _put_off(self, strategy: Strategy) -> None:
+        wait = min(4 * self._trials[strategy][1], _LONGEST_WAIT)
+        self._trials[strategy] = self._clock + wait, wait
 
-    def _adopt(self, way: Way) -> None:
-        self.spin, self.parks, _ = self._way = way
+    def _adopt(self, strategy: Strategy) -> None:
+        self.spin, self.parks, _ = self._strategy = strategy
+        self._queues.times[SPIN] = self.spin

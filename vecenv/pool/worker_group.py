@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import time
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from vecenv.errors import InsufficientMemoryError, VecEnvError
-from vecenv.launch.local import Launcher, Node
-from vecenv.pool.event_log import logger
-from vecenv.pool.members import Worker
+from vecenv.errors import VecEnvError
+from vecenv.launch.base import Launcher, Node
+from vecenv.pool.members import Launch, Worker
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
+from vecenv.transport.queues import LATEST, Queues, fence
 
 TICK = 0.05
 _PING_EVERY = 0.5
 # A longer gap means that the trainer was busy elsewhere, which is not the node's fault.
 _LONGEST_TICK = 0.5
+_NEXT_PIECE = 0.01  # seconds to wait for the rest of a message
 _ANSWERS = (m.Surveyed, m.Inspected)
 _CLEANUP = 3.0
 
@@ -27,84 +27,100 @@ _CLEANUP = 3.0
 class Listener(Protocol):
     def launched(self, worker: Worker) -> None: ...
     def replied(self, worker: Worker, reply: Any) -> None: ...
-    def died(self, worker: Worker, end: m.Exited) -> None: ...
-    def over_soft_limit(self, worker: Worker) -> None: ...
-    def stranded(self, worker: Worker | None, error: VecEnvError) -> None: ...
+    def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None: ...
+    def stranded(self, worker: Worker, error: VecEnvError) -> None: ...
+    def short_of_memory(self, shortage: m.Shortage) -> None: ...
+    def is_awaited(self, worker: Worker) -> bool: ...
     def ticked(self) -> None: ...
 
 
 class WorkerGroup:
-    def __init__(
-        self, settings: Settings, launcher: Launcher, workers: list[Worker], listener: Listener
-    ) -> None:
+    listener: Listener
+
+    def __init__(self, settings: Settings, launcher: Launcher, queues: Queues, workers: list[Worker]) -> None:
         self.workers = workers
-        # True while state is changing. If it stays so, an interrupt has left that state in doubt.
-        self.torn = False
-        self.calm = False  # nothing has happened since `Lockstep` last looked
-        self._settings, self._launcher, self._listener = settings, launcher, listener
         self.poller = launcher.poller
+        self.sequence = 0  # of the latest command or message
+        self.tick_at = self._pinged_at = time.monotonic()
+        self._settings, self._launcher, self._queues = settings, launcher, queues
         self._nodes: list[Node] = []
         self._launches: dict[int, Worker] = {}
         self._numbers = itertools.count()
-        self._unlaunched = set(workers)
-        self.tick_at = self._pinged_at = time.monotonic()
+        self._launch_at = dict.fromkeys(workers, 0.0)
 
-    def pump(self, timeout: float = TICK, spin: float = 0.0) -> None:
-        """Wait for news, at most `timeout`, and pass on all that there is."""
-        poller, inbox, listener = self.poller, self.poller.inbox, self._listener
-        self.calm = False
-        ready = () if inbox else poller.wait(timeout, spin)
-        self.torn = True
-        poller.read(ready)
-        while True:
-            while inbox:
-                connection, message = inbox.popleft()
-                owner = connection.owner
-                if type(owner) is not Worker:
-                    self._from_node(owner, message)
-                elif connection is owner.connection and message is not None:
-                    listener.replied(owner, message)
-            if time.monotonic() < self.tick_at:
-                break
-            self._tick()
-        self.torn = False
+    # Sending
 
-    def catch_up(self) -> None:
-        """Pass on what has arrived, without waiting."""
-        for _ in range(8):  # a death takes a few rounds to read
-            self.pump(0.0)
+    def post(self, worker: Worker, message: Any, shared: Any = None) -> None:
+        """The worker handles it after the steps that were ordered before, and before any later."""
+        if worker.launch is not None:
+            self.sequence += 1
+            self._queues.posted[worker.index] = self.sequence
+            fence()
+            self._queues.latest[LATEST] = self.sequence
+            worker.launch.connection.send(m.InOrder(self.sequence, message), shared)
+
+    def broadcast(self, message: Any) -> None:
+        """To every supervisor."""
+        for node in self._nodes:
+            node.connection.send(message)
+
+    # Launching
 
     def schedule(self, worker: Worker, delay: float) -> None:
-        worker.launch_at = time.monotonic() + delay
-        self._unlaunched.add(worker)
+        self._launch_at[worker] = time.monotonic() + delay
         if not delay:
             self._launch(worker)
 
+    def revive(self, worker: Worker) -> None:
+        """Launch a worker that was given up."""
+        if worker.launch is None and worker not in self._launch_at:
+            self.schedule(worker, 0.0)
+
     def launch_due(self) -> None:
         now = time.monotonic()
-        for worker in sorted(self._unlaunched, key=lambda worker: worker.index):
-            if worker.launch_at is not None and worker.launch_at <= now:
+        for worker, due in sorted(self._launch_at.items(), key=lambda entry: entry[0].index):
+            if due <= now:
                 self._launch(worker)
 
     def _launch(self, worker: Worker) -> None:
         try:
-            node = self._launcher.place(worker)
+            node = self._launcher.place(worker.index)
         except VecEnvError as error:
-            worker.launch_at = None
-            self._listener.stranded(worker, error)
+            del self._launch_at[worker]
+            self.listener.stranded(worker, error)
             return
         if node is None:
             return
         if node not in self._nodes:
             self._nodes.append(node)
-        self._unlaunched.discard(worker)
-        worker.node, worker.launch, worker.launch_at = node, next(self._numbers), None
-        self._launches[worker.launch] = worker
-        env_vars = self._settings.env_vars[worker.index]
-        worker.connection = node.launch(
-            m.Launch(worker.launch, worker.index, worker.env_ids, env_vars, None), worker
-        )
-        self._listener.launched(worker)
+        number, env_vars = next(self._numbers), self._settings.env_vars[worker.index]
+        connection = node.launch(m.Launch(number, worker.index, worker.env_ids, env_vars, None), worker)
+        del self._launch_at[worker]
+        worker.node, worker.launch = node, Launch(number, connection)
+        self._launches[number] = worker
+        self.listener.launched(worker)
+
+    # Hearing
+
+    def pump(self) -> None:
+        """Pass on all that has arrived. A message that has begun to arrive is read to its end."""
+        poller, wait, deadline = self.poller, 0.0, time.monotonic() + TICK
+        while True:
+            if time.monotonic() >= self.tick_at:
+                self._tick()
+            ready = poller.wait(wait)
+            wait = _NEXT_PIECE if poller.serve(ready) else 0.0
+            while poller.inbox:
+                connection, message = poller.inbox.popleft()
+                owner = connection.owner
+                if not isinstance(owner, Worker):
+                    self._from_node(owner, message)
+                elif (
+                    owner.launch is not None and connection is owner.launch.connection and message is not None
+                ):
+                    self.listener.replied(owner, message)
+            if not ready or time.monotonic() > deadline:
+                return
 
     def _from_node(self, node: Node, message: Any) -> None:
         if node.lost:
@@ -113,47 +129,43 @@ class WorkerGroup:
             self._lose(node, None)
             return
         node.booted, node.pinged, node.silence = True, False, 0.0
-        if type(message) is m.Shortage:
-            if message.fits is None:
-                logger.warning("%s", message.message)
-            else:
-                self._listener.stranded(None, InsufficientMemoryError(message.message, message.fits))
-        elif (worker := self._launches.get(getattr(message, "launch", -1))) is None:
+        if isinstance(message, m.Shortage):
+            self.listener.short_of_memory(message)
+        worker = self._launches.get(getattr(message, "launch", -1))
+        if worker is None or worker.launch is None:
             return
-        elif type(message) is m.Started:
-            worker.pid = message.pid
-        elif type(message) is m.OverSoftLimit:
-            worker.over_soft_limit = message.reason
-            self._listener.over_soft_limit(worker)
-        elif type(message) is m.Exited and not self._requeue_behind_replies(worker, node, message):
+        if isinstance(message, m.Started):
+            worker.launch.pid = message.pid
+        elif isinstance(message, m.OverSoftLimit):
+            self.post(worker, m.Retire(message.reason))
+        elif isinstance(message, m.Exited):
             self._bury(worker, message)
 
-    def _requeue_behind_replies(self, worker: Worker, node: Node, message: Any) -> bool:
-        """What a worker finished before it died is real, and must be heard first."""
-        assert worker.connection is not None
-        worker.connection.drain()
-        unheard = any(connection is worker.connection for connection, _ in self.poller.inbox)
-        if unheard:
-            self.poller.inbox.append((node.connection, message))
-        return unheard
-
     def _bury(self, worker: Worker, end: m.Exited) -> None:
-        self._unlink(worker)
-        self._listener.died(worker, end)
+        launch, inbox = worker.launch, self.poller.inbox
+        assert launch is not None
+        # What a worker finished before it died is real, and must be heard first.
+        launch.connection.drain()
+        for connection, reply in list(inbox):
+            if connection is launch.connection and reply is not None:
+                self.listener.replied(worker, reply)
+        self.disconnect(worker)
+        self.listener.died(worker, launch, end)
 
-    def _unlink(self, worker: Worker) -> None:
-        connection, worker.connection = worker.connection, None
-        self._launches.pop(worker.launch, None)
-        if connection is not None:
-            connection.close()
+    def disconnect(self, worker: Worker) -> None:
+        launch, worker.launch = worker.launch, None
+        if launch is not None:
+            del self._launches[launch.number]
+            launch.connection.close()
 
     def _lose(self, node: Node, reason: str | None) -> None:
         node.lost = True
         self._nodes.remove(node)
-        # Before any crash row is written: its workers may still be writing in the table.
+        # Before any crash row is written: its workers may still be writing in the buffers.
         fate = node.finish(_CLEANUP if reason is None else 0.0)
-        for worker in [worker for worker in self._launches.values() if worker.node is node]:
-            self._bury(worker, m.Exited(worker.launch, "lost", reason or fate))
+        for number, worker in list(self._launches.items()):
+            if worker.node is node:
+                self._bury(worker, m.Exited(number, "lost", reason or fate))
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -165,74 +177,72 @@ class WorkerGroup:
             self._pinged_at = now
             for node in self._nodes:
                 node.pinged = True
-                node.connection.send(
-                    m.Ping([w.launch for w in self._launches.values() if w.node is node and w.jobs])
-                )
-        if self._unlaunched:
-            self.launch_due()
-        self._listener.ticked()
+                node.connection.send(m.Ping(self._stalled_launches(node)))
+        self.launch_due()
+        self.listener.ticked()
+
+    def _stalled_launches(self, node: Node) -> list[int]:
+        """Those that owe an answer. One that is in the middle of a large message is getting on."""
+        stalled = []
+        for number, worker in self._launches.items():
+            if worker.node is node and worker.launch is not None:
+                moved, worker.launch.connection.moved = worker.launch.connection.moved, False
+                if not moved and self.listener.is_awaited(worker):
+                    stalled.append(number)
+        return stalled
 
     def _fell_silent(self, node: Node, elapsed: float) -> bool:
         node.silence += elapsed
         start = self._settings.timeouts.start
         return node.silence > max(node.silence_timeout, 0.0 if node.booted else start or math.inf)
 
+    # Asking supervisors
+
     def ask(self, node: Node | None, question: Any) -> Any:
         """A supervisor's answer, or `None` if it is gone. Other news stays in the inbox."""
         if node is None or node.lost:
             return None
-        was_torn, self.torn = self.torn, True
         node.connection.send(question)
-        inbox, seen, answer = self.poller.inbox, 0, None
-        while answer is None:
-            news = [
-                (i, message)
-                for i, (connection, message) in enumerate(inbox)
-                if connection is node.connection and i >= seen
-            ]
-            seen = len(inbox)
-            if news:
+        inbox, seen = self.poller.inbox, 0
+        while True:
+            for position, (connection, message) in itertools.islice(enumerate(inbox), seen, None):
+                if connection is not node.connection:
+                    continue
+                if message is None:
+                    return None
                 node.booted, node.silence = True, 0.0
-            if found := [(i, message) for i, message in news if type(message) in _ANSWERS]:
-                del inbox[found[0][0]]
-                answer = found[0][1]
-            elif any(message is None for _, message in news):
-                break
-            else:
-                began = time.monotonic()
-                self.poller.read(self.poller.wait(TICK))
-                if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
-                    inbox.append((node.connection, None))
-        self.torn = was_torn
-        return answer
+                if isinstance(message, _ANSWERS):
+                    del inbox[position]
+                    return message
+            seen, began = len(inbox), time.monotonic()
+            self.poller.serve(self.poller.wait(TICK))
+            if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
+                inbox.append((node.connection, None))
 
     def survey(self, workers: Iterable[Worker]) -> dict[Node, m.Surveyed]:
         by_node: dict[Node, list[int]] = {}
         for worker in workers:
-            if worker.connection is not None and worker.node is not None:
-                by_node.setdefault(worker.node, []).append(worker.launch)
+            if worker.launch is not None and worker.node is not None:
+                by_node.setdefault(worker.node, []).append(worker.launch.number)
         answers = {node: self.ask(node, m.Survey(launches)) for node, launches in by_node.items()}
         return {node: answer for node, answer in answers.items() if answer is not None}
 
-    def broadcast(self, message: Any) -> None:
-        for node in self._nodes:
-            node.connection.send(message)
+    # Closing
 
-    def dismiss(self, grace: float | None, patience: float | None) -> None:
+    def close(self, grace: float | None, busy_timeout: float | None) -> None:
         """Have every env closed, and end every process. Nothing is reported to the listener."""
         try:
             # Stop first, or a supervisor would report the exits that follow.
-            self.broadcast(m.Stop(grace, patience))
+            self.broadcast(m.Stop(grace, busy_timeout))
             for worker in self.workers:
-                if worker.connection is not None:
-                    worker.connection.send(m.Close())
+                self.post(worker, m.Close())
             deadline = time.monotonic() + (math.inf if grace is None else grace + 0.5)
-            remaining = {node.connection for node in self._nodes}
+            remaining, inbox = {node.connection for node in self._nodes}, self.poller.inbox
             while remaining and time.monotonic() < deadline:
-                if not self.poller.inbox:
-                    self.poller.read(self.poller.wait(TICK))
-                remaining -= {connection for connection, message in self.poller.inbox if message is None}
-                self.poller.inbox.clear()
+                if not inbox:
+                    self.poller.serve(self.poller.wait(TICK))
+                remaining -= {connection for connection, message in inbox if message is None}
+                inbox.clear()
         finally:
             self._let_go()
 
@@ -247,9 +257,6 @@ class WorkerGroup:
                 node.finish(0.0)
         self._nodes.clear()
         for worker in self.workers:
-            with contextlib.suppress(Exception):
-                self._unlink(worker)
-            worker.forget_launch()
-        self.poller.inbox.clear()
+            self.disconnect(worker)
         if interrupt is not None:
             raise interrupt

@@ -8,9 +8,9 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from vecenv.options import MemoryPolicy, Timeouts
 
@@ -30,6 +30,9 @@ _PROGRAM = (
     "function, arguments = pickle.load(sys.stdin.buffer); function(*arguments)"
 )
 
+# A worker's entry point. It gets the path of its heartbeat, and a descriptor or an address.
+WorkerMain = Callable[[str, Any], NoReturn]
+
 
 @dataclass(frozen=True)
 class SupervisorConfig:
@@ -42,6 +45,7 @@ class SupervisorConfig:
     log_dir: str | None
     path: list[str]
     cwd: str
+    worker_main: WorkerMain
 
 
 def start(role: str, **options: Any) -> subprocess.Popen[bytes]:

@@ -40,7 +40,7 @@ class Supervisor:
         self._control = Stream(control, blocking=False, takes_fds=system.FORKS)
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._read_control)
-        self._spawner = Spawner()
+        self._spawner = Spawner(config.worker_main)
         self._guard = MemoryGuard(config.memory, self._control.send, self._show_life)
         self._terminals = [Terminal(1), Terminal(2)]
         self._feed = Feed(config, self._selector)
@@ -54,6 +54,7 @@ class Supervisor:
         self._oom_kills, self._oom_at = system.oom_kills(), -math.inf
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Launch: self._launch,
+            m.Assigned: self._assigned,
             m.Ping: self._ping,
             m.Survey: self._survey,
             m.Settle: self._settle,
@@ -174,6 +175,10 @@ class Supervisor:
 
     def _watched(self) -> list[WatchedWorker]:
         return [worker for worker in self._workers.values() if worker.watched]
+
+    def _assigned(self, message: m.Assigned) -> None:
+        if (worker := self._workers.get(message.launch)) is not None:
+            worker.order = worker.order._replace(env_ids=message.env_ids)
 
     def _ping(self, ping: m.Ping) -> None:
         now, awaited = time.monotonic(), set(ping.awaited)

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 
 from vecenv.supervisor import boot
 from vecenv.system.trees import system
-from vecenv.worker.main import main as worker_main
 
 # Variables that are read as a process starts or loads NumPy, which a fork has long since done.
 _READ_AT_START = re.compile(
@@ -21,7 +20,8 @@ _READ_AT_START = re.compile(
 
 
 class Spawner:
-    def __init__(self) -> None:
+    def __init__(self, worker_main: boot.WorkerMain) -> None:
+        self._worker_main = worker_main
         self._fresh: dict[int, subprocess.Popen[bytes]] = {}
         self._descriptor_limit = raise_descriptor_limit()
 
@@ -42,7 +42,15 @@ class Spawner:
             pass_fds=[connection] if isinstance(connection, int) else [],
         )
         extra = [entry for entry in env_vars.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        boot.brief(process, extra + sys.path, _run_worker, heartbeat_path, connection, self._descriptor_limit)
+        boot.brief(
+            process,
+            extra + sys.path,
+            _run_worker,
+            self._worker_main,
+            heartbeat_path,
+            connection,
+            self._descriptor_limit,
+        )
         self._fresh[process.pid] = process
         return process.pid
 
@@ -54,7 +62,7 @@ class Spawner:
             os.dup2(outputs[1], 2)
             shed_supervisor(keep=[connection] if isinstance(connection, int) else [])
             os.environ.update(env_vars)
-            _run_worker(heartbeat_path, connection, self._descriptor_limit)
+            _run_worker(self._worker_main, heartbeat_path, connection, self._descriptor_limit)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -82,7 +90,12 @@ def shed_supervisor(keep: list[int]) -> None:
         start = fd + 1
 
 
-def _run_worker(heartbeat_path: str, connection: Any, descriptor_limit: tuple[int, int] | None) -> NoReturn:
+def _run_worker(
+    worker_main: boot.WorkerMain,
+    heartbeat_path: str,
+    connection: Any,
+    descriptor_limit: tuple[int, int] | None,
+) -> NoReturn:
     boot.leave_group()
     if system.FORKS:
         system.die_with_parent()

@@ -35,7 +35,7 @@ class WatchedWorker:
         self.order = order
         self.pid = 0
         file, self.heartbeat_path = system.scratch_file()
-        self._monitor = heartbeat.Monitor(file)
+        self._monitor = heartbeat.Monitor(file, len(order.env_ids))
         self.reading = heartbeat.BOOTING
         self.stalled = 0.0  # seconds in the current call
         self.below: list[Process] = []
@@ -136,10 +136,13 @@ class WatchedWorker:
             self.report = self._report("exit", reason, exit_code, self._monitor.stack() or None)
 
     def _report(self, kind: str, reason: str, exit_code: int | None, stack: str | None) -> Exited:
-        reading = self.reading
-        will = self._monitor.will(reading.command) if reading.phase == Phase.RESET else None
+        reading, env_ids, progress = self.reading, self.order.env_ids, None
+        if len(env_ids) == 1:
+            progress = self._monitor.progress(0)
+        elif reading.env is not None and reading.env in env_ids:
+            progress = self._monitor.progress(env_ids.index(reading.env))
         return Exited(
-            self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env, will
+            self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env, progress
         )
 
     def close(self) -> None:

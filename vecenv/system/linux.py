@@ -99,14 +99,19 @@ def usable_cores() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), cgroups.cpu_quota(cgroups.own("cpu")) or 1 << 20))
 
 
-def core_returner(seat: int) -> Callable[[], None]:
+def crowded(workers: int) -> bool:
+    """Whether this many workers fill every core that they may run on. Under a CPU quota they seldom do."""
+    return workers >= len(os.sched_getaffinity(0))
+
+
+def core_returner(core: int) -> Callable[[], None]:
     """A function that moves this thread back to its own core, and leaves it free to be moved again.
 
     With one more polling process than cores, the kernel keeps moving one over, and as often as not
     leaves two workers on one core. Pinning would stop that, but simulators would inherit it.
     """
     cores = sorted(os.sched_getaffinity(0))
-    home, current = cores[seat % len(cores)], _libc.sched_getcpu
+    home, current = cores[core % len(cores)], _libc.sched_getcpu
 
     def go_home() -> None:
         if current() != home and home in (allowed := os.sched_getaffinity(0)):
@@ -142,7 +147,15 @@ def set_name(name: str) -> None:
 def memory_file(name: str) -> int:
     """A descriptor for memory that needs no room in /dev/shm, and goes away with its last user."""
     # Through libc, since some Pythons, conda's among them, are built without os.memfd_create.
-    fd = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def wakeup_descriptor() -> int:
+    """A descriptor that any number of processes can write to without blocking."""
+    return _checked(_libc.eventfd(0, os.O_CLOEXEC | os.O_NONBLOCK))
+
+
+def _checked(fd: int) -> int:
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd

@@ -1,8 +1,8 @@
-"""The page on which a worker shows its supervisor which call it is in.
+"""The memory in which a worker shows its supervisor which call it is in.
 
 A worker stores one number before each call. The supervisor times how long that number stays the
-same, so deadlines cost a step neither a clock nor a system call. Stack dumps follow the page.
-Further on lies the will: what the worker wants the trainer to have if it dies in this command.
+same, so deadlines cost a step neither a clock nor a system call. Each env's counts of steps and
+episodes come next, and stack dumps follow them in the file.
 """
 
 from __future__ import annotations
@@ -11,11 +11,9 @@ import mmap
 import struct
 from typing import BinaryIO, NamedTuple
 
-from vecenv.transport.messages import Phase
+from vecenv.transport.messages import Phase, Progress
 
-SIZE = mmap.PAGESIZE
-TOKEN, STEPS, KILLED, _WILL_SIZE, _WILL_COMMAND = range(5)
-_WILL = 1 << 20
+TOKEN, STEPS, KILLED, _HEADER = range(4)
 # A token is a command count, a phase and an env index.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
@@ -43,31 +41,43 @@ class Reading(NamedTuple):
 BOOTING = Reading(Phase.BUILD * PHASE_UNIT + NO_ENV, 0)
 
 
-def attach(path: str | None) -> memoryview:
-    """The worker's side. With no supervisor there is no path."""
-    if path is None:
-        return memoryview(bytearray(SIZE)).cast("q")
-    with open(path, "r+b") as file:
-        return memoryview(mmap.mmap(file.fileno(), SIZE)).cast("q")
+def _size(num_envs: int) -> int:
+    return 8 * (_HEADER + 2 * num_envs)
 
 
-def write_will(path: str, beat: memoryview, will: bytes) -> None:
+def attach(path: str) -> memoryview:
+    """The worker's side."""
     with open(path, "r+b") as file:
-        file.seek(_WILL)
-        file.write(will)
-    beat[_WILL_SIZE], beat[_WILL_COMMAND] = len(will), beat[TOKEN] // COMMAND_UNIT
+        return memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+
+
+def unwatched(num_envs: int) -> memoryview:
+    """For a worker with no supervisor."""
+    return memoryview(bytearray(_size(num_envs))).cast("q")
+
+
+def progress_of(heartbeat: memoryview, position: int) -> memoryview:
+    """The two words of a `Progress`, for the worker's env at this position."""
+    return heartbeat[_HEADER + 2 * position :][:2]
 
 
 class Monitor:
     """The supervisor's side."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        file.write(struct.pack("qq", *BOOTING).ljust(SIZE, b"\0"))
+    def __init__(self, file: BinaryIO, num_envs: int) -> None:
+        self._file, self._size = file, _size(num_envs)
+        file.write(struct.pack("qq", *BOOTING).ljust(self._size, b"\0"))
+
+    def _read_pair(self, offset: int) -> tuple[int, int]:
+        self._file.seek(offset)
+        first, second = struct.unpack("qq", self._file.read(16))
+        return first, second
 
     def read(self) -> Reading:
-        self._file.seek(0)
-        return Reading(*struct.unpack("qq", self._file.read(16)))
+        return Reading(*self._read_pair(0))
+
+    def progress(self, position: int) -> Progress:
+        return Progress(*self._read_pair(_size(position)))
 
     def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""
@@ -75,14 +85,8 @@ class Monitor:
         self._file.write(struct.pack("q", 1))
 
     def stack(self) -> str:
-        self._file.seek(SIZE)
-        return self._file.read(1 << 16).rstrip(b"\0").decode(errors="replace")
-
-    def will(self, command: int) -> bytes | None:
-        self._file.seek(8 * _WILL_SIZE)
-        size, written_in = struct.unpack("qq", self._file.read(16))
-        self._file.seek(_WILL)
-        return self._file.read(size) if size and written_in == command else None
+        self._file.seek(self._size)
+        return self._file.read(1 << 16).decode(errors="replace")
 
     def close(self) -> None:
         self._file.close()

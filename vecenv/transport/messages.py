@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import enum
-import marshal
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
-from vecenv.data.infos import Packed
 from vecenv.data.pickling import Pickled
 
 
@@ -23,78 +21,103 @@ class Phase(enum.IntEnum):
     CALL = 5
     CLOSE = 6
 
-    @property
-    def words(self) -> str:
-        return _PHASE_WORDS[self]
+
+class Progress(NamedTuple):
+    """What an env has finished since it was built."""
+
+    steps: int
+    episodes: int
 
 
-_PHASE_WORDS = (
-    "between calls", "while starting", "in its first reset", "in reset", "in step", "in a call", "in close",
-)  # fmt: skip
+# Trainer to worker. `shared` is filled in by a connection that can share memory.
 
-# Trainer to worker. A worker obeys in order. `rows` carries what no shared table does.
+
+class InOrder(NamedTuple):
+    """Around every message to a worker: its place among the commands in shared memory."""
+
+    sequence: int
+    message: Any
 
 
 class Setup(NamedTuple):
     num_envs: int
-    env_ids: range
+    num_workers: int
+    worker: int
     same_step: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
     fatal: Pickled
     raw_finals: bool  # final observations are wanted just as the env gave them
+    vector_rewards: bool
+    recycle_episodes: int | None
     log_dir: str | None
     start_timeout: float | None
-    seat: int | None  # its number, if the workers of this machine fill all of its cores
+    shared: Any = None  # the queues
 
 
-class Order(NamedTuple):
-    factory: EnvFactory
-    seed: int
-    restarts: int
-    attributes: dict[str, Pickled]
+class Assign(NamedTuple):
+    """Host these envs from now on, and close any others."""
 
-
-class Build(NamedTuple):
-    orders: dict[int, Order]
+    env_ids: range
+    core: int | None  # which to keep to, if the workers fill all of the machine's cores
 
 
 class Attach(NamedTuple):
+    generation: int
     columns: Columns
-    table: Any = None  # over a socket it travels as a descriptor, and over ZeroMQ not at all
+    shared: Any = None  # the buffers
+
+
+class Formats(NamedTuple):
+    """The action columns that each format number stands for."""
+
+    columns: list[tuple[str, ...]]
 
 
 class SetOptions(NamedTuple):
     options: dict[int, Pickled | None]
 
 
+class Order(NamedTuple):
+    factory: EnvFactory
+    ctx_seed: int
+    first_seed: int | None  # for its first reset, if that brings none
+    restarts: int
+    replaces: bool  # an earlier instance has played
+    attributes: dict[str, Pickled]
+
+
+class Build(NamedTuple):
+    orders: dict[int, Order]
+    probe: bool  # stop after an env that has started a process
+
+
 class Reset(NamedTuple):
-    requests: dict[int, tuple[int | None, Pickled | None]]  # seed and options
-    bank: int
-    resume: bool  # finish an interrupted autoreset: the row's outcome stands
+    env_ids: list[int]
+    commands: list[int]
+    requests: list[tuple[int | None, Pickled | None]]  # seed and options
+    probe: bool
 
 
 class Step(NamedTuple):
-    env_ids: list[int] | None  # None: all of the worker's
-    bank: int
-    columns: tuple[str, ...]
-    spin: float  # seconds to poll for the next command before sleeping
-    objects: Any = None
-    rows: Any = None
+    """A step that shared memory cannot carry."""
 
-
-class Collect(NamedTuple):
-    """Answer the bell's last ring over the socket, if that has not been done."""
+    env_ids: list[int]
+    commands: list[int]
+    actions: list[Any]  # for each column, its rows as bytes, or a list of pickles
+    sent_at: float
+    spin: float
 
 
 class Call(NamedTuple):
     verb: str
     name: str
     arguments: dict[int, Pickled]
-    prime: dict[int, int]  # rebuilt envs to reset first, with their seeds
 
 
 class Retire(NamedTuple):
-    """Skip the next autoreset: this worker will be replaced instead."""
+    """Stop between two episodes, to be replaced."""
+
+    reason: str
 
 
 class Close(NamedTuple):
@@ -108,15 +131,13 @@ class Hello(NamedTuple):
     """The first word over ZeroMQ. Nothing can be sent to a peer before it."""
 
 
+class Attached(NamedTuple):
+    generation: int
+
+
 class Described(NamedTuple):
     env: int
     description: bytes
-
-
-class Layout(NamedTuple):
-    """The columns of the `rows` that follow."""
-
-    columns: Columns
 
 
 class InfoKind(NamedTuple):
@@ -128,41 +149,49 @@ class InfoKind(NamedTuple):
 
 class Fault(NamedTuple):
     env: int
-    phase: int
+    phase: Phase
     kind: str  # "exception", "fatal", "data", "unusable" or "relaunched"
     summary: str
     traceback: str
-    error: Pickled | None = None
+    progress: Progress
+    module: str  # of the exception's class
+    error_class: Pickled | None
+    error: Pickled | None
 
 
 class Built(NamedTuple):
+    env_ids: list[int]  # those that were tried
     faults: list[Fault]
+    has_simulator: bool
 
 
-class Ended(NamedTuple):
-    """Sent before an autoreset, where a crash in it would take along more than a seal can keep."""
+class Rows(NamedTuple):
+    """What a worker could not write where the trainer reads."""
 
-    finals: dict[int, tuple[Packed | None, bytes | None]]  # info, and the raw observation
-    episodes: list[tuple[float, int]]
-    objects: Any
-    rows: Any
+    payloads: dict[int, bytes]
+    rows: list[int]
+    data: bytes | None
+    columns: Columns | None  # if they are not those of the attached buffers
 
 
-class Done(NamedTuple):
-    finished: float
-    infos: dict[int, Packed]
-    ended: Sequence[int]  # envs that now wait for a reset
-    episodes: Sequence[tuple[float, int]]  # those that are not in seals
-    sealed: bool  # some envs ended and were reset, with no `Ended`
-    faults: Sequence[Fault]
-    seconds: float  # for each env; zero if none took a real step, as opposed to a reset
-    objects: Any
-    rows: Any
+class Completion(NamedTuple):
+    """In place of a commit, for a reset and for any step that needs the trainer's attention."""
+
+    env_ids: Sequence[int] = ()
+    rows: Rows | None = None
+    faults: Sequence[Fault] = ()
+    stepped: Sequence[int] = ()  # envs that took a real step
+    paused: Sequence[int] = ()  # envs that have ended, and leave their autoreset for the trainer to order
+    finished: float | None = None
+    seconds: float = 0.0  # for each env
+    has_simulator: bool = False
+    retiring: tuple[str, Progress] | None = None  # the reason; the worker now ignores all but `Close`
 
 
 class Returned(NamedTuple):
     results: dict[int, Pickled]
     faults: list[Fault]
+    changed: bool  # a method ran, whose effects a rebuilt env would lack
 
 
 # Trainer to supervisor. A launch is one life of one worker.
@@ -174,6 +203,11 @@ class Launch(NamedTuple):
     env_ids: range
     env_vars: dict[str, str]
     address: Any  # where to reach the trainer over ZeroMQ; None if a socket comes along
+
+
+class Assigned(NamedTuple):
+    launch: int
+    env_ids: range
 
 
 class Ping(NamedTuple):
@@ -229,7 +263,7 @@ class Exited(NamedTuple):
     log_tail: str = ""
     phase: int = Phase.IDLE
     env: int | None = None
-    will: bytes | None = None
+    progress: Progress | None = None
 
 
 class OverSoftLimit(NamedTuple):
@@ -260,19 +294,11 @@ _KINDS: list[Any] = [
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
-_PICKLE = pickle.PROTO[0]
-
-
 def encode(message: Any) -> bytes:
-    # Nearly every reply holds only builtin values, and for those marshal is lighter.
-    if type(message) is Done and not message.faults and message.objects is None:
-        return marshal.dumps(message[:])  # type: ignore[arg-type]
     # As a plain tuple: pickling a class by name would cost more than all the rest.
     return pickle.dumps((_NUMBERS[type(message)], message[:]), pickle.HIGHEST_PROTOCOL)
 
 
 def decode(data: Any) -> Any:
-    if data[0] != _PICKLE:
-        return tuple.__new__(Done, marshal.loads(data))
     number, fields = pickle.loads(data)
-    return tuple.__new__(_KINDS[number], fields)
+    return _KINDS[number]._make(fields)

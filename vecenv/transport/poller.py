@@ -2,103 +2,117 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import select
 import socket
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from vecenv.data.buffers import Table
-from vecenv.transport.messages import Attach, Step
-from vecenv.transport.stream import Stream, frame
-from vecenv.transport.waiting import spin
+from vecenv.transport.stream import Stream
+
+_READABLE = 1  # to epoll and to ZeroMQ
 
 
-class Connection(Protocol):
+class Connection(abc.ABC):
     """A line to one worker or supervisor. What arrives is put in the inbox, with the connection."""
 
     owner: Any
+    moved = False  # set whenever bytes pass
 
-    def send(self, message: Any) -> None: ...
+    @abc.abstractmethod
+    def send(self, message: Any, shared: Any = None) -> None:
+        """`shared` has `descriptors`, and goes along if the peer can use it."""
 
-    def drain(self) -> None:
-        """Read all that a dead peer left."""
-
+    @abc.abstractmethod
     def close(self) -> None: ...
+
+    def wake(self) -> None:  # noqa: B027
+        """Have a worker that sleeps look at its commands."""
+
+    def drain(self) -> None:  # noqa: B027
+        """Read all that a dead peer left. A reply that is still on a network counts as never sent."""
 
 
 class Poller:
     """Waits on local sockets. A connection that ends gets `None` as its last message."""
 
+    WRITABLE = 4
+
     def __init__(self) -> None:
         self.inbox: deque[tuple[Connection, Any]] = deque()
-        self.backlogged: set[StreamConnection] = set()
-        self._readers: dict[Any, Callable[[], Any]] = {}
+        self._handlers: dict[Any, Callable[[], bool | None]] = {}
         self._system_poller = self._make_poller()
-
-    @property
-    def poll(self) -> Callable[[int], Any]:
-        return self._system_poller.poll
 
     def _make_poller(self) -> Any:
         return select.epoll()
 
-    def _sleep(self, seconds: float) -> Any:
+    def _poll(self, seconds: float) -> list[tuple[Any, int]]:
         return self._system_poller.poll(seconds)
 
-    def watch(self, source: Any, read: Callable[[], Any]) -> None:
-        self._readers[source] = read
-        self._system_poller.register(source, 1)  # "readable", to epoll and to ZeroMQ
+    def watch(self, source: Any, handler: Callable[[], bool | None]) -> None:
+        """`handler` returns whether it has stopped in the middle of a message."""
+        self._handlers[source] = handler
+        self._system_poller.register(source, _READABLE)
+
+    def watch_wakeup(self, fd: int) -> None:
+        """Each write to it ends one wait, with no need to read it."""
+        self._system_poller.register(fd, select.EPOLLIN | select.EPOLLET)
+
+    def want_to_write(self, source: Any, wanted: bool) -> None:
+        self._system_poller.modify(source, _READABLE | self.WRITABLE if wanted else _READABLE)
 
     def forget(self, source: Any) -> None:
-        if self._readers.pop(source, None) is not None:
+        if self._handlers.pop(source, None) is not None:
             self._system_poller.unregister(source)
 
-    def wait(self, seconds: float, spinning: float = 0.0) -> Any:
-        """Sources with something to read. This changes nothing, so it is safe to interrupt."""
-        return spin(self._system_poller.poll, spinning) or self._sleep(
-            min(seconds, 0.001) if self.backlogged else seconds
-        )
+    def wait(self, seconds: float) -> list[Any]:
+        """The sources that are ready. This takes nothing from them, so it is safe to interrupt."""
+        ready = self._poll(seconds)
+        return ready and [source for source, _ in ready if source in self._handlers]
 
-    def read(self, ready: Any) -> None:
-        for source, _ in ready:
-            self._readers[source]()
-        if self.backlogged:
-            for connection in self.backlogged:
-                connection.stream.flush()
-            self.backlogged = {connection for connection in self.backlogged if connection.stream.backlog}
+    def serve(self, ready: list[Any]) -> bool:
+        """Read and write what can be. Returns whether a message is partly through."""
+        return any([self._handlers[source]() for source in ready])  # noqa: C419
 
     def close(self) -> None:
-        self._readers.clear()
+        self._handlers.clear()
         self.inbox.clear()
         self._system_poller.close()
 
 
-class StreamConnection:
+class StreamConnection(Connection):
     """A connection over a socket pair."""
 
     def __init__(self, poller: Poller, sock: socket.socket, owner: Any) -> None:
         self.owner = owner
         self.stream = Stream(sock, blocking=False)
         self._poller, self._fd = poller, sock.fileno()
-        self._frames: list[tuple[Any, bytes]] = [(None, b"")] * 2
-        poller.watch(self._fd, self._read)
+        self._writing = False
+        poller.watch(self._fd, self._serve)
 
-    def send(self, message: Any, fd: int | None = None) -> None:
-        if type(message) is Step:
-            # In a training loop the same two commands take turns.
-            known, data = self._frames[message.bank]
-            if known is not message:
-                data = frame(message)
-                self._frames[message.bank] = message, data
-            self.stream.send_frame(data)
-        elif type(message) is Attach and isinstance(message.table, Table):
-            self.stream.send(Attach(message.columns), message.table.fd)
-        else:
-            self.stream.send(message, fd)
-        if self.stream.backlog:
-            self._poller.backlogged.add(self)
+    def send(self, message: Any, shared: Any = None) -> None:
+        self.send_descriptors(message, [] if shared is None else shared.descriptors)
+
+    def send_descriptors(self, message: Any, fds: list[int]) -> None:
+        self.stream.send(message, fds)
+        self._follow_backlog()
+
+    def wake(self) -> None:
+        self.stream.wake()
+
+    def _follow_backlog(self) -> None:
+        if self._writing != bool(self.stream.backlog) and self._fd >= 0:
+            self._writing = not self._writing
+            self._poller.want_to_write(self._fd, self._writing)
+
+    def _serve(self) -> bool:
+        self.moved = True
+        self.stream.flush()
+        self._follow_backlog()
+        self._read()
+        return bool(self.stream.partial or self.stream.backlog)
 
     def _read(self) -> bool:
         try:
@@ -123,5 +137,4 @@ class StreamConnection:
 
     def close(self) -> None:
         self._unwatch()
-        self._poller.backlogged.discard(self)
         self.stream.close()

@@ -1,18 +1,19 @@
-"""Links over ZeroMQ: TCP, with CURVE keys that last for one run and prove both sides."""
+"""Connections over ZeroMQ: TCP, with CURVE keys that last for one run and prove both sides."""
 
 from __future__ import annotations
 
 import hmac
 import platform
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import zmq
 from zmq.utils import z85
 
-from vecenv.transport.messages import Attach, Gone, Hello, decode, encode
-from vecenv.transport.poller import Poller
-from vecenv.transport.waiting import spin
+from vecenv.transport.messages import Gone, Hello, decode, encode
+from vecenv.transport.poller import Connection, Poller
+from vecenv.transport.queues import give_way
 from vecenv.version import __version__
 
 _ZAP = "inproc://zeromq.zap.01"
@@ -36,33 +37,6 @@ class Address:
     secret_key: bytes = field(repr=False)
 
 
-def _frames(message: Any) -> list[Any]:
-    """Rows, always a message's last field, go as a buffer of their own."""
-    rows = getattr(message, "rows", None)
-    if rows is None:
-        return [encode(message)]
-    return [encode(tuple.__new__(type(message), message[:-1])), rows]
-
-
-def _send(sock: zmq.Socket, frames: list[Any]) -> None:
-    for part in frames[:-1]:
-        sock.send(part, 2)  # SNDMORE as a plain int: the enum is slow
-    sock.send(frames[-1])
-
-
-def _receive(sock: zmq.Socket, flags: int = 0) -> list[Any]:
-    # As bytes: a zero-copy frame has a finalizer, in which a Ctrl-C would be lost.
-    frames = [sock.recv(flags)]
-    while sock.get(zmq.RCVMORE):
-        frames.append(sock.recv())
-    return frames
-
-
-def _message(frames: list[Any]) -> Any:
-    message = decode(frames[0])
-    return message if len(frames) == 1 else tuple.__new__(type(message), (*message, frames[1]))
-
-
 def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
     sock = context.socket(kind)
     sock.linger = 0
@@ -73,6 +47,8 @@ def _socket(context: zmq.Context, kind: int) -> zmq.Socket:
 
 class ZmqPoller(Poller):
     """A poller that also listens on one TCP port."""
+
+    WRITABLE = zmq.POLLOUT
 
     def __init__(self, host: str) -> None:
         super().__init__()
@@ -96,7 +72,7 @@ class ZmqPoller(Poller):
     def _make_poller(self) -> Any:
         return zmq.Poller()
 
-    def _sleep(self, seconds: float) -> Any:
+    def _poll(self, seconds: float) -> list[tuple[Any, int]]:
         return self._system_poller.poll(seconds * 1000)
 
     def address(self, name: bytes) -> Address:
@@ -111,20 +87,21 @@ class ZmqPoller(Poller):
 
     def _route(self) -> None:
         try:
-            name, *frames = _receive(self.router, 1)  # NOBLOCK
+            name = self.router.recv(1)  # NOBLOCK, as a plain int: the enum is slow
         except zmq.Again:
             return
+        data = self.router.recv()
         # A name is never used twice, so late words from a peer that was given up find no connection.
         if (connection := self.connections.get(name)) is not None:
-            connection.arrived(_message(frames))
+            connection.arrived(decode(data))
 
     def close(self) -> None:
-        self._readers.clear()
+        self._handlers.clear()
         self.inbox.clear()
         self._context.destroy(linger=0)
 
 
-class ZmqConnection:
+class ZmqConnection(Connection):
     """The trainer's end of a connection to a peer that has yet to connect."""
 
     def __init__(self, poller: ZmqPoller, name: bytes, owner: Any) -> None:
@@ -135,13 +112,12 @@ class ZmqConnection:
         self._early: list[Any] | None = []
         poller.connections[name] = self
 
-    def send(self, message: Any) -> None:
-        if type(message) is Attach:
-            message = Attach(message.columns)
+    def send(self, message: Any, shared: Any = None) -> None:
         if self._early is not None:
             self._early.append(message)
         else:
-            _send(self._poller.router, [self.address.name, *_frames(message)])
+            self._poller.router.send(self.address.name, 2)  # SNDMORE
+            self._poller.router.send(encode(message))
 
     def arrived(self, message: Any) -> None:
         if type(message) is Hello:
@@ -153,9 +129,6 @@ class ZmqConnection:
             self._poller.inbox.append((self, None))
         else:
             self._poller.inbox.append((self, message))
-
-    def drain(self) -> None:
-        """A reply that is still on its way counts as never sent."""
 
     def close(self) -> None:
         self._poller.connections.pop(self.address.name, None)
@@ -185,12 +158,14 @@ class ZmqChannel:
         self.send(Hello())
 
     def send(self, message: Any) -> None:
-        _send(self.sock, _frames(message))
+        self.sock.send(encode(message))
 
-    def receive(self, spinning: float = 0.0) -> list[Any]:
-        if spinning:
-            spin(self._poller.poll, spinning)
-        return [_message(_receive(self.sock))]
+    def receive(self, spin: float = 0.0) -> Any:
+        """The next message. Polls for `spin` seconds before it sleeps."""
+        deadline = time.perf_counter() + spin
+        while time.perf_counter() < deadline and not self._poller.poll(0):
+            give_way()
+        return decode(self.sock.recv())
 
     def close(self, linger: float = 0.0) -> None:
         self._context.destroy(linger=int(linger * 1000))

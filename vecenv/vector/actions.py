@@ -1,19 +1,24 @@
-"""Checking a batch of actions, and putting it in the table."""
+"""Checking a batch of actions, and putting it in the buffers."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 from numpy import ndarray
 
 from vecenv.data import pickling
-from vecenv.data.buffers import quick_index
 from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length
 from vecenv.errors import BadData
+from vecenv.pool.states import Selection
 from vecenv.vector.tensors import to_numpy
 
+if TYPE_CHECKING:
+    import torch
+
+Actions: TypeAlias = "torch.Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]"
 _AS_GIVEN: dict[np.dtype, str] = {np.dtype(np.float32): "float32", np.dtype(np.float64): "float64"}
 
 
@@ -60,16 +65,15 @@ class SingleAgentActions:
             dtypes = [dtype, *_AS_GIVEN] if dtype.kind == "f" else [dtype]
             self._direct = {one: (f"action0#{one.name}",) for one in dtypes}
 
-    def write(
-        self, actions: Any, bank: dict[str, np.ndarray], env_ids: list[int] | None, count: int
-    ) -> tuple[str, ...]:
+    def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
         """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        index = ... if env_ids is None else quick_index(env_ids)
+        index, count = selection.index, selection.count
         if type(actions) is not ndarray:
             actions = to_numpy(actions)
-        if type(actions) is ndarray and (names := self._direct.get(actions.dtype)):  # noqa: SIM102
-            if actions.shape == (count,) + self._shape:  # noqa: RUF005
-                bank[names[0]][index] = actions
+        if type(actions) is ndarray and actions.shape == (count,) + self._shape:  # noqa: RUF005
+            names = self._direct.get(actions.dtype)
+            if names is not None:
+                targets[names[0]][index] = actions
                 return names
         columns = {}
         try:
@@ -84,5 +88,5 @@ class SingleAgentActions:
         except BadData as error:
             raise ValueError(f"bad actions for {count} envs: {error}") from None
         for name, array in columns.items():
-            bank[name][index] = array
+            targets[name][index] = array
         return tuple(columns)

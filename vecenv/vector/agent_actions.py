@@ -1,8 +1,8 @@
-"""One behavior's actions: checked against its masks, sampled, and put in the table."""
+"""One behavior's actions: checked against its masks, sampled, and put in the buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,18 @@ from vecenv.data.spaces import OBJECT, Leaf, as_array, length
 from vecenv.errors import BadData
 from vecenv.pool.failures import name_envs
 from vecenv.vector.actions import numeric, pickled, plain
-from vecenv.vector.roster import Roster
+from vecenv.vector.roster import AgentRows, Roster
 
 
 class Turn:
     """Who must act in some envs, and what they may do, according to their last delivered rows."""
 
-    def __init__(self, roster: Roster, env_ids: Sequence[int], column: Callable[[str], np.ndarray]) -> None:
-        self.roster, self.env_ids, self._column = roster, env_ids, column
-        self.active = column("active")
+    def __init__(self, roster: Roster, env_ids: Sequence[int], rows: AgentRows) -> None:
+        self.roster, self.env_ids, self._rows = roster, env_ids, rows
+        self.active = rows.read("active")
 
     def who(self, row: int, slot: int) -> str:
-        number = int(self.roster.agent_ids(self._column, self.active)[row, slot])
+        number = int(self._rows.agent_ids(self.active)[row, slot])
         return f"env {self.env_ids[row]}, behavior {self.roster.name!r}, {self.roster.describe(slot, number)}"
 
     def first_active(self) -> str:
@@ -59,7 +59,7 @@ class Turn:
             raise BadData(
                 f"{leaf.label} has shape {array.shape}, but needs {needed}: envs, slots, then the space's"
             )
-        if self.active.all():
+        if 0 not in self.active.tobytes():
             return array
         return np.where(self.active.reshape(count, slots, *[1] * len(leaf.shape)), array, array.dtype.type(0))
 
@@ -72,8 +72,8 @@ class Turn:
         if picks.dtype.kind == "f":
             bad |= picks != np.floor(picks)
         self._refuse(bad, given, "is not in the action space")
-        forbidden = self._column("forbidden")
-        if forbidden.any():
+        forbidden = self._rows.read("forbidden")
+        if 1 in forbidden.tobytes():
             places = np.where(bad, 0, picks).astype(np.int64) + (offset + np.cumsum(sizes) - sizes)
             self._refuse(
                 np.take_along_axis(forbidden, places, axis=2), given, "is forbidden by its action_mask"
@@ -81,17 +81,17 @@ class Turn:
         return offset + int(sizes.sum())
 
     def _refuse(self, bad: np.ndarray, given: np.ndarray, problem: str) -> None:
-        if bad.any() and len(found := np.argwhere(bad & self.active[..., None])):
+        if 1 in bad.tobytes() and len(found := np.argwhere(bad & self.active[..., None])):
             row, slot, branch = found[0].tolist()
             where = f" in branch {branch}" if given.shape[2] > 1 else ""
             raise ValueError(f"{self.who(row, slot)}: action {given[row, slot, branch]}{where} {problem}")
 
     def _in_own_slots(self, array: np.ndarray) -> np.ndarray:
-        if self.roster.uniform:
+        if not self._rows.places:
             return array
         result = array.copy()
-        for row, env in enumerate(self.env_ids):
-            if (slots := self.roster.own_slots(env)) is not None:
+        for row, slots in enumerate(self._rows.places):
+            if slots is not None:
                 result[row, : len(slots)] = array[row, slots]
         return result
 
@@ -101,10 +101,8 @@ class Turn:
             raise BadData(
                 f"{leaf.label} must hold {count} tuples, each with a value for each of {slots} slots"
             )
-        rows = [
-            [row[i] for i in self.roster.own_slots(env) or range(slots)]
-            for env, row in zip(self.env_ids, values)
-        ]
+        places = self._rows.places or [None] * count
+        rows = [[row[i] for i in own or range(slots)] for own, row in zip(places, values)]
         return pickled(rows, leaf, count)
 
     def sample(self, rng: np.random.Generator) -> list[Any]:
@@ -112,7 +110,7 @@ class Turn:
         count, slots = self.active.shape
         values: list[Any] = []
         offset = 0
-        forbidden = self._column("forbidden") if self.roster.masked else None
+        forbidden = self._rows.read("forbidden") if self.roster.masked else None
         for leaf, choices in zip(self.roster.actions.leaves, self.roster.choices):
             if choices is not None and forbidden is not None:
                 picks = []

@@ -2,45 +2,51 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from vecenv.data.infos import INFO_KIND
 from vecenv.data.pickling import Pickled
+from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
-from vecenv.pool.calls import PendingCall
+from vecenv.pool.calls import Call
 from vecenv.pool.members import Request
 from vecenv.pool.pool import Pool
-from vecenv.pool.rows import Batch
-from vecenv.records import Event, WorkerStatus
+from vecenv.pool.states import Selection
+from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.settings import Settings
+from vecenv.steps import ArrayT
 from vecenv.vector.tensors import Output, to_numpy
+
+if TYPE_CHECKING:
+    import torch
 
 Self = TypeVar("Self", bound="BaseVectorEnv")
 Seed = int | Sequence[int | None] | None
+EnvIds: TypeAlias = "int | Sequence[int] | np.ndarray | torch.Tensor | None"
+_INT64 = np.dtype(np.int64)
 
 
-class BaseVectorEnv:
+class BaseVectorEnv(Generic[ArrayT]):
     def __init__(self, settings: Settings, output: Output) -> None:
         self.num_envs = settings.num_envs
         self.autoreset_mode = settings.mode
-        self.device = output.device
+        self.device: torch.device | None = output.device
         self.closed = False
         self._output = output
         self._pool = pool = Pool(settings)
+        self._everyone = pool.states.everyone
         # Runs when this object is collected, or at the latest when the interpreter exits.
         weakref.finalize(self, pool.close, True)
         self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
         try:
             pool.start()
-            first = pool.specs.of_env[0]
-            self.metadata = {**first.metadata, "autoreset_mode": settings.mode}
-            self.render_mode = first.render_mode
+            self._described = pool.descriptions.of_env
+            self.metadata = {**self._described[0].metadata, "autoreset_mode": settings.mode}
+            self.render_mode = self._described[0].render_mode
             self._adopt_specs()
             if settings.seed is not None:
                 self._warn_of_seed(
@@ -55,42 +61,40 @@ class BaseVectorEnv:
         raise NotImplementedError
 
     def async_reset(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
-        """Start resetting all envs, or those in `options["reset_mask"]`. `recv` returns the results."""
+        """Start resetting envs, and return without their results. `recv` gives those.
+
+        Args:
+            seed: As in `reset`.
+            options: As in `reset`. With a "reset_mask", only those envs are reset.
+
+        Raises:
+            ValueError: The seeds or the mask do not fit the number of envs.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     envs.async_reset(seed=0)
+            ...     envs.recv()[0].shape
+            torch.Size([2, 4])
+        """
         self._begin_reset(seed, options)
 
-    def _end_reset(self, env_ids: Sequence[int], timeout: float | None = None) -> Batch:
-        """All rows, with the infos of the envs that were reset."""
-        pool = self._pool
-        if len(env_ids) == self.num_envs:
-            return pool.receive(None, timeout)
-        infos = {}
-        if pool.ledger.pending:
-            batch = pool.receive(None, timeout)
-            infos = {env: info for env in env_ids if (info := pool.rows.info_of(batch, env))}
-        # The other rows still hold the infos of their last steps.
-        bank = {**pool.rows.front, INFO_KIND: np.zeros(self.num_envs, np.int64)}
-        return Batch(None, bank, infos, {}, {}, False)
-
     def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> Request:
-        return Request(seed, None if options is None else self._pickled_value(options, "options"))
+        return Request(seed, None if options is None else self._pickled(options, "options"))
 
-    def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> Sequence[int]:
+    def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> list[int]:
         """Returns the envs that are being reset."""
-        seeds = self._seeds(seed)
-        env_ids: Sequence[int] = range(self.num_envs)
+        seeds, env_ids = self._seeds(seed), self._everyone.env_ids
         if options is not None:
             if not isinstance(options, Mapping):
                 raise TypeError(f"options must be a dict, not {options!r}")
             options = dict(options)
             if "reset_mask" in options:
                 env_ids = self._masked(options.pop("reset_mask"))
-        request = self._request(None, options)
+        pickled = self._request(None, options).options
         self._warn_of_seed([env for env in env_ids if seeds[env] is not None])
         if options:
-            self._keep_options(
-                [env for env in env_ids if self._pool.specs.of_env[env].keeps_options], options
-            )
-        self._pool.reset({env: request._replace(seed=seeds[env]) for env in env_ids})
+            self._keep_options([env for env in env_ids if self._described[env].keeps_options], options)
+        self._pool.begin_reset({env: Request(seeds[env], pickled) for env in env_ids})
         return env_ids
 
     def _seeds(self, seed: Any) -> list[int | None]:
@@ -115,27 +119,31 @@ class BaseVectorEnv:
         return np.flatnonzero(mask).tolist()
 
     def _warn_of_seed(self, env_ids: list[int]) -> None:
-        if not self._warned_of_seed and not all(self._pool.specs.of_env[env].takes_seed for env in env_ids):
+        if not self._warned_of_seed and not all(self._described[env].takes_seed for env in env_ids):
             self._warned_of_seed = True
-            warnings.warn(
+            warn_caller(
                 "This env cannot take a seed in reset. Pass seed= when making the pool, give the factory a "
-                "parameter named ctx, and hand ctx.seed to the env's constructor.",
-                stacklevel=4,
+                "parameter named ctx, and hand ctx.seed to the env's constructor."
             )
 
-    def _receive(self, batch_size: int | None, timeout: float | None) -> tuple[Batch, np.ndarray]:
-        if batch_size is not None:
-            batch_size = check_count("batch_size", batch_size, 1)
+    def _check_recv(self, batch_size: int | None, timeout: float | None) -> int | None:
         if timeout is not None:
             check_amount("timeout", timeout, zero=True)
-        batch = self._pool.receive(batch_size, timeout)
-        return batch, np.array(range(self.num_envs) if batch.env_ids is None else batch.env_ids, np.int64)
+        return None if batch_size is None else check_count("batch_size", batch_size, 1)
 
-    def _ids(self, env_ids: Any) -> list[int]:
+    def _select(self, env_ids: EnvIds) -> Selection:
+        if env_ids is None:
+            return self._everyone
+        if type(env_ids) is np.ndarray and env_ids.dtype is _INT64 and env_ids.ndim == 1:
+            known = self._pool.states.known_selection(env_ids)  # as those from `recv` are
+            if known is not None:
+                return known
+        return self._pool.states.select(np.array(self._ids(env_ids), _INT64))
+
+    def _ids(self, env_ids: EnvIds) -> list[int]:
         if env_ids is None:
             return list(range(self.num_envs))
-        from_recv = type(env_ids) is np.ndarray and env_ids.ndim
-        given = env_ids if from_recv else np.atleast_1d(to_numpy(env_ids))
+        given = np.atleast_1d(to_numpy(env_ids))
         if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
             raise ValueError(f"env_ids must be a list of whole numbers, not {env_ids!r}")
         ids = given.tolist()
@@ -145,49 +153,128 @@ class BaseVectorEnv:
             raise ValueError(f"env_ids must not repeat: {ids}")
         return ids
 
-    def _pickled_value(self, value: Any, name: str) -> Pickled:
+    def _pickled(self, value: Any, name: str) -> Pickled:
         return Pickled(value, name, live=self._pool.settings.inline)
 
-    def _post(self, verb: str, name: str, argument: Any, env_ids: Any) -> PendingCall:
-        pickled_value = self._pickled_value(argument, f"the arguments of {name}")
-        return self._pool.call(verb, name, dict.fromkeys(self._ids(env_ids), pickled_value))
+    def _call_of(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> Call:
+        pickled = self._pickled(argument, f"the arguments of {name}")
+        return Call(verb, name, dict.fromkeys(self._ids(env_ids), pickled))
 
-    def _ask(self, verb: str, name: str, argument: Any, env_ids: Any) -> tuple[Any, ...]:
+    def _ask(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> tuple[Any, ...]:
         """Run the adapter's method `verb` in each env's worker."""
-        return self._post(verb, name, argument, env_ids).wait()
+        return self._pool.finish_call(self._call_of(verb, name, argument, env_ids))
 
-    def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each env, through its wrappers. An attribute that is no method is returned."""
-        return self._begin_call(name, args, kwargs, env_ids).wait()
-
-    def _begin_call(self, name: str, args: Any, kwargs: Any, env_ids: Any) -> PendingCall:
+    def _method_call(self, name: str, args: Any, kwargs: Any, env_ids: EnvIds) -> Call:
         if name in ("reset", "step", "close"):
             raise ValueError(
                 f"calling {name} behind the pool's back would corrupt its results: use envs.{name}()"
             )
-        return self._post("call", name, (args, kwargs), env_ids)
+        return self._call_of("call", name, (args, kwargs), env_ids)
 
-    def get_attr(self, name: str, env_ids: Any = None) -> tuple[Any, ...]:
-        """An attribute of each env. As in Gymnasium, a method is called."""
+    def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of each env, through its wrappers. Running envs finish first, and keep their results.
+
+        Args:
+            name: The method. An attribute that is no method is returned as it is.
+            *args: For the method.
+            env_ids: The envs to ask; by default all.
+            **kwargs: For the method.
+
+        Returns:
+            One value for each env asked.
+
+        Raises:
+            EnvError: The method raised, or its worker died. In the first case the error is also of the
+                class that the env raised. Only this call fails.
+            ValueError: `name` is "reset", "step" or "close".
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 3) as envs:
+            ...     envs.call("get_wrapper_attr", "gravity", env_ids=[0, 2])
+            (9.8, 9.8)
+        """
+        return self._pool.finish_call(self._method_call(name, args, kwargs, env_ids))
+
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Read an attribute of each env, through its wrappers. As in Gymnasium, a method is called.
+
+        Args:
+            name: The attribute.
+            env_ids: The envs to ask; by default all.
+
+        Returns:
+            One value for each env asked.
+
+        Raises:
+            EnvError: An env lacks the attribute. The error is then an `AttributeError` too.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     envs.get_attr("gravity")
+            (9.8, 9.8)
+        """
         return self.call(name, env_ids=env_ids)
 
-    def set_attr(self, name: str, values: Any, env_ids: Any = None) -> None:
-        """Set an attribute: a list or tuple gives each env its own value. Rebuilt envs get it again."""
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
+        """Set an attribute of each env, through its wrappers. An env that is rebuilt gets it again.
+
+        Args:
+            name: The attribute.
+            values: One value for all, or a list or tuple with one for each env.
+            env_ids: The envs to change; by default all.
+
+        Raises:
+            ValueError: There are too few or too many values.
+            EnvError: An env refused the value.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     envs.set_attr("gravity", [1.6, 3.7])
+            ...     envs.get_attr("gravity")
+            (1.6, 3.7)
+        """
         ids = self._ids(env_ids)
         if not isinstance(values, list | tuple):
-            pickled_values = [self._pickled_value(values, "the value")] * len(ids)
+            pickled = [self._pickled(values, "the value")] * len(ids)
         elif len(values) == len(ids):
-            pickled_values = [self._pickled_value(value, "the value") for value in values]
+            pickled = [self._pickled(value, "the value") for value in values]
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        self._pool.call("set_attr", name, dict(zip(ids, pickled_values))).wait()
+        self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled))))
 
     def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
+        """Render each env, in the `render_mode` that `env_kwargs` gave it.
+
+        Returns:
+            One frame for each env.
+
+        Raises:
+            EnvError: An env could not render.
+
+        Example:
+            >>> with vecenv.make("FrozenLake-v1", 2, env_kwargs={"render_mode": "ansi"}) as envs:
+            ...     _ = envs.reset(seed=0)
+            ...     [type(frame) for frame in envs.render()]
+            [<class 'str'>, <class 'str'>]
+        """
         return self.call("render")
 
-    def set_reset_options(self, options: Mapping[str, Any] | None, env_ids: Any = None) -> None:
-        """Options for every later reset, automatic ones too. `None` takes them away."""
+    def set_reset_options(self, options: Mapping[str, Any] | None, env_ids: EnvIds = None) -> None:
+        """Set options for every later reset, automatic ones too. Those given to `reset` go on top.
+
+        Args:
+            options: The options. `None` takes them away.
+            env_ids: The envs to change; by default all.
+
+        Raises:
+            ValueError: `options` has a "reset_mask".
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 1) as envs:
+            ...     envs.set_reset_options({"low": 0.0, "high": 0.0})
+            ...     envs.reset()[0]
+            tensor([[0., 0., 0., 0.]])
+        """
         if options is not None and not isinstance(options, Mapping):
             raise TypeError(f"options must be a dict or None, not {options!r}")
         if options and "reset_mask" in options:
@@ -197,15 +284,13 @@ class BaseVectorEnv:
     def _keep_options(self, env_ids: list[int], options: Mapping[str, Any]) -> None:
         kept = {}
         for env in env_ids:
-            earlier = self._options[env] if self._pool.specs.of_env[env].keeps_options else {}
+            earlier = self._options[env] if self._described[env].keeps_options else {}
             kept[env] = {**earlier, **options}
-        pickled_values = {
-            env: self._pickled_value(merged, "options") if merged else None for env, merged in kept.items()
-        }
+        pickled = {env: self._pickled(merged, "options") if merged else None for env, merged in kept.items()}
         for env, merged in kept.items():
             self._options[env] = merged
-        if pickled_values:
-            self._pool.set_options(pickled_values)
+        if pickled:
+            self._pool.set_options(pickled)
 
     @property
     def workers(self) -> list[WorkerStatus]:
@@ -217,12 +302,34 @@ class BaseVectorEnv:
         """The latest 1,000 failures and recyclings, oldest first."""
         return self._pool.events()
 
-    def stats(self) -> dict[str, Any]:
-        """Steps, rate, episodes, recent returns and lengths, restarts, and step-time percentiles."""
+    def stats(self) -> Stats:
+        """Summarize the run so far. This works after `close` too.
+
+        Returns:
+            Counts of steps, episodes and restarts, recent returns and lengths, and step times.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     _ = envs.reset(), envs.step([0, 1])
+            ...     envs.stats()["steps"]
+            2
+        """
         return self._pool.stats()
 
     def close(self, **_: Any) -> None:
-        """Close each env, then end every process that the pool or its envs started."""
+        """Close each env, then end every process that the pool or its envs started.
+
+        It takes at most `Timeouts.close`, and may be called again. Leaving a `with` block calls it.
+
+        Args:
+            **_: Ignored, as Gymnasium's callers may pass some.
+
+        Example:
+            >>> envs = vecenv.make("CartPole-v1")
+            >>> envs.close()
+            >>> envs.closed
+            True
+        """
         self.closed = True
         self._pool.close()
 
@@ -235,5 +342,14 @@ class BaseVectorEnv:
     def __del__(self) -> None:
         """The finalizer does the work; Gymnasium 1.1's version would close a second time."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a pool owns running processes, so it cannot be pickled or copied")
+
+    def __repr__(self) -> str:
+        settings = self._pool.settings
+        workers = 0 if settings.inline else self._pool.num_workers
+        device = None if self.device is None else str(self.device)
+        return (
+            f"{type(self).__name__}({settings.title!r}, num_envs={self.num_envs}, num_workers={workers}, "
+            f"device={device!r}{', closed' if self.closed else ''})"
+        )

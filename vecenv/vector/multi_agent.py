@@ -9,50 +9,61 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.data import infos
-from vecenv.data.buffers import ACTIONS, OUTCOME
+from vecenv.data.buffers import Index
 from vecenv.data.spaces import Tree
-from vecenv.pool.rows import Batch
-from vecenv.specs import BehaviorSpec, Description
-from vecenv.steps import Assembly, Column, MultiAgentStep
+from vecenv.pool.batch import Batch
+from vecenv.pool.states import Selection
+from vecenv.specs import BehaviorSpec
+from vecenv.steps import ArrayT, MultiAgentStep, Nested
+from vecenv.vector.actions import Actions
 from vecenv.vector.agent_actions import Turn
-from vecenv.vector.base import BaseVectorEnv, Seed
-from vecenv.vector.roster import Roster
+from vecenv.vector.assembly import Assembly
+from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
+from vecenv.vector.roster import AgentRows, Roster
 
 
-class MultiAgentVectorEnv(BaseVectorEnv):
-    """Made by `vecenv.make_multi_agent`."""
+class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
+    """A pool of envs with several agents, in supervised workers. `vecenv.make_multi_agent` makes one.
+
+    Agents with the same spaces form a behavior, whose batches have the axes `[envs, agent slots, ...]`.
+
+    Attributes:
+        num_envs: The number of envs.
+        device: Where results are put; `None` for NumPy.
+        autoreset_mode: When an env that has ended is reset.
+
+    Example:
+        >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+        ...     envs
+        MultiAgentVectorEnv('BattleEnv', num_envs=2, num_workers=2, device='cpu')
+    """
 
     def _adopt_specs(self) -> None:
-        self._rosters: dict[str, Roster] = {}
-        self._announced: set[str] = set()
-        self._included: dict[int, Description] = {}
-        self._version = -1
-        self._state: Tree | None = None
-        self._team_reward = False
+        self._assembly = Assembly(self._output, self._pool.rows.same_step)
+        self._rosters = self._assembly.rosters
+        self._announced = 0  # of the behaviors, in their order
         self._episode_limit: int | None = None
         self._rng = np.random.default_rng(self._pool.settings.seed)
         self._merge()
 
     def _merge(self) -> None:
-        specs = self._pool.specs
-        if self._version == specs.version:
+        """Take in what envs have said of themselves since the last time. An interrupt only makes it repeat."""
+        changes, assembly = self._pool.descriptions.changes, self._assembly
+        if not changes:
             return
-        self._version = specs.version
+        taken = changes[:]
         # In env order, so that slots do not depend on which worker was faster.
-        for env, described in sorted(specs.of_env.items()):
-            if self._included.get(env) is described:
-                continue
-            self._included[env] = described
+        for _, described in sorted(taken, key=lambda change: change[0]):
             for name, behavior in described.behaviors.items():
                 if name not in self._rosters:
                     self._rosters[name] = Roster(name, behavior)
-                self._rosters[name].include(env, behavior)
-            if self._state is None and described.state_space is not None:
-                self._state = Tree(described.state_space, "state")
+                self._rosters[name].include(described.roster_key, behavior)
+            if assembly.state is None and described.state_space is not None:
+                assembly.state = Tree(described.state_space, "state")
             if described.episode_limit is not None:
                 self._episode_limit = max(self._episode_limit or 0, described.episode_limit)
-            self._team_reward = self._team_reward or described.team_reward
+            assembly.team_reward = assembly.team_reward or described.team_reward
+        del changes[: len(taken)]
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
@@ -62,42 +73,142 @@ class MultiAgentVectorEnv(BaseVectorEnv):
 
     @property
     def state_space(self) -> spaces.Space | None:
+        """The space of one env's global state, if the envs have one."""
         self._merge()
-        return None if self._state is None else self._state.space
+        return None if self._assembly.state is None else self._assembly.state.space
 
     @property
     def episode_limit(self) -> int | None:
         """The longest of the envs' episode limits."""
         return self._episode_limit
 
-    def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep:
-        """Reset all envs, or those in `options["reset_mask"]`, and return a step with every env's row."""
+    def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep[ArrayT]:
+        """Begin new episodes. Running steps of the envs that are reset are discarded.
+
+        Args:
+            seed: A number `s` gives env `i` the seed `s + i`. A list gives each env its own.
+            options: For each env's `reset`. With `{"reset_mask": mask}` only some envs are reset. The
+                others' running steps are then waited for, and stay for the next `recv`.
+
+        Returns:
+            A step with every env's row. Envs that were not reset show their active agents, and no reward.
+
+        Raises:
+            ValueError: The seeds or the mask do not fit the number of envs.
+            StartupError: An env never got through its first reset.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+            SpecMismatchError: Two envs disagree about a behavior's spaces.
+
+        Example:
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     envs.reset().behaviors["agent"].obs.shape
+            torch.Size([2, 3, 10])
+        """
         were_reset = self._begin_reset(seed, options)
-        batch = self._end_reset(were_reset)
-        return self._step_of(batch, sorted(set(range(self.num_envs)).difference(were_reset)))
+        untouched = sorted(set(range(self.num_envs)).difference(were_reset))
+        return self._pool.end_reset(lambda batch: self._step_of(batch, untouched), were_reset, None)
 
-    def step(self, actions: Mapping[str, Any]) -> MultiAgentStep:
-        """Step every env, with a batch of `[envs, agent slots, ...]` for each behavior."""
-        self._check_sendable(actions, None)
-        return self._step_of(self._pool.step(self._write_actions(actions, None)))
+    def step(self, actions: Mapping[str, Actions]) -> MultiAgentStep[ArrayT]:
+        """Step every env: `send` to all, and `recv` from all.
 
-    def send(self, actions: Mapping[str, Any], env_ids: Any = None) -> None:
-        """Start stepping all envs, or those named, and return at once."""
-        ids = None if env_ids is None else self._ids(env_ids)
-        self._check_sendable(actions, ids)
-        if ids != []:
-            self._pool.send(ids, self._write_actions(actions, ids))
+        Args:
+            actions: For each behavior with an active agent, a batch of `[envs, agent slots, ...]`.
 
-    def _check_sendable(self, actions: Any, ids: list[int] | None) -> None:
-        self._pool.check_sendable(ids, skip_ended=True)
+        Returns:
+            The step. Its `crashed` marks rows that stand for a failure and are no real transitions.
+
+        Raises:
+            ValueError: An action is forbidden or misshapen, a behavior is missing or unknown, or an env has
+                to be reset or received first. Nothing was sent.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+            SpecMismatchError: Two envs disagree about a behavior's spaces.
+
+        Example:
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     _ = envs.reset()
+            ...     envs.step({"agent": [[1, 1, 1], [1, 1, 1]]}).team_reward
+            tensor([0., 0.])
+        """
+        self._pool.send(self._everyone, self._write_actions, actions)
+        return self._pool.receive(self._step_of)
+
+    def send(self, actions: Mapping[str, Actions], env_ids: EnvIds = None) -> None:
+        """Start stepping some envs, and return at once.
+
+        Args:
+            actions: As in `step`, with one row for each env in `env_ids`.
+            env_ids: The envs to step; by default all.
+
+        Raises:
+            ValueError: As in `step`.
+
+        Example:
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     _ = envs.reset()
+            ...     envs.send({"agent": [[1, 1, 1]]}, env_ids=[1])
+            ...     envs.recv().env_ids
+            array([1])
+        """
+        self._pool.send(self._select(env_ids), self._write_actions, actions)
+
+    def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep[ArrayT]:
+        """Wait for the results of `send` or `async_reset`.
+
+        Args:
+            batch_size: Return the first so many envs to finish, oldest first. By default, return all
+                that are running, in env order.
+            timeout: The most seconds to wait.
+
+        Returns:
+            Their step. Its `env_ids` names the env of each row.
+
+        Raises:
+            TimeoutError: Too few envs have finished. Nothing is lost.
+            ValueError: Too few envs are running.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+
+        Example:
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 3) as envs:
+            ...     envs.async_reset()
+            ...     envs.recv(batch_size=2).first
+            tensor([True, True])
+        """
+        return self._pool.receive(self._step_of, self._check_recv(batch_size, timeout), timeout)
+
+    def sample_actions(self) -> dict[str, Nested[ArrayT]]:
+        """Draw random actions that the latest masks allow, for every env. `make`'s seed makes the draws repeat.
+
+        Returns:
+            A batch for each behavior, on the pool's device.
+
+        Example:
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     _ = envs.reset()
+            ...     envs.sample_actions()["agent"].shape
+            torch.Size([2, 3])
+        """
+        self._pool.check_open()
+        actions = {}
+        for name, turn in self._turns(self._everyone, self._pool.states.received_rows()).items():
+            values = turn.sample(self._rng)
+            arrays = iter(self._output.deliver([value for value in values if isinstance(value, np.ndarray)]))
+            actions[name] = turn.roster.actions.join(
+                [next(arrays) if isinstance(v, np.ndarray) else v for v in values]
+            )
+        return actions
+
+    def _write_actions(
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
+    ) -> tuple[str, ...]:
+        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
         if not isinstance(actions, Mapping):
             raise ValueError(
                 f"actions must be a dict from behavior name to batch, not a {type(actions).__name__}"
             )
-
-    def _write_actions(self, actions: Mapping[str, Any], ids: list[int] | None) -> tuple[str, ...]:
-        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        turns, columns = self._turns(ids), {}
+        turns, columns = self._turns(selection, self._pool.states.rows(selection)), {}
         for name in actions:
             if name not in turns:
                 close = difflib.get_close_matches(str(name), list(turns), 1)
@@ -108,100 +219,26 @@ class MultiAgentVectorEnv(BaseVectorEnv):
                 columns.update(turn.encode(actions[name]))
             elif turn.active.any():
                 raise ValueError(f"{turn.first_active()} must act, but there are no actions for {name!r}")
-        bank, index = self._pool.rows.table.banks[ACTIONS], slice(None) if ids is None else ids
         for name, array in columns.items():
             if array.dtype == object:
-                bank[name][index] = array
+                targets[name][selection.index] = array
             else:
-                width = min(array.shape[1], bank[name].shape[1])
-                bank[name][index, :width] = array[:, :width]
+                width = min(array.shape[1], targets[name].shape[1])
+                targets[name][selection.index, :width] = array[:, :width]
         return tuple(columns)
 
-    def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep:
-        """The step of the first `batch_size` envs to finish, or of all running ones."""
-        return self._step_of(self._receive(batch_size, timeout)[0])
-
-    def sample_actions(self) -> dict[str, Any]:
-        """Random actions that the masks allow, for every env, on the pool's device."""
-        self._pool.check_open()
-        actions = {}
-        for name, turn in self._turns(None).items():
-            values = turn.sample(self._rng)
-            fields = [(value, value.dtype) for value in values if isinstance(value, np.ndarray)]
-            arrays = iter(self._output.deliver(fields))
-            actions[name] = turn.roster.actions.join(
-                [next(arrays) if isinstance(v, np.ndarray) else v for v in values]
-            )
-        return actions
-
-    def _turns(self, ids: list[int] | None) -> dict[str, Turn]:
+    def _turns(self, selection: Selection, rows: Index) -> dict[str, Turn]:
         self._merge()
-        front, env_ids = self._pool.rows.front, ids or range(self.num_envs)
+        arrays = self._pool.rows.buffers.arrays
+        return {
+            name: Turn(roster, selection.env_ids, AgentRows(roster, arrays, rows))
+            for name, roster in self._rosters.items()
+        }
 
-        def turn(roster: Roster) -> Turn:
-            def column(field: str) -> np.ndarray:
-                rows = front[f"{roster.name}/{field}"]
-                return roster.merged(rows if ids is None else rows[ids], env_ids)
-
-            return Turn(roster, env_ids, column)
-
-        return {name: turn(roster) for name, roster in self._rosters.items()}
-
-    def _step_of(self, batch: Batch, untouched: Sequence[int] = ()) -> MultiAgentStep:
+    def _step_of(self, batch: Batch, untouched: Sequence[int] = ()) -> MultiAgentStep[ArrayT]:
         self._merge()
-        ids, bank = batch.env_ids, batch.bank
-        env_ids = ids or range(self.num_envs)
-        rows: Column = bank.__getitem__ if ids is None else lambda name: bank[name][ids]
-        if untouched:
-            rows = self._without_news(rows, list(untouched))
-        assembly = Assembly(self._output, env_ids)
-        layout = self._rosters, self._state, self._team_reward
-        build = assembly.add_step(rows, *layout)
-        build_final = (
-            assembly.add_step(_before_resets(rows, batch, env_ids), *layout) if batch.finals else None
-        )
-        assembly.deliver()
-        new = tuple(name for name in self._rosters if name not in self._announced)
-        self._announced.update(new)
+        step = self._assembly.step(batch, tuple(self._rosters)[self._announced :], untouched)
         for roster in self._rosters.values():
             roster.earlier_slots.add(roster.slots)
-        packed = [batch.infos.get(env) for env in env_ids]
-        final = None
-        if build_final is not None:
-            last = [
-                batch.finals[env][0] if env in batch.finals else info for env, info in zip(env_ids, packed)
-            ]
-            final = build_final(new, list(map(infos.unpack, last)), None)
-        return build(new, list(map(infos.unpack, packed)), final)
-
-    def _without_news(self, rows: Column, untouched: list[int]) -> Column:
-        """Rows that a partial reset leaves alone must not deliver their rewards and last steps twice."""
-        columns, ended = self._pool.rows.table.columns, self._pool.ledger.ended
-
-        def column(name: str) -> np.ndarray:
-            if name.endswith("/present"):
-                return rows(name.removesuffix("present") + "active")
-            array = rows(name)
-            if columns[name].role == OUTCOME:
-                array, stays = array.copy(), ended if name in ("terminated", "truncated") else ()
-                array[[env for env in untouched if env not in stays]] = 0
-            return array
-
-        return column
-
-    def __repr__(self) -> str:
-        return f"MultiAgentVectorEnv(num_envs={self.num_envs}, behaviors={list(self._rosters)})"
-
-
-def _before_resets(rows: Column, batch: Batch, env_ids: Sequence[int]) -> Column:
-    places = [row for row, env in enumerate(env_ids) if env in batch.finals]
-    ended = [env_ids[row] for row in places]
-
-    def column(name: str) -> np.ndarray:
-        if name not in batch.final_bank:
-            return rows(name)
-        array = rows(name).copy()
-        array[places] = batch.final_bank[name][ended]
-        return array
-
-    return column
+        self._announced = len(self._rosters)
+        return step

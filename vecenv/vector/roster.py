@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
+from vecenv.data.buffers import Index
+from vecenv.data.descriptions import Behavior
 from vecenv.data.spaces import Tree, branches
-from vecenv.specs import Behavior, BehaviorSpec
+from vecenv.specs import BehaviorSpec
 
 
 class Roster:
@@ -25,57 +26,66 @@ class Roster:
         self.groups = False
         self.slots = 0
         self.earlier_slots: set[int] = set()
+        # For a roster that is not the start of the merged one: the merged slot of each of its own.
+        # They go by the key in a row, since a rebuilt env may have other agents than its last step had.
+        self.places: dict[int, list[int]] = {}
         self._ids: dict[Hashable, int] = {}
         self._names: dict[int, Hashable] = {}
-        # For an env whose roster is not the start of the merged one: the merged slot of each of its own.
-        self._places: dict[int, list[int]] = {}
 
-    def include(self, env: int, behavior: Behavior) -> None:
-        places = [self._id_of(name) for name in behavior.roster or ()]
-        if places == list(range(len(places))):
-            self._places.pop(env, None)
-        else:
-            self._places[env] = places
+    def include(self, roster_key: int, behavior: Behavior) -> None:
+        """This may be repeated, as after an interrupt."""
+        places = [self.id_of(name) for name in behavior.roster or ()]
+        if places != list(range(len(places))):
+            self.places[roster_key] = places
         self.groups = self.groups or behavior.groups
         self.slots = max(self.slots, behavior.slots, len(self._ids) if self.fixed else 0)
 
-    def _id_of(self, name: Hashable) -> int:
+    def id_of(self, name: Hashable) -> int:
         number = self._ids.setdefault(name, len(self._ids))
         self._names[number] = name
         return number
 
     @property
     def spec(self) -> BehaviorSpec:
-        names = dict(self._names) if self.fixed else MappingProxyType(self._names) if self.named else None
+        names: Mapping[int, Hashable] | None = None
+        if self.fixed or self.named:
+            names = dict(self._names) if self.fixed else MappingProxyType(self._names)
         return BehaviorSpec(self.obs.space, self.actions.space, self.slots, names)
-
-    def merged(self, rows: np.ndarray, env_ids: Sequence[int]) -> np.ndarray:
-        """A copy of `rows` with the merged slots in place of each env's own."""
-        if not self._places and rows.shape[1] >= self.slots:
-            return rows[:, : self.slots].copy()
-        result = np.zeros((len(rows), self.slots, *rows.shape[2:]), rows.dtype)
-        for row, env in enumerate(env_ids):
-            places = self._places.get(env) or list(range(min(self.slots, rows.shape[1])))
-            result[row, places] = rows[row, : len(places)]
-        return result
-
-    def own_slots(self, env: int) -> list[int] | None:
-        """The merged slots that the env's own stand for, if they differ."""
-        return self._places.get(env)
-
-    @property
-    def uniform(self) -> bool:
-        return not self._places
-
-    def agent_ids(self, column: Any, present: np.ndarray) -> np.ndarray:
-        """`column` gives a field's merged rows by name."""
-        if self.fixed:
-            return np.where(present, np.arange(self.slots), -1)
-        if not self.named:
-            return np.where(present, column("id"), -1)
-        ids, names = np.full(present.shape, -1, np.int64), column("name")
-        ids[present] = [self._id_of(pickle.loads(name)) for name in names[present]]
-        return ids
 
     def describe(self, slot: int, number: int) -> str:
         return f"agent {self._names.get(number, number)!r} (slot {slot})"
+
+
+class AgentRows:
+    """One behavior's part of some rows, with the merged slots in place of each env's own."""
+
+    def __init__(self, roster: Roster, arrays: Mapping[str, np.ndarray], rows: Index) -> None:
+        self._roster, self._arrays, self._rows = roster, arrays, rows
+        # For each row, its places if it has any; or nothing, if no row can have.
+        self.places = (
+            [roster.places.get(key) for key in arrays["roster_key"][rows].tolist()] if roster.places else []
+        )
+
+    def read(self, field: str, dtype: np.dtype | None = None) -> np.ndarray:
+        """A copy."""
+        slots = self._roster.slots
+        own = self._arrays[f"{self._roster.name}/{field}"][self._rows, :slots]
+        if not self.places and own.shape[1] == slots:
+            return own.astype(dtype or own.dtype, "C")
+        result = np.zeros((len(own), slots, *own.shape[2:]), dtype or own.dtype)
+        result[:, : own.shape[1]] = own
+        for position, places in enumerate(self.places):
+            if places is not None:
+                result[position] = 0
+                result[position, places] = own[position, : len(places)]
+        return result
+
+    def agent_ids(self, present: np.ndarray) -> np.ndarray:
+        roster = self._roster
+        if roster.fixed:
+            return np.where(present, np.arange(roster.slots), -1)
+        if not roster.named:
+            return np.where(present, self.read("id"), -1)
+        ids = np.full(present.shape, -1, np.int64)
+        ids[present] = [roster.id_of(pickle.loads(name)) for name in self.read("name")[present]]
+        return ids

@@ -1,4 +1,4 @@
-"""Turning the table's arrays into results: NumPy arrays, or tensors on a device.
+"""Turning the buffers' arrays into results: NumPy arrays, or tensors on a device.
 
 Outside `compat`, only this module imports torch, and only once a device is asked for.
 """
@@ -7,46 +7,50 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from vecenv.data.buffers import Index
 from vecenv.errors import StartupError
 
 _FLOAT32 = np.dtype(np.float32)
 _ALIGNMENT = 64
-
-# An array, and the dtype that it should have.
-Field = tuple[np.ndarray, np.dtype]
 
 
 class Output:
     """NumPy arrays."""
 
     device: Any = None
-    on_cpu = False  # results are tensors, and `wrap` alone makes them
+    casts_late = False  # `finish_obs` has work to do
     reward_dtype: np.dtype = np.dtype(np.float64)
 
     def __init__(self, copy: bool) -> None:
-        self.copy = copy
-        self.wrap: Callable[[np.ndarray], Any] = np.asarray
+        self._copy = copy
 
     def obs_dtype(self, dtype: np.dtype) -> np.dtype:
         """The dtype to deliver for an observation leaf of `dtype`."""
         return dtype
 
-    def deliver(self, fields: Sequence[Field]) -> list[Any]:
-        """One result for each field. Only a view of the table needs a copy."""
-        results, copy, wrap = [], self.copy, self.wrap
-        for array, dtype in fields:
-            if array.dtype is not dtype:
-                array = array.astype(dtype)
-            elif copy and array.base is not None:
-                array = array.copy()
-            results.append(wrap(array))
-        return results
+    def gather(
+        self, arrays: Mapping[str, np.ndarray], rows: Index, columns: list[tuple[str, np.dtype]]
+    ) -> list[np.ndarray]:
+        """Some rows of these columns, each in its dtype. They are views only where that is allowed."""
+        gathered = []
+        if self._copy and type(rows) is slice:
+            for name, dtype in columns:
+                gathered.append(arrays[name][rows].astype(dtype))
+        else:
+            for name, dtype in columns:
+                gathered.append(arrays[name][rows].astype(dtype, "C", copy=False))
+        return gathered
+
+    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+        """One result for each array."""
+        return arrays
 
     def finish_obs(self, leaf: Any) -> Any:
         """The last cast of an observation leaf, for a dtype that NumPy lacks."""
@@ -54,7 +58,6 @@ class Output:
 
 
 class CpuOutput(Output):
-    on_cpu = True
     reward_dtype = _FLOAT32
 
     def __init__(self, copy: bool, device: Any, obs_dtype: Any) -> None:
@@ -62,7 +65,7 @@ class CpuOutput(Output):
 
         super().__init__(copy)
         self.device = device
-        self.wrap = torch.from_numpy
+        self._from_numpy = torch.from_numpy
         self._obs_dtype = obs_dtype
         self.casts_late = obs_dtype not in (torch.float16, torch.float32, torch.float64)
         self._floats = _FLOAT32 if self.casts_late else torch.empty(0, dtype=obs_dtype).numpy().dtype
@@ -76,6 +79,9 @@ class CpuOutput(Output):
             if dtype.kind == "u" and dtype.itemsize > 1 and not self._has_unsigned
             else dtype
         )
+
+    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+        return list(map(self._from_numpy, arrays))
 
     def finish_obs(self, leaf: Any) -> Any:
         return leaf.to(self._obs_dtype) if self.casts_late and leaf.is_floating_point() else leaf
@@ -105,25 +111,23 @@ class Staging:
 class StagedOutput(CpuOutput):
     """All of a step's fields go to the device in one transfer."""
 
-    on_cpu = False
-
     def __init__(self, copy: bool, device: Any, obs_dtype: Any, staging: Staging | None = None) -> None:
-        super().__init__(copy, device, obs_dtype)
+        super().__init__(False, device, obs_dtype)  # staging is itself a copy
         self._staging = staging or _staging_for(device)
 
-    def deliver(self, fields: Sequence[Field]) -> list[Any]:
-        sizes = [array.size * dtype.itemsize for array, dtype in fields]
+    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+        sizes = [array.nbytes for array in arrays]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 
         def fill(host: np.ndarray) -> None:
-            for (array, dtype), start, size in zip(fields, starts, sizes):
-                host[start : start + size].view(dtype).reshape(array.shape)[...] = array
+            for array, start, size in zip(arrays, starts, sizes):
+                host[start : start + size].view(array.dtype).reshape(array.shape)[...] = array
 
         block = self._staging.transfer(max(starts[-1], _ALIGNMENT), fill, self._upload)
         # Views of one block would keep each other alive, and share autograd's check for in-place changes.
         return [
-            block[start : start + size].view(_torch_dtype(dtype)).reshape(array.shape).clone()
-            for (array, dtype), start, size in zip(fields, starts, sizes)
+            block[start : start + size].view(_torch_dtype(array.dtype)).reshape(array.shape).clone()
+            for array, start, size in zip(arrays, starts, sizes)
         ]
 
     def _upload(self, host: Any) -> Any:
@@ -184,6 +188,7 @@ def make_output(device: Any, obs_dtype: Any, copy: bool) -> Output:
     if not isinstance(copy, bool | np.bool_):
         raise TypeError(f"copy must be True or False, not {copy!r}")
     if device is None:
+        _check_float_name(obs_dtype)
         return Output(bool(copy))
     if problem := exchange_problem():
         raise StartupError(problem)
@@ -202,6 +207,17 @@ def make_output(device: Any, obs_dtype: Any, copy: bool) -> Output:
     return kind(bool(copy), place, _float_dtype(obs_dtype))
 
 
+def _check_float_name(given: Any) -> None:
+    """With no device `obs_dtype` has no effect, and torch is not there to ask."""
+    name = getattr(given, "__name__", str(given)).removeprefix("torch.")
+    if given is not None and not re.fullmatch(r"b?float(\d\w*)?|half|single|double", name):
+        raise _not_floating(given)
+
+
+def _not_floating(given: Any) -> ValueError:
+    return ValueError(f"obs_dtype must be a floating type, such as torch.float32, not {given!r}")
+
+
 def _float_dtype(given: Any) -> Any:
     import torch
 
@@ -213,5 +229,5 @@ def _float_dtype(given: Any) -> Any:
             name = ""
         dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise ValueError(f"obs_dtype must be a floating type, such as torch.float32, not {given!r}")
+        raise _not_floating(given)
     return dtype

@@ -1,73 +1,126 @@
-"""Serving a trainer on this machine: commands over a socket, and usual steps through the mailbox."""
+"""Serving a trainer on this machine: steps from shared memory, and messages from a socket, in one order."""
 
 from __future__ import annotations
 
-import itertools
 import select
 import socket
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
 
-from vecenv.data.buffers import Table
+from vecenv.data.buffers import Buffers
 from vecenv.system.trees import system
-from vecenv.transport import mailbox
-from vecenv.transport.messages import Attach, Close, Collect, Setup, Step
+from vecenv.transport import messages as m
+from vecenv.transport.queues import (
+    BY_MESSAGE,
+    CODE_MASK,
+    LATEST,
+    SENT_AT,
+    SEQUENCE_SHIFT,
+    SPIN,
+    Queues,
+    fence,
+    give_way,
+)
 from vecenv.transport.stream import Stream
-from vecenv.transport.waiting import spin
 from vecenv.worker.loop import Worker
-from vecenv.worker.routine import Routine
 
-_SEAT_CHECK = 4  # commands
+_LONGEST_SPIN = 0.005
 
 
 class LocalServer:
-    _setup: Setup
-    _routine: Routine
+    _queues: Queues
+    _index: int
 
     def __init__(self, fd: int, heartbeat: memoryview) -> None:
         self._stream = Stream(socket.socket(fileno=fd), blocking=True, takes_fds=True)
-        poller = select.poll()
-        poller.register(fd, select.POLLIN)
-        self._poll = poller.poll
+        self._poller = select.poll()
+        self._poller.register(fd, select.POLLIN)
         self._worker = Worker(self._stream.send, heartbeat, own_process=True)
-        self._go_home: Callable[[], None] = lambda: None
-        self._listening = False
+        self._env_ids = range(0)
+        self._done = 0  # the sequence number up to which everything has been handled
+        self._return_to_core: Callable[[], None] | None = None
 
     def run(self) -> None:
-        worker, turns = self._worker, itertools.cycle(range(_SEAT_CHECK))
+        worker = self._worker
+        while not (self._env_ids or worker.closed):
+            self._read_messages()
         while not worker.closed:
-            if self._listening:
-                self._routine.listen(self._poll, self._go_home)
-            for command in self._receive(0.0 if self._listening else worker.spin):
-                self._handle(command)
-            if worker.spin and not next(turns):
-                self._go_home()
+            give_way()
+            queues = self._queues
+            if queues.latest[LATEST] <= self._done and not self._wait():
+                self._read_messages()
+                continue
+            latest = queues.latest[LATEST]
+            fence()
+            if queues.posted[self._index] > self._done:
+                self._read_messages()
+            else:
+                self._run_steps(latest)
 
-    def _receive(self, spinning: float) -> list[Any]:
-        self._listening = False
-        # A blocking read would also wake each time the trainer takes a reply.
-        if not spin(self._poll, spinning):
-            self._poll()
-        try:
-            return self._stream.read()
-        except EOFError:
-            return [Close()]
+    def _wait(self) -> bool:
+        """Returns true when the trainer has published more, and false when the socket is readable."""
+        queues, latest, done = self._queues, self._queues.latest, self._done
+        if spin := queues.times[SPIN]:
+            if self._return_to_core is not None:
+                self._return_to_core()  # now, while it holds up nobody
+            # The other workers may well need as long again as this one did.
+            deadline = self._worker.idle_since + min(spin + self._worker.busy_for, _LONGEST_SPIN)
+            while perf_counter() < deadline:
+                give_way()
+                if latest[LATEST] > done:
+                    return True
+        queues.asleep[self._index] = True
+        fence()
+        published = latest[LATEST] > done
+        if not published:
+            self._poller.poll()
+        queues.asleep[self._index] = False
+        return published
 
-    def _handle(self, command: Any) -> None:
-        kind = type(command)
-        whole = kind is Step and not (command.env_ids or command.objects)
-        self._listening = whole and bool(command.spin) and mailbox.USABLE
-        if self._listening:
-            self._routine.begin(command)
-        elif kind is Collect:
-            self._routine.collect()
+    def _run_steps(self, limit: int) -> None:
+        """Take the steps of our envs that were ordered since the last look, up to a sequence number."""
+        done, self._done = self._done, limit
+        worker, data = self._worker, self._commands.tobytes()
+        if data == data[:8] * len(self._env_ids):
+            command = self._commands[0]
+            sequence = command >> SEQUENCE_SHIFT
+            if done < sequence <= limit and not command & BY_MESSAGE:
+                worker.step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
             return
-        elif kind is Attach:
-            table = Table(command.columns, self._setup.num_envs, self._stream.fds.popleft())
-            command = Attach(command.columns, table)
-            self._routine = Routine(self._worker, self._stream.send, table, self._setup.env_ids)
-        elif kind is Setup:
-            self._setup = command
-            if command.seat is not None:
-                self._go_home = system.core_returner(command.seat)
-        self._worker.handle(command)
+        sends: dict[int, dict[int, int]] = {}
+        for env, command in zip(self._env_ids, self._commands):
+            sequence = command >> SEQUENCE_SHIFT
+            if done < sequence <= limit and not command & BY_MESSAGE:
+                sends.setdefault(sequence, {})[env] = command & CODE_MASK
+        for sequence, codes in sorted(sends.items()):
+            worker.step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
+
+    def _read_messages(self) -> None:
+        try:
+            messages = self._stream.read()
+        except EOFError:
+            self._worker.handle(m.Close())
+            return
+        for sequence, message in messages:
+            if self._env_ids:
+                self._run_steps(sequence)
+            self._done = sequence
+            self._handle(message)
+
+    def _handle(self, message: object) -> None:
+        fds = self._stream.fds
+        if isinstance(message, m.Setup):
+            self._index = message.worker
+            descriptors = [fds.popleft(), fds.popleft()]
+            self._queues = Queues(message.num_envs, message.num_workers, descriptors=descriptors)
+            self._queues.asleep[self._index] = False  # whatever the worker before this one has left
+            message = message._replace(shared=self._queues)
+        elif isinstance(message, m.Attach):
+            message = message._replace(
+                shared=Buffers(message.columns, self._queues.num_envs, fd=fds.popleft())
+            )
+        elif isinstance(message, m.Assign):
+            self._env_ids = env_ids = message.env_ids
+            self._commands = self._queues.commands[env_ids.start : env_ids.stop].data
+            self._return_to_core = None if message.core is None else system.core_returner(message.core)
+        self._worker.handle(message)

@@ -2,251 +2,379 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import pickle
 import sys
-import traceback
-from collections.abc import Callable
-from time import perf_counter, time
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from vecenv.adapters import Adapter
+from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data import buffers as tables
-from vecenv.data import infos as info_codec
+from vecenv.data.buffers import FINAL, index_of
 from vecenv.data.pickling import Pickled
-from vecenv.errors import BadData, BadEnv, GameRelaunched
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import COMMAND_UNIT, KILLED, NO_ENV, PHASE_UNIT, STEPS, TOKEN
+from vecenv.transport.heartbeat import COMMAND_UNIT, KILLED, NO_ENV, PHASE_UNIT, STEPS, TOKEN, progress_of
 from vecenv.transport.messages import Phase
+from vecenv.transport.queues import CODE_MASK, LAST_STEP, SEQUENCE_SHIFT, SLOT_MASK, STEP_TIMES, Queues, fence
+from vecenv.worker.faults import describe_fault
+from vecenv.worker.plans import Codes, StepPlan
 from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
 
 _STEPPING, _RESETTING = Phase.STEP * PHASE_UNIT, Phase.RESET * PHASE_UNIT
 _STARTING = Phase.FIRST_RESET * PHASE_UNIT
-_NOTHING = None, None
-_FAULT_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
+_MOST_PLANS = 256
 
 
 class Worker:
-    """Hosts a run of envs. `own_process` is false for `num_workers=0`."""
+    """Hosts some envs. `own_process` is false for `num_workers=0`."""
+
+    _setup: m.Setup
+    _writer: RowWriter
+    _queues: Queues | None  # None over ZeroMQ
 
     def __init__(self, send: Callable[[Any], None], heartbeat: memoryview, own_process: bool) -> None:
         self.closed = False
-        self.spin = 0.0
-        self.has_spoken = False  # in the latest step, ahead of its reply
-        self.leave_will: Callable[[bytes], None] | None = None
+        self.spin = 0.0  # over ZeroMQ: seconds to poll for the next command
+        self.idle_since = self.busy_for = 0.0
         self._send, self._heartbeat, self._own_process = send, heartbeat, own_process
-        self._command = 0
+        self._token = heartbeat[TOKEN] = 0  # with the count of commands alone
         self._runners: dict[int, EnvRunner] = {}
-        self._team: list[Adapter] = []  # the runners' adapters, in order
         self._options: dict[int, Pickled | None] = {}
-        self._retiring = False
+        self._formats: list[tuple[str, ...]] = []
+        self._plans: dict[tuple[Sequence[int], Codes], StepPlan] = {}
+        self._finished = 0.0  # when the latest step did, on the trainer's clock
+        self._batches = 0
+        # Reasons to complete a step by message.
+        self._faults: list[m.Fault] = []
+        self._announced = False  # a message has gone ahead, and must be heard first
+        self._unproven: set[int] = set()  # restarted envs, whose first good step the budget waits for
+        # Recycling.
+        self._retire_reason: str | None = None
+        self._earlier_episodes = 0  # of envs that were rebuilt in this process
+        self._retired = False
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Setup: self._set_up,
-            m.Build: self._build,
+            m.Assign: self._assign,
             m.Attach: self._attach,
+            m.Formats: self._set_formats,
             m.SetOptions: self._set_options,
+            m.Build: self._build,
             m.Reset: self._reset,
+            m.Step: self._step_by_message,
             m.Call: self._call,
             m.Retire: self._retire,
             m.Close: self._close,
         }
+        if own_process and hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disarm)
 
-    def handle(self, command: Any) -> None:
-        if type(command) is m.Step:
-            self.spin, fields = command.spin, self.take_step(command)
-            self._send(tuple.__new__(m.Done, (time(), *fields)))
+    def _disarm(self) -> None:
+        """In an env's fork: should it come back to our code, its first write fails and ends it."""
+        self._heartbeat.release()
+        if hasattr(self, "_writer"):
+            vars(self._writer).clear()
+
+    def handle(self, message: Any) -> None:
+        if self._retired and not isinstance(message, m.Close):
             return
-        self._command += COMMAND_UNIT
-        self._handlers[type(command)](command)
-        self._heartbeat[TOKEN] = self._command
+        # The supervisor takes a whole command as proof that the envs work. A step counts itself.
+        if isinstance(message, m.Build | m.Reset | m.Call):
+            self._token += COMMAND_UNIT
+        self._handlers[type(message)](message)
+        self._heartbeat[TOKEN] = self._token
+        self.idle_since = perf_counter()
 
     def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
-        self._heartbeat[TOKEN] = self._command + phase * PHASE_UNIT + env
+        self._heartbeat[TOKEN] = self._token + phase * PHASE_UNIT + env
 
     def _reply(self, message: Any) -> None:
         if self._heartbeat[KILLED]:
             os._exit(1)
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
-        self._heartbeat[TOKEN] = self._command
+        self._heartbeat[TOKEN] = self._token
         self._send(message)
-        self.has_spoken = True
-
-    def _set_up(self, setup: m.Setup) -> None:
-        self._enter(Phase.BUILD)
-        self._setup = setup
-        self._fatal = setup.fatal.open()
-        self._writer = RowWriter(self._announce, setup.num_envs, setup.env_ids)
+        self._announced = False
 
     def _announce(self, message: Any) -> None:
         token = self._heartbeat[TOKEN]
         self._reply(message)
-        self._heartbeat[TOKEN] = token
+        self._heartbeat[TOKEN], self._announced = token, True
 
-    def _build(self, command: m.Build) -> None:
-        faults = []
-        for env, order in command.orders.items():
-            first = self._own_process and not self._runners
-            if env in self._runners:
-                self._enter(Phase.CLOSE, env)
-                self._runners[env].close()
-                self._runners[env].end_processes(alone=len(self._setup.env_ids) == 1)
-            self._enter(Phase.BUILD, env)
-            runner = self._runners[env] = EnvRunner(env, self._own_process)
-            had_torch = "torch" in sys.modules
-            if first:
-                seed_globals(order.seed)
-            try:
-                runner.build(order, self._setup, self._writer)
-            except Exception as error:
-                faults.append(self._fault(env, error))
-            if self._own_process and not had_torch:
-                seed_torch(order.seed)
-        # A whole step comes only when every env is up.
-        self._team = [one.adapter for _, one in sorted(self._runners.items()) if hasattr(one, "adapter")]
-        self._reply(m.Built(faults))
+    def _note_fault(self, env: int, error: Exception) -> None:
+        phase = Phase(self._heartbeat[TOKEN] % COMMAND_UNIT // PHASE_UNIT)
+        progress = m.Progress(*self._runners[env].progress)
+        self._faults.append(describe_fault(env, phase, progress, error, self._fatal, not self._own_process))
+        self._unproven.add(env)
 
-    def _attach(self, command: m.Attach) -> None:
-        table = command.table or tables.Table(command.columns, self._setup.num_envs)
-        self._writer.attach(table, shared=command.table is not None)
+    def _take_faults(self) -> list[m.Fault]:
+        faults, self._faults = self._faults, []
+        return faults
 
-    def _set_options(self, command: m.SetOptions) -> None:
-        self._options.update(command.options)
-        for env in command.options.keys() & self._runners.keys():
+    # Settings
+
+    def _set_up(self, setup: m.Setup) -> None:
+        self._enter(Phase.BUILD)
+        self._setup, self._queues = setup, setup.shared
+        self._fatal = setup.fatal.open()
+        self._writer = RowWriter(self._announce, setup)
+        self._recycles = setup.recycle_episodes is not None
+        if self._queues is not None:
+            self._step_times = self._queues.step_times[setup.worker].data
+
+    def _assign(self, message: m.Assign) -> None:
+        self._writer.env_ids = message.env_ids
+        for env in [env for env in self._runners if env not in message.env_ids]:
+            self._remove(env)
+
+    def _attach(self, message: m.Attach) -> None:
+        self._writer.attach(message)
+        self._plans.clear()
+        self._reply(m.Attached(message.generation))
+
+    def _set_formats(self, message: m.Formats) -> None:
+        self._formats = list(message.columns)
+        self._plans.clear()
+
+    def _set_options(self, message: m.SetOptions) -> None:
+        self._options.update(message.options)
+        for env in message.options.keys() & self._runners.keys():
             self._runners[env].primed = False
 
-    def _reset(self, command: m.Reset) -> None:
-        env_ids = list(command.requests)
-        self._writer.turn_to(command.bank, None if command.resume else env_ids)
-        infos: dict[int, info_codec.Packed] = {}
-        faults: list[m.Fault] = []
-        for env, (seed, options) in command.requests.items():
-            self._begin_episode(env, infos, faults, seed, options)
-        exported = self._writer.export(tables.written_by_reset(command.bank, command.resume), env_ids)
-        self._reply(m.Done(time(), infos, (), (), False, faults, 0.0, *exported))
+    # Building and closing
 
-    def _begin_episode(
-        self,
-        env: int,
-        infos: dict[int, info_codec.Packed],
-        faults: list[m.Fault],
-        seed: int | None = None,
-        options: Pickled | None = None,
-    ) -> None:
-        runner = self._runners[env]
-        self._heartbeat[TOKEN] = self._command + (_RESETTING if runner.was_reset else _STARTING) + env
-        try:
-            if not (runner.primed and seed is None and not (options and options.open())):
-                runner.reset(seed, options, self._options.get(env))
-            runner.primed = runner.adapter.ended = False
-            if info := runner.adapter.write_start():
-                infos[env] = info_codec.pack(info)
-        except Exception as error:
-            faults.append(self._fault(env, error))
-
-    def take_step(self, command: m.Step) -> tuple[Any, ...]:
-        """Returns the fields of the step's `Done`, from the second on."""
-        began = perf_counter()
-        env_ids, bank, _, _, _, _ = command
-        writer, heartbeat = self._writer, self._heartbeat
-        self._command = idle = self._command + COMMAND_UNIT
-        self.has_spoken = False
-        team = self._team if env_ids is None else [self._runners[env].adapter for env in env_ids]
-        infos: dict[int, info_codec.Packed] = {}
-        ended: list[int] = []
-        faults: list[m.Fault] = []
-        token, stepped = idle + _STEPPING, len(team)
-        for adapter, action in zip(team, writer.begin_step(command)):
-            if adapter.ended:
-                stepped -= 1
-                self._begin_episode(adapter.index, infos, faults)
-                continue
-            heartbeat[TOKEN] = token + adapter.index
+    def _build(self, message: m.Build) -> None:
+        tried, has_simulator = [], False
+        for env, order in message.orders.items():
+            first = self._own_process and not self._runners
+            if env in self._runners:
+                self._remove(env)
+            self._enter(Phase.BUILD, env)
+            progress = progress_of(self._heartbeat, self._writer.env_ids.index(env))
+            runner = self._runners[env] = EnvRunner(env, order, progress, self._own_process)
+            had_torch = "torch" in sys.modules
+            if first:
+                seed_globals(order.ctx_seed)
             try:
-                if info := adapter.step(action):
-                    infos[adapter.index] = info_codec.pack(info)
-                if self._retiring:
-                    adapter.wind_up()
+                runner.build(self._setup, self._writer)
             except Exception as error:
-                stepped -= 1
-                faults.append(self._fault(adapter.index, error))
-                continue
-            if adapter.ended:
-                ended.append(adapter.index)
-        heartbeat[STEPS] += stepped
-        sealed = False
-        if ended and self._setup.same_step:
-            sealed = self._secure_endings(ended, bank, infos)
-            if not self._retiring:
-                for env in ended:
-                    self._begin_episode(env, infos, faults)
-                ended = []
-        episodes, writer.episodes = writer.episodes, []
-        objects, rows = (
-            _NOTHING
-            if writer.self_contained
-            else writer.export(tables.written_by_step(bank), env_ids or writer.everyone)
-        )
-        if heartbeat[KILLED]:
-            os._exit(1)
-        heartbeat[TOKEN] = idle
-        seconds = (perf_counter() - began) / len(team) if stepped else 0.0
-        return infos, ended, episodes, sealed, faults, seconds, objects, rows
+                self._note_fault(env, error)
+            if self._own_process and not had_torch:
+                seed_torch(order.ctx_seed)
+            if order.restarts:
+                self._unproven.add(env)
+            tried.append(env)
+            if has_simulator := message.probe and runner.has_simulator:
+                break
+        self._reply(m.Built(tried, self._take_faults(), has_simulator))
 
-    def _secure_endings(self, ended: list[int], bank: int, infos: dict[int, info_codec.Packed]) -> bool:
-        """Put last steps where a crash in their autoresets cannot reach. Returns whether seals did that."""
-        writer, raw = self._writer, self._setup.raw_finals
-        finals, bare = {}, writer.self_contained and not self._retiring
-        for env in ended:
-            writer.keep_final(env)
-            finals[env] = infos.pop(env, None), self._runners[env].adapter.raw_final() if raw else None
-            bare = bare and finals[env] == _NOTHING
-        if bare and len(ended) == len(writer.episodes):
-            writer.seal(ended)
-            return True
-        episodes, writer.episodes = writer.episodes, []
-        message = m.Ended(finals, episodes, *writer.export(tables.written_by_ending(bank), ended))
-        if self.leave_will is not None:
-            self.leave_will(pickle.dumps((writer.columns, writer.signatures, message)))
-        self._reply(message)
-        return False
+    def _remove(self, env: int) -> None:
+        self._enter(Phase.CLOSE, env)
+        runner = self._runners.pop(env)
+        self._earlier_episodes += runner.progress[EPISODES]
+        runner.close()
+        runner.end_processes(alone=not self._runners)
+        self._unproven.discard(env)
+        self._plans.clear()
 
-    def _call(self, command: m.Call) -> None:
-        results, faults = {}, []
-        for env, arguments in command.arguments.items():
-            runner = self._runners[env]
-            try:
-                if env in command.prime:
-                    self._enter(Phase.FIRST_RESET, env)
-                    runner.reset(command.prime[env], None, self._options.get(env))
-                    runner.primed = True
-                self._enter(Phase.CALL, env)
-                result = getattr(runner.adapter, command.verb)(command.name, arguments.open())
-                results[env] = Pickled(result, f"the value of {command.name}", live=not self._own_process)
-            except Exception as error:
-                fault = self._fault(env, error)
-                with contextlib.suppress(TypeError):
-                    fault = fault._replace(
-                        error=Pickled(type(error), "the error", live=not self._own_process)
-                    )
-                faults.append(fault)
-        self._reply(m.Returned(results, faults))
-
-    def _retire(self, command: m.Retire) -> None:
-        self._retiring = True
-
-    def _close(self, command: m.Close) -> None:
+    def _close(self, message: m.Close) -> None:
         for env, runner in self._runners.items():
             self._enter(Phase.CLOSE, env)
             runner.close()
         self._runners.clear()
-        self._team.clear()
-        self.closed = True
+        self._plans.clear()
+        self.closed = self._retired = True
 
-    def _fault(self, env: int, error: Exception) -> m.Fault:
-        kind = _FAULT_KINDS.get(type(error))
-        summary = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
-        kind = kind or ("fatal" if isinstance(error, self._fatal) else "exception")
-        phase = self._heartbeat[TOKEN] % COMMAND_UNIT // PHASE_UNIT
-        return m.Fault(env, phase, kind, summary, "".join(traceback.format_exception(error)))
+    # Resets and steps
+
+    def _reset(self, message: m.Reset) -> None:
+        runners = [self._runners[env] for env in message.env_ids]
+        for runner in runners:
+            adapter = runner.adapter
+            if runner.playing and not adapter.ended:  # the caller ends this episode
+                runner.progress[EPISODES] += 1
+        if runners[0].playing and self._due_for_recycling():
+            self._complete(m.Completion(), [], between_episodes=True)
+            return
+        num_envs = self._setup.num_envs
+        rows = [
+            (command & SLOT_MASK) * num_envs + env for env, command in zip(message.env_ids, message.commands)
+        ]
+        self._writer.buffers.outcomes[index_of(rows)] = 0
+        tried, has_simulator = [], False
+        for runner, row, (seed, options) in zip(runners, rows, message.requests):
+            self._begin_episode(runner.index, row, seed, options)
+            tried.append(runner.index)
+            if has_simulator := message.probe and runner.has_simulator:
+                break
+        rows = rows[: len(tried)]
+        self._writer.store_payloads(rows)
+        self._complete(m.Completion(tried, has_simulator=has_simulator), rows, between_episodes=False)
+
+    def _begin_episode(
+        self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
+    ) -> None:
+        runner = self._runners[env]
+        self._heartbeat[TOKEN] = self._token + (_RESETTING if runner.was_reset else _STARTING) + env
+        try:
+            runner.begin_episode(row, seed, options, self._options.get(env))
+        except Exception as error:
+            self._note_fault(env, error)
+
+    def _step_by_message(self, message: m.Step) -> None:
+        self.spin = message.spin
+        codes = tuple([command & CODE_MASK for command in message.commands])
+        sequence = message.commands[0] >> SEQUENCE_SHIFT
+        self.step(tuple(message.env_ids), codes, sequence, message.sent_at, message.actions)
+
+    def _plan(self, env_ids: Sequence[int], codes: Codes) -> StepPlan:
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans.clear()
+        plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer.attached)
+        self._plans[env_ids, codes] = plan
+        return plan
+
+    def step(
+        self,
+        env_ids: Sequence[int],
+        codes: Codes,
+        sequence: int,
+        sent_at: float,
+        sent: list[Any] | None = None,
+    ) -> None:
+        """Step the envs of one send. Their actions are in the buffers, unless they were `sent`."""
+        if self._retired:
+            return
+        began = perf_counter()
+        plan = self._plans.get((env_ids, codes)) or self._plan(env_ids, codes)
+        writer, heartbeat, queues = self._writer, self._heartbeat, self._queues
+        writer.action_columns = plan.columns
+        writer.buffers.outcomes[plan.row_index] = 0
+        self._token += COMMAND_UNIT
+        token = self._token + _STEPPING
+        ended: list[tuple[Adapter, int, int]] = []
+        no_step: list[int] = []
+        for (adapter, env, row), action in zip(
+            plan.members, plan.read_actions() if sent is None else plan.decode_actions(sent)
+        ):
+            if adapter.ended:
+                no_step.append(env)
+                self._begin_episode(env, row)
+                continue
+            heartbeat[TOKEN] = token + env
+            try:
+                if adapter.step(action, row):
+                    ended.append((adapter, env, row))
+            except Exception as error:
+                no_step.append(env)
+                self._note_fault(env, error)
+        stepped = len(env_ids) - len(no_step)
+        heartbeat[STEPS] += stepped
+        retiring = self._recycles and self._due_for_recycling() is not None and bool(ended)
+        command = sequence << SEQUENCE_SHIFT
+        paused = False
+        if ended and self._setup.same_step:
+            paused = self._autoreset(plan, command, ended, retiring)
+        if writer.payloads or writer.buffers.objects:
+            writer.store_payloads(plan.rows)
+
+        self.idle_since = perf_counter()
+        self.busy_for = took = self.idle_since - began
+        # Only lengths of time are ours, so no two clocks are ever compared.
+        self._finished = max(sent_at, self._finished) + took
+        seconds = took / len(env_ids) if stepped else 0.0
+        unproven = self._unproven and not self._unproven.isdisjoint(env_ids)
+        unusual = self._faults or self._announced or unproven or retiring or writer.unsent
+        if unusual or queues is None or not writer.in_place:
+            proven = [env for env in env_ids if env not in no_step]
+            finals = [env for _, env, _ in ended if self._setup.same_step]
+            self._unproven -= set(proven) - {fault.env for fault in self._faults}
+            completion = m.Completion(
+                env_ids, None, (), proven, finals if paused else (), self._finished, seconds
+            )
+            rows = plan.rows + [FINAL * self._setup.num_envs + env for env in finals]
+            self._complete(completion, rows, between_episodes=retiring)
+            return
+        if heartbeat[KILLED]:
+            os._exit(1)
+        heartbeat[TOKEN] = self._token
+        queues.finished[plan.envs] = self._finished
+        fence()
+        queues.commits[plan.envs] = command + plan.codes
+        fence()
+        if queues.trainer_asleep[0]:
+            queues.wake_trainer()
+        if stepped:
+            self._batches += 1
+            self._step_times[self._batches % STEP_TIMES] = seconds
+
+    def _autoreset(
+        self, plan: StepPlan, command: int, ended: list[tuple[Adapter, int, int]], retiring: bool
+    ) -> bool:
+        """Reset envs whose last steps are safe with the trainer. Returns true if it must order that itself."""
+        writer, queues = self._writer, self._queues
+        for adapter, env, row in ended:
+            if self._setup.raw_finals and (raw := adapter.raw_final()) is not None:
+                writer.add_payload(row, "obs", raw)
+            writer.keep_final(env, row)
+        if retiring or queues is None or writer.unsent or not writer.in_place:
+            return True
+        if self._heartbeat[KILLED]:
+            os._exit(1)
+        fence()
+        for _, env, _ in ended:
+            queues.commits[env] = command + plan.code_of[env] + LAST_STEP
+        for _, env, row in ended:
+            self._begin_episode(env, row)
+        return False
+
+    def _complete(self, completion: m.Completion, rows: list[int], between_episodes: bool) -> None:
+        reason = self._due_for_recycling()
+        retiring = None
+        if reason and between_episodes:
+            (runner,) = self._runners.values()
+            retiring, self._retired = (reason, m.Progress(*runner.progress)), True
+        exported = self._writer.export(rows) if rows else None
+        self._reply(completion._replace(rows=exported, faults=self._take_faults(), retiring=retiring))
+
+    # Recycling, which is for workers with one env
+
+    def _due_for_recycling(self) -> str | None:
+        """Why this worker should be replaced, if it should. An env with no end is told to make one."""
+        if not self._recycles or not self._runners:
+            return None
+        (runner,) = self._runners.values()
+        reason, limit = self._retire_reason, self._setup.recycle_episodes
+        episodes = self._earlier_episodes + runner.progress[EPISODES]
+        if reason is None and limit is not None and episodes >= limit:
+            reason = f"it has run {episodes} episodes"
+        if reason is not None and runner.playing:
+            runner.adapter.retiring = True
+        return reason
+
+    def _retire(self, message: m.Retire) -> None:
+        self._recycles, self._retire_reason = True, message.reason
+        if self._due_for_recycling() and all(r.playing and r.adapter.ended for r in self._runners.values()):
+            self._complete(m.Completion(), [], between_episodes=True)
+
+    # Calls
+
+    def _call(self, message: m.Call) -> None:
+        results, changed = {}, False
+        for env, arguments in message.arguments.items():
+            runner = self._runners[env]
+            adapter = runner.adapter
+            adapter.altered = False
+            try:
+                if runner.needs_priming and message.verb != "set_attr":
+                    self._enter(Phase.FIRST_RESET, env)
+                    runner.prime(self._options.get(env))
+                self._enter(Phase.CALL, env)
+                result = getattr(adapter, message.verb)(message.name, arguments.open())
+                results[env] = Pickled(result, f"the value of {message.name}", live=not self._own_process)
+            except Exception as error:
+                self._note_fault(env, error)
+            if adapter.altered:  # so its next episode must begin after this
+                runner.primed = False
+                changed = changed or message.verb != "set_attr"
+        self._reply(m.Returned(results, self._take_faults(), changed))

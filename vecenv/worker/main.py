@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
-import functools
 import os
 import sys
 import traceback
@@ -20,15 +19,17 @@ from vecenv.worker.loop import Worker
 
 def main(heartbeat_path: str, connection: Any) -> NoReturn:
     """`connection` is a socket's descriptor or a ZeroMQ address."""
-    code = 0
+    code, pid = 0, os.getpid()
     try:
         _serve(heartbeat_path, connection)
     except SystemExit as request:
         code = request.code if isinstance(request.code, int) else int(request.code is not None)
-        traceback.print_exc()
+        if os.getpid() == pid:
+            traceback.print_exc()
     except BaseException:
-        code = 1
-        traceback.print_exc()
+        if os.getpid() == pid:  # else an env's fork has come back to our code, and just ends
+            code = 1
+            traceback.print_exc()
     finally:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
@@ -43,28 +44,23 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
     sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
     beat = heartbeat.attach(heartbeat_path)
     stacks = os.open(heartbeat_path, os.O_WRONLY)
-    os.lseek(stacks, heartbeat.SIZE, os.SEEK_SET)
+    os.lseek(stacks, beat.nbytes, os.SEEK_SET)
     faulthandler.enable(stacks)
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
     if isinstance(connection, int):
-        beat[heartbeat.TOKEN] = 0
         LocalServer(connection, beat).run()
     else:
-        _serve_over_zeromq(connection, heartbeat_path, beat)
+        _serve_over_zeromq(connection, beat)
     beat[heartbeat.TOKEN] += Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
     atexit._run_exitfuncs()
 
 
-def _serve_over_zeromq(address: Any, heartbeat_path: str, beat: memoryview) -> None:
+def _serve_over_zeromq(address: Any, beat: memoryview) -> None:
     from vecenv.transport.zeromq import ZmqChannel
 
     channel = ZmqChannel(address)
     worker = Worker(channel.send, beat, own_process=True)
-    # ZeroMQ sends from a thread, which a crash may never let run.
-    worker.leave_will = functools.partial(heartbeat.write_will, heartbeat_path, beat)
-    beat[heartbeat.TOKEN] = 0
     while not worker.closed:
-        for command in channel.receive(worker.spin):
-            worker.handle(command)
+        worker.handle(channel.receive(worker.spin).message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import socket
@@ -12,8 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from vecenv import adapters
+from vecenv.adapters.base import EPISODES, STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
 from vecenv.records import EnvContext
@@ -40,45 +43,79 @@ def seed_torch(seed: int) -> None:
 class EnvRunner:
     adapter: adapters.Adapter
 
-    def __init__(self, index: int, own_process: bool) -> None:
-        self.index = index
+    def __init__(self, index: int, order: Order, progress: memoryview, own_process: bool) -> None:
+        self.index, self.progress = index, progress
         self.was_reset = False
-        self.primed = False  # reset ahead of time, for a call
+        self.playing = False  # it has begun an episode that the trainer knows of
+        self.primed = False  # it was reset ahead of time, for a call, and nothing has changed since
+        self._order = order
         self._env: Any = None
         self._claim: socket.socket | None = None
         # In the caller's process, children are none of our business.
         self._children: set[int] | None = set() if own_process else None
+        progress[STEPS] = progress[EPISODES] = 0
 
-    def build(self, order: Order, setup: Setup, writer: RowWriter) -> None:
+    def build(self, setup: Setup, writer: RowWriter) -> None:
         global start_timeout
         start_timeout = setup.start_timeout
-        ctx = None
+        order, ctx = self._order, None
         if order.factory.takes_ctx:
             port, self._claim = claim_port()
             log_dir = None if setup.log_dir is None else Path(setup.log_dir)
-            ctx = EnvContext(self.index, order.seed, port, order.restarts, log_dir)
+            ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir)
         before = self._look()
         try:
             self._env = order.factory.build(ctx)
             for wrapper in order.factory.wrappers.open():
                 self._env = adapters.wrap(self._env, wrapper)
-            self.adapter = adapters.adapt(self._env, self.index, writer, setup.agents)
+            self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup.agents)
         finally:
             self._adopt(before)
         for name, value in order.attributes.items():
             self.adapter.set_attr(name, value.open())
 
-    def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
+    @property
+    def needs_priming(self) -> bool:
+        """A rebuilt env that was never reset would give answers that fit no episode."""
+        return self._order.replaces and not self.was_reset
+
+    def prime(self, standing: Pickled | None) -> None:
+        self._reset(None, None, standing)
+        self.primed = True
+
+    def begin_episode(
+        self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
+    ) -> None:
+        if not self.primed or seed is not None or (options is not None and options.open()):
+            self._reset(seed, options, standing)
+        self.primed = self.adapter.ended = False
+        self.adapter.write_start(row)
+        self.playing = True
+
+    def _reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
         given: Mapping[str, Any] | None = None if options is None else options.open()
         if standing is not None:
             given = {**standing.open(), **(given or {})}
+        if seed is None and not self.playing:
+            seed = self._order.first_seed
         # Most envs start no process, and their resets need not pay for looking.
         before = self._look() if self._children or not self.was_reset else None
         try:
             self.adapter.reset(seed, given)
         finally:
-            self._adopt(before)
+            if before is not None:
+                self._adopt(before)
         self.was_reset = True
+
+    @property
+    def has_simulator(self) -> bool:
+        """Whether it has started a process that still runs. Python's own resource tracker does not count."""
+        for pid in self._children or ():
+            with contextlib.suppress(psutil.Error):
+                command = " ".join(psutil.Process(pid).cmdline())  # a zombie has none
+                if command and "multiprocessing.resource_tracker" not in command:
+                    return True
+        return False
 
     def _look(self) -> set[int] | None:
         return None if self._children is None else set(trees.system.children(os.getpid()))

@@ -1,0 +1,249 @@
+"""Random uses of a real pool, with kills, recyclings and interrupts, checked against the serial model.
+
+Where a fault lands is up to the scheduler, so no rule has a precondition and nothing is shrunk: each
+rule takes its draws, and makes of them whatever is legal at that moment.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import warnings
+from collections import Counter
+
+import numpy as np
+import psutil
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+import vecenv
+from scripts.model.envs import OneAgent, SeveralAgents
+from scripts.model.serial import SerialEnv, multi_rows, single_rows
+
+COUNT = 4
+NAMES = "agent", "p_0", "p_1", "p_2", "late_7"
+some_envs = st.lists(st.integers(0, COUNT - 1), min_size=1, unique=True)
+choices = st.integers(0, 2**30)
+
+
+def interrupted(work, at):
+    """Run `work`, with a real SIGINT at its `at`-th call or return. Returns whether it came to that."""
+    left, before = [at], signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def count(frame, event, argument):
+        left[0] -= frame.f_code is not interrupted.__code__
+        if left[0] < 0:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        sys.setprofile(count)
+        work()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGINT, before)
+    return left[0] < 0
+
+
+class PoolMachine(RuleBasedStateMachine):
+    def __init__(self, several, transports, tally):
+        super().__init__()
+        self.several, self.transports, self.tally = several, transports, tally
+        self.envs, self.faults = None, 0
+
+    @initialize(
+        mode=st.sampled_from(["same_step", "next_step", "disabled"]),
+        layout=st.sampled_from([(1, None), (2, None), (4, None), (4, 3)]),
+        choice=choices,
+    )
+    def start(self, mode, layout, choice):
+        workers, episodes = layout
+        restart = vecenv.RestartPolicy(10**6, max_in_a_row=100, backoff=0, recycle_episodes=episodes)
+        make, env = (vecenv.make_multi_agent, SeveralAgents) if self.several else (vecenv.make, OneAgent)
+        transport = self.transports[choice % len(self.transports)]
+        self.envs = make(
+            env,
+            COUNT,
+            num_workers=workers,
+            autoreset_mode=mode,
+            restart=restart,
+            transport=transport,
+            device=None,
+        )
+        self.mode, self.models = mode, [SerialEnv(i, self.several, mode) for i in range(COUNT)]
+        self.reset(choice)
+
+    def teardown(self):
+        if self.envs is None:
+            return
+        with self.envs:
+            events = self.envs.events
+        failures = [event for event in events if event.kind != "recycle"]
+        assert len(failures) <= self.faults, "a failure that nobody planted"
+        for i, model in enumerate(self.models):
+            assert model.crash_rows <= sum(i in event.env_ids for event in failures), (
+                "a crash row with no cause"
+            )
+            assert model.walk.restarts <= sum(i in event.env_ids for event in events), (
+                "a rebuild with no event"
+            )
+        self.tally.update(event.kind for event in events)
+        self.tally["crash_rows"] += sum(model.crash_rows for model in self.models)
+
+    def _rows(self, result):
+        rows = multi_rows(result, self.envs.behavior_specs) if self.several else single_rows(*result[:5])
+        self.tally["rows"] += len(rows)
+        return rows
+
+    def _pending(self):
+        return [i for i, model in enumerate(self.models) if model.sent is not None]
+
+    def _actions(self, env_ids, choice):
+        """A batch for the pool, and the same by agent for each model."""
+        drawn = np.random.default_rng(choice).integers(3, size=(len(env_ids), len(NAMES))).tolist()
+        by_agent = [dict(zip(NAMES, row)) for row in drawn]
+        if not self.several:
+            return [actions["agent"] for actions in by_agent], by_agent
+        specs = self.envs.behavior_specs.items()
+        return {
+            b: [[row[n] for n in spec.agent_names.values()] for row in by_agent] for b, spec in specs
+        }, by_agent
+
+    def _steppable(self, wanted):
+        """Those that a send would take, once it has dropped the results that are held."""
+        for model in self.models:
+            if model.shown is not None:
+                model.drop()
+        skips = self.mode != "disabled" or self.several
+        return [i for i in wanted if self.models[i].sent is None and (skips or not self.models[i].ended)]
+
+    def _check(self, result, env_ids):
+        for env, row in zip(env_ids, self._rows(result), strict=True):
+            self.models[env].receive(row)
+
+    @rule(choice=choices, repeats=st.integers(1, 4))
+    def step(self, choice, repeats):
+        for turn in range(repeats):
+            if any(self.models[i].shown is None for i in self._pending()):
+                self.recv(None)
+            if len(self._steppable(range(COUNT))) < COUNT:
+                self._send([], choice)
+                self.partial_reset([i for i, model in enumerate(self.models) if model.ended], None)
+            batch, by_agent = self._actions(range(COUNT), choice + turn)
+            for model, actions in zip(self.models, by_agent):
+                model.send(actions)
+            self._check(self.envs.step(batch), range(COUNT))
+
+    @rule(env_ids=some_envs, choice=choices)
+    def send(self, env_ids, choice):
+        self._send(self._steppable(env_ids), choice)
+
+    def _send(self, env_ids, choice):
+        batch, by_agent = self._actions(env_ids, choice)
+        self.envs.send(batch, env_ids)
+        for env, actions in zip(env_ids, by_agent):
+            self.models[env].send(actions)
+
+    @rule(size=st.none() | st.integers(1, COUNT))
+    def recv(self, size):
+        if pending := self._pending():
+            size = size and min(size, len(pending))
+            result = self.envs.recv(size, timeout=120)
+            env_ids = (result.env_ids if self.several else result[5]).tolist()
+            assert env_ids == pending if size is None else len(set(env_ids) & set(pending)) == size
+            self._check(result, env_ids)
+
+    @rule(choice=choices)
+    def reset(self, choice):
+        self.partial_reset(range(COUNT), choice)
+
+    @rule(env_ids=some_envs, choice=st.none() | choices)
+    def partial_reset(self, env_ids, choice):
+        result = self.envs.reset(seed=choice, options={"reset_mask": np.isin(range(COUNT), env_ids)})
+        rows = self._rows(result if self.several else (result[0], None, None, None, result[1]))
+        for i, (model, row) in enumerate(zip(self.models, rows)):
+            assert not row.rewards and (i in env_ids or not row.info)
+            if i in env_ids:
+                model.walk, model.crashed = model.after_its_step(), model.crashed and model.sent is None
+                model.begin(row, None if choice is None else choice + i, model.level)
+            elif model.sent is not None:
+                model.shown = row.view
+            else:
+                assert row.view == model.visible(model.walk, model.ended)
+
+    @rule(env_ids=some_envs)
+    def call(self, env_ids):
+        for env, (restarts, *where) in zip(env_ids, self.envs.call("where", env_ids=env_ids)):
+            walk = self.models[env].after_its_step()
+            assert restarts > walk.restarts or (restarts, *where) == (walk.restarts, walk.key, walk.steps)
+        assert self.envs.get_attr("level", env_ids) == tuple(self.models[env].level for env in env_ids)
+
+    @rule(env_ids=some_envs, level=st.integers(0, 999))
+    def set_attr(self, env_ids, level):
+        self.envs.set_attr("level", level, env_ids)
+        for env in env_ids:
+            self.models[env].level = level
+
+    @rule(choice=choices)
+    def kill(self, choice):
+        if pids := [worker.pid for worker in self.envs.workers if worker.pid]:
+            self.faults += 1
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                victim = psutil.Process(pids[choice % len(pids)])
+                os.kill(victim.pid, signal.SIGKILL)
+                while victim.status() != psutil.STATUS_ZOMBIE:  # or a call might be its last words
+                    time.sleep(0.0005)
+
+    @rule(
+        env=st.integers(0, COUNT - 1),
+        how=st.sampled_from(["raise", "die"]),
+        where=st.sampled_from(["step", "reset"]),
+    )
+    def arm(self, env, how, where):
+        self.faults += 1
+        self.envs.call("arm", f"{how} in {where}", env_ids=[env])
+
+    @rule(use=st.sampled_from(["step", "recv", "reset", "set_attr"]), at=st.integers(0, 150), choice=choices)
+    def interrupt(self, use, at, choice):
+        envs, env_ids = self.envs, self._steppable(range(COUNT))
+        batch = self._actions(env_ids, choice)[0]
+
+        def step():
+            envs.send(batch, env_ids)
+            return (env_ids or self._pending()) and envs.recv()
+
+        work = {
+            "step": step,
+            "recv": lambda: [step(), envs.workers],
+            "reset": envs.reset,
+            "set_attr": lambda: envs.set_attr("level", choice),
+        }[use]
+        self.tally["interrupts"] += interrupted(work, at)
+        for model, level in zip(self.models, envs.get_attr("level")):
+            assert level == model.level or (use, level) == ("set_attr", choice)
+            model.level, model.sent = level, None
+        self.reset(choice)
+
+
+def run(several, transports, examples, first_seed, steps=60):
+    """Returns counts of the rows that were checked, and of the events and interrupts that there were."""
+    tally = Counter()
+    options = settings(
+        max_examples=examples, stateful_step_count=steps, phases=[Phase.generate], database=None, deadline=None,
+        derandomize=False, suppress_health_check=list(HealthCheck),
+    )  # fmt: skip
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The last step of an episode")
+        run_state_machine_as_test(
+            seed(first_seed)(lambda: PoolMachine(several, transports, tally)), settings=options
+        )
+    return tally
+
+
+def count_faults(tally):
+    """Those that really struck."""
+    return sum(count for kind, count in tally.items() if kind not in ("rows", "crash_rows"))

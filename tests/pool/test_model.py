@@ -1,0 +1,11 @@
+"""Random uses of a pool against a serial model. `scripts/soak.py --model` is the long form."""
+
+import pytest
+
+from scripts.model import machine
+
+
+@pytest.mark.parametrize("several", [False, True], ids=["one agent", "several agents"])
+def test_no_sequence_of_uses_and_faults_gives_a_wrong_row(transport, several):
+    tally = machine.run(several, [transport], examples=12, first_seed=0)
+    assert tally["rows"] > 300 and tally["crash_rows"] > 0 and machine.count_faults(tally) > 30

@@ -1,0 +1,89 @@
+"""What each env says about itself, and the merging of that across a pool."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import spaces
+
+from vecenv.data.buffers import Columns
+from vecenv.data.spaces import Tree
+from vecenv.errors import SpecMismatchError, blamed
+
+
+@dataclass
+class Behavior:
+    """One env's view of a behavior."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    slots: int = 0
+    roster: list[Hashable] | None = None  # the agent in each slot, if slots are never reused
+    named: bool = False  # an open roster whose agents have names, not numbers
+    groups: bool = False
+
+
+@dataclass
+class Description:
+    """Everything that the trainer knows about one env."""
+
+    columns: Columns = field(default_factory=dict)
+    behaviors: dict[str, Behavior] = field(default_factory=dict)
+    state_space: spaces.Space | None = None
+    team_reward: bool = False
+    episode_limit: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    render_mode: str | None = None
+    roster_key: int = 0  # with several agents: stands in each row for the rosters that it was written under
+    takes_seed: bool = True
+    endless: bool = False  # its agents have episodes, but it has none
+    keeps_options: bool = False  # reset options stay in force until they are changed
+
+
+class Descriptions:
+    """The union of all envs' descriptions, for the whole run."""
+
+    def __init__(self, same_bounds: bool) -> None:
+        self._same_bounds = same_bounds
+        self.of_env: dict[int, Description] = {}
+        self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
+        self._first: dict[str, tuple[int, Any]] = {}
+
+    def add(self, env: int, description: Description) -> None:
+        for name, behavior in description.behaviors.items():
+            obs: Any = behavior.observation_space
+            if not self._same_bounds:
+                obs = [f"{leaf.label}: {leaf.dtype}{leaf.shape}" for leaf in Tree(obs, "obs").leaves]
+            self._agree(env, f"the observation space of behavior {name!r}", obs)
+            self._agree(env, f"the action space of behavior {name!r}", behavior.action_space)
+            roster = "open" if behavior.roster is None else "fixed"
+            self._agree(env, f"the roster of behavior {name!r}", roster)
+        if description.state_space is not None:
+            self._agree(env, "the state space", description.state_space)
+        self.of_env[env] = description
+        if description.roster_key:
+            self.changes.append((env, description))
+
+    def _agree(self, env: int, what: str, value: Any) -> None:
+        other, known = self._first.setdefault(what, (env, value))
+        if value is not known and not _same(value, known):
+            error = SpecMismatchError(
+                f"Env {other} and env {env} disagree about {what}: env {other} has {known}, and env {env} "
+                f"has {value}. Give them equal spaces (a wrapper can pad them), or a pool each."
+            )
+            raise blamed(error, sorted({other, env}), None)
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, spaces.Dict) and isinstance(other, spaces.Dict):
+        # Columns are numbered in key order, which Dict's own equality ignores.
+        return list(one) == list(other) and all(_same(one[key], other[key]) for key in one)
+    if isinstance(one, spaces.Tuple) and isinstance(other, spaces.Tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if not any(
+        "__eq__" in vars(kind) for kind in type(one).__mro__[:-1]
+    ):  # a custom space with no notion of equality
+        return type(one).__qualname__ == type(other).__qualname__
+    return bool(one == other) and getattr(one, "dtype", None) == getattr(other, "dtype", None)

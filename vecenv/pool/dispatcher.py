@@ -1,0 +1,288 @@
+"""Giving workers the commands that their envs' states call for."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import time
+from collections.abc import Iterable
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv.data.pickling import Pickled
+from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
+from vecenv.launch.base import Launcher
+from vecenv.pool.admission import Admission
+from vecenv.pool.calls import Call
+from vecenv.pool.failures import Budget
+from vecenv.pool.members import Env, Request, Worker
+from vecenv.pool.rows import Rows
+from vecenv.pool.states import EnvStates, Instance, Selection, State
+from vecenv.pool.worker_group import WorkerGroup
+from vecenv.settings import Settings
+from vecenv.system.trees import system
+from vecenv.transport import messages as m
+from vecenv.transport.queues import (
+    BY_MESSAGE,
+    FORMAT_SHIFT,
+    FORMATS,
+    LATEST,
+    SENT_AT,
+    SEQUENCE_SHIFT,
+    SPIN,
+    Queues,
+    fence,
+)
+
+
+class Dispatcher:
+    def __init__(self, settings: Settings, launcher: Launcher) -> None:
+        self.settings = settings
+        self.shared = not settings.zeromq and not settings.inline
+        self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
+        self.states = EnvStates(self.queues, steps_after_end=settings.mode == AutoresetMode.NEXT_STEP)
+        self.rows = Rows(self.queues, self.states, self.shared, settings.mode == AutoresetMode.SAME_STEP)
+        self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
+        first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
+        self.envs: list[Env] = []
+        for worker in self.workers:
+            for i in worker.env_ids:
+                seeds = first + i, first + i, None if settings.seed is None else first + i
+                self.envs.append(Env(i, worker, settings.factories[i], Budget(settings.restart), *seeds))
+        self.group = WorkerGroup(settings, launcher, self.queues, self.workers)
+        self.admission: Admission | None = None  # set once every worker has a machine
+        self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
+        self.broken: VecEnvError | None = None  # an error that no reset mends
+        self.probing = len(settings.env_vars) > len(
+            self.workers
+        )  # whether the envs may yet get a worker each
+        self.deferred: set[Worker] = set()  # they have envs that wait out a backoff
+        # The bits of a command that stand for some action columns, where memory can carry those.
+        self.memory_formats: dict[tuple[str, ...], int] = {}
+        self._formats: list[tuple[str, ...]] = []
+        self._fatal = Pickled(settings.restart.fatal, "restart.fatal", live=settings.inline)
+        if self.queues.wakeup is not None:
+            launcher.poller.watch_wakeup(self.queues.wakeup)
+
+    # Steps
+
+    def command_steps(self, selection: Selection, bits: int, now: float) -> None:
+        """The one way in which steps begin. It is safe to interrupt: `publish` may be repeated."""
+        self.group.sequence = sequence = self.group.sequence + 1
+        self.states.begin_steps(selection, (sequence << SEQUENCE_SHIFT) + bits)
+        self.queues.times[SENT_AT] = now
+        self.publish(selection)
+
+    def publish(self, selection: Selection) -> None:
+        queues = self.queues
+        fence()
+        queues.latest[LATEST] = self.group.sequence
+        fence()
+        if 1 in queues.asleep.tobytes():
+            for worker in {self.envs[env].worker for env in selection.env_ids}:
+                if queues.asleep[worker.index] and worker.launch is not None:
+                    worker.launch.connection.wake()
+
+    def sort_out_steps(self, selection: Selection, columns: tuple[str, ...]) -> int:
+        """Begin steps that need more than a command in memory. Returns how many envs were not skipped."""
+        states, now = self.states, time.monotonic()
+        bits = self._format_of(columns)
+        skipped, lost, healthy = [], [], selection.env_ids
+        if not states.can_step(selection):
+            healthy = []
+            for env in selection.env_ids:
+                if states.state(env) is State.ENDED and self.settings.mode == AutoresetMode.DISABLED:
+                    skipped.append(env)
+                elif states.instance(env) is Instance.LIVE:
+                    healthy.append(env)
+                else:
+                    lost.append(env)
+            self.command_steps(states.select(np.array(skipped + lost, np.int64)), BY_MESSAGE, now)
+        if healthy:
+            self.command_steps(states.select(np.array(healthy, np.int64)), bits, now)
+        if bits & BY_MESSAGE:
+            for worker, env_ids in self.by_worker(healthy).items():
+                self._post_step(worker, env_ids, columns, now)
+        for env in skipped:
+            self.rows.write_skipped_row(env)
+            states.finish(env, now)
+        for env in lost:
+            self.answer_step(env)
+        for worker in self.by_worker(lost):
+            self.advance(worker)
+        return selection.count - len(skipped)
+
+    def _format_of(self, columns: tuple[str, ...]) -> int:
+        if columns not in self._formats:
+            if len(self._formats) == FORMATS:
+                self._formats.clear()
+                self.memory_formats.clear()
+            self._formats.append(columns)
+            for worker in self.workers:
+                self.group.post(worker, m.Formats(self._formats))
+        bits = self._formats.index(columns) << FORMAT_SHIFT
+        if not self.shared or any(self.rows.buffers.actions[name].dtype == object for name in columns):
+            return bits + BY_MESSAGE
+        self.memory_formats[columns] = bits
+        return bits
+
+    def _post_step(self, worker: Worker, env_ids: list[int], columns: tuple[str, ...], now: float) -> None:
+        index = np.array(env_ids)
+        batches = [self.rows.buffers.actions[name].take(index, 0) for name in columns]
+        actions = [batch.tolist() if batch.dtype == object else batch.tobytes() for batch in batches]
+        commands = self.queues.commands[index].tolist()
+        self.group.post(worker, m.Step(env_ids, commands, actions, now, self.queues.times[SPIN]))
+
+    def answer_step(self, env: int) -> None:
+        """Find a result for a step that the env's instance cannot take, or cannot finish."""
+        if self.states.has_last_step(env):
+            self.queue_reset(env, Request(resumes=True))
+        elif self.rows.had_ended(env):
+            self.queue_reset(env, Request())
+        else:
+            self.rows.write_crash_row(env)
+            if self.rows.same_step:
+                self.queue_reset(env, Request(resumes=True))
+            else:
+                self.states.finish(env, time.monotonic())
+
+    def by_worker(self, env_ids: Iterable[int]) -> dict[Worker, list[int]]:
+        """In env order within each worker, as the commands in memory are taken."""
+        groups: dict[Worker, list[int]] = {}
+        for env in sorted(env_ids):
+            groups.setdefault(self.envs[env].worker, []).append(env)
+        return groups
+
+    # Builds and resets
+
+    def set_up(self, worker: Worker) -> None:
+        settings, post = self.settings, self.group.post
+        setup = m.Setup(
+            num_envs=settings.num_envs,
+            num_workers=self.queues.num_workers,
+            worker=worker.index,
+            same_step=self.rows.same_step,
+            agents=settings.agents,
+            fatal=self._fatal,
+            raw_finals=settings.raw_finals,
+            vector_rewards=settings.vector_rewards,
+            recycle_episodes=settings.restart.recycle_episodes,
+            log_dir=settings.log_dir,
+            start_timeout=settings.timeouts.start,
+        )
+        post(worker, setup, self.queues)
+        self.assign(worker)
+        if self.rows.generation:
+            self.attach(worker)
+        post(worker, m.Formats(self._formats))
+        self.advance(worker)
+
+    def assign(self, worker: Worker) -> None:
+        crowded = self.shared and system.crowded(len(self.workers))
+        # Pools begin at different cores, so that their spare workers do not all fall on the first.
+        self.group.post(worker, m.Assign(worker.env_ids, worker.index + os.getpid() if crowded else None))
+        self.group.post(worker, m.SetOptions({env: self.envs[env].options for env in worker.env_ids}))
+
+    def attach(self, worker: Worker) -> None:
+        self.group.post(worker, m.Attach(self.rows.generation, self.rows.buffers.columns), self.rows.buffers)
+
+    def queue_reset(self, env: int, request: Request) -> None:
+        self.envs[env].request = request
+        self.group.sequence += 1
+        self.states.queue_reset(env, self.group.sequence)
+
+    def advance(self, worker: Worker) -> None:
+        """Post the builds and resets that are due."""
+        self.deferred.discard(worker)
+        launch, states, now = worker.launch, self.states, time.monotonic()
+        if launch is None or launch.leaving or self.admission is None or self.broken:
+            return
+        probe = self.probing and worker.index == 0
+        down = [self.envs[env] for env in worker.env_ids if states.instance(env) is Instance.DOWN]
+        due = [env for env in down if env.build_at <= now]
+        if len(due) < len(down):
+            self.deferred.add(worker)
+        if due and self._admit(worker, resetting=False):
+            for env in due:
+                states.move_instance(env.index, Instance.BUILDING)
+            self.group.post(worker, m.Build({env.index: env.order() for env in due}, probe))
+        queued = [env for env in worker.env_ids if states.state(env) is State.QUEUED and self.is_built(env)]
+        # A call may yet find fault with an env, in the reset that prepares it.
+        if queued and not launch.calls and self._admit(worker, resetting=True):
+            self.probing = probe
+            self._post_reset(worker, [self.envs[env] for env in queued], probe)
+
+    def _post_reset(self, worker: Worker, envs: list[Env], probe: bool) -> None:
+        for env in envs:
+            self.states.move(env.index, State.RESETTING)
+            if env.request.seed is not None:
+                env.given_seed = env.request.seed
+        env_ids = [env.index for env in envs]
+        requests = [(env.request.seed, env.request.options) for env in envs]
+        self.group.post(worker, m.Reset(env_ids, list(map(self.states.command, env_ids)), requests, probe))
+
+    def is_built(self, env: int) -> bool:
+        return self.states.instance(env) in (Instance.LIVE, Instance.FRESH)
+
+    def _admit(self, worker: Worker, resetting: bool) -> bool:
+        assert self.admission is not None
+        gate, refused = self.admission.gate(worker, resetting), [worker]
+        try:
+            self.admission.check_move(worker)
+            refused = list(gate.waiting)
+            return gate.admits(worker)
+        except InsufficientMemoryError as error:
+            env_ids = [env for other in refused for env in other.env_ids]
+            self.fail(env_ids, blamed(error, env_ids, "reset" if resetting else "build"))
+            return False
+
+    def leave_gate(self, worker: Worker, resetting: bool, through: bool) -> None:
+        if self.admission is not None:
+            gate = self.admission.gate(worker, resetting)
+            if gate.leave(worker, through):
+                for other in list(gate.waiting):
+                    self.advance(other)
+
+    # Calls
+
+    def advance_call(self, call: Call) -> bool:
+        """Ask those envs that are built and not running. Returns whether there is nothing more to wait for."""
+        states = self.states
+        if self.broken or any(states.instance(env) is Instance.ABANDONED for env in call.unasked):
+            return True
+        askable = [env for env in call.unasked if self.is_built(env) and not states.is_running(env)]
+        for worker, env_ids in self.by_worker(askable).items():
+            assert worker.launch is not None
+            call.unasked.difference_update(env_ids)
+            worker.launch.calls.append((call, env_ids))
+            self.group.post(
+                worker, m.Call(call.verb, call.name, {env: call.arguments[env] for env in env_ids})
+            )
+        return len(call.results) == len(call.arguments)
+
+    # Errors
+
+    def fail(self, env_ids: Iterable[int], error: VecEnvError) -> None:
+        """Take envs out of use until the caller, who gets `error`, resets them."""
+        env_ids = list(env_ids)
+        for env in env_ids:
+            self.rows.fetch_left_behind(env)
+            self.states.withdraw(env)
+            self.errors.setdefault(env, error)
+        for worker in self.by_worker(env_ids):
+            self.leave_gate(worker, resetting=True, through=False)
+
+    def start_afresh(self) -> None:
+        """With `num_workers=0` an interrupt can land anywhere, so after one every env is built again."""
+        self.group.disconnect(self.workers[0])
+        self.group.poller.inbox.clear()
+        for env in self.envs:
+            self.rows.fetch_left_behind(env.index)
+            self.states.move_instance(env.index, Instance.DOWN)
+            self.states.withdraw(env.index)
+            env.count_restart()
+
+    def break_down(self, error: VecEnvError) -> None:
+        """From now on every use of the pool raises `error`."""
+        self.broken = self.errors[None] = error

@@ -1,0 +1,172 @@
+"""The one handler for all that workers and supervisors report by message."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from typing import Any
+
+from vecenv.data.descriptions import Description, Descriptions
+from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError, blamed
+from vecenv.pool.dispatcher import Dispatcher
+from vecenv.pool.event_log import EventLog
+from vecenv.pool.members import Launch, Worker
+from vecenv.pool.regrouping import regroup
+from vecenv.pool.restarts import Restarts
+from vecenv.pool.states import Instance, State
+from vecenv.pool.stats import Counters
+from vecenv.transport import messages as m
+
+
+class Handler:
+    """The worker group's listener."""
+
+    def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
+        self.descriptions = Descriptions(dispatcher.settings.same_bounds)
+        self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
+        self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
+        self._restarts = Restarts(dispatcher, event_log, counters)
+        self._latest: tuple[bytes, Description] | None = None
+
+    def launched(self, worker: Worker) -> None:
+        self._dispatcher.set_up(worker)
+
+    def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
+        if not self._dispatcher.broken:
+            self._restarts.died(worker, launch, end)
+
+    def stranded(self, worker: Worker, error: VecEnvError) -> None:
+        self._dispatcher.fail(worker.env_ids, blamed(error, worker.env_ids, "build"))
+
+    def short_of_memory(self, shortage: m.Shortage) -> None:
+        if shortage.fits is None:
+            self._event_log.warn(shortage.message)
+        else:
+            self._dispatcher.errors.setdefault(None, InsufficientMemoryError(shortage.message, shortage.fits))
+
+    def is_awaited(self, worker: Worker) -> bool:
+        assert worker.launch is not None
+        if worker.launch.calls or worker.launch.leaving:
+            return True
+        states = self._states
+        return any(
+            states.is_with_worker(e) or states.instance(e) is Instance.BUILDING for e in worker.env_ids
+        )
+
+    def ticked(self) -> None:
+        for worker in list(self._dispatcher.deferred):
+            self._dispatcher.advance(worker)
+        # An interrupt may have come between a step's command and its wake-up.
+        self._dispatcher.publish(self._states.running())
+
+    def replied(self, worker: Worker, reply: Any) -> None:
+        if self._dispatcher.broken:
+            return
+        match reply:
+            case m.Completion():
+                self._completed(worker, reply)
+            case m.Built():
+                self._built(worker, reply)
+            case m.Returned():
+                self._returned(worker, reply)
+            case m.Described():
+                self._described(reply)
+            case m.InfoKind():
+                self._rows.signatures[reply.number] = reply.signature
+            case m.Attached():
+                for env in worker.env_ids:
+                    self._rows.fetch_left_behind(env, reply.generation)
+
+    def _completed(self, worker: Worker, completion: m.Completion) -> None:
+        dispatcher, states = self._dispatcher, self._states
+        self._rows.take_in(completion)
+        if completion.stepped:
+            self._counters.add_step_time(worker.index, completion.seconds)
+            worker.budget.succeeded()
+        for env in completion.stepped:
+            self._envs[env].budget.succeeded()
+        unfinished = {fault.env for fault in completion.faults}.union(completion.paused)
+        finished, were_reset = completion.finished or time.monotonic(), False
+        for env in completion.env_ids:
+            if env not in unfinished and states.is_running(env):
+                if states.state(env) is State.RESETTING:
+                    self._was_reset(env)
+                    were_reset = True
+                states.finish(env, finished)
+        for env in completion.paused:
+            states.commit_last_step(env)
+            dispatcher.answer_step(env)
+        self._restarts.faulted(worker, completion.faults)
+        if completion.retiring is not None:
+            self._restarts.recycle(worker, *completion.retiring)
+        if completion.has_simulator:
+            for env in worker.env_ids:  # it stopped short of these
+                if states.state(env) is State.RESETTING:
+                    states.move(env, State.QUEUED)
+            regroup(dispatcher)
+        if were_reset:
+            dispatcher.probing = False
+            self._settle(worker)
+        if unfinished or completion.has_simulator:
+            dispatcher.advance(worker)
+
+    def _was_reset(self, env: int) -> None:
+        if self._envs[env].request.resumes:
+            self._rows.restore_outcome(env)
+        self._envs[env].ran = True
+        self._states.move_instance(env, Instance.LIVE)
+
+    def _settle(self, worker: Worker) -> None:
+        """Once all of a launch's envs have been reset, its memory's growth counts from there."""
+        launch = worker.launch
+        assert launch is not None
+        if not launch.settled and all(self._states.instance(env) is Instance.LIVE for env in worker.env_ids):
+            launch.settled = True
+            # Waiting for the answer keeps a leak out of the baseline.
+            self._dispatcher.group.ask(worker.node, m.Settle(launch.number))
+            self._dispatcher.leave_gate(worker, resetting=True, through=True)
+
+    def _built(self, worker: Worker, built: m.Built) -> None:
+        dispatcher, states = self._dispatcher, self._states
+        for env in built.env_ids:
+            states.move_instance(env, Instance.FRESH)
+        self._restarts.faulted(worker, built.faults)
+        if built.has_simulator:
+            for env in worker.env_ids:  # it stopped short of these
+                if states.instance(env) is Instance.BUILDING:
+                    states.move_instance(env, Instance.DOWN)
+            regroup(dispatcher)
+        if all(map(dispatcher.is_built, worker.env_ids)):
+            dispatcher.leave_gate(worker, resetting=False, through=True)
+        dispatcher.advance(worker)
+
+    def _described(self, reply: m.Described) -> None:
+        # Most envs of a pool say the same, and comparing spaces is slow.
+        if self._latest is None or self._latest[0] != reply.description:
+            self._latest = reply.description, pickle.loads(reply.description)
+        description = self._latest[1]
+        try:
+            self.descriptions.add(reply.env, description)
+            if self._rows.grow(description.columns, in_use=self._counters.began is not None):
+                for worker in self._dispatcher.workers:
+                    self._dispatcher.attach(worker)
+        except (SpecMismatchError, InsufficientMemoryError) as error:
+            self._dispatcher.break_down(error)
+
+    def _returned(self, worker: Worker, reply: m.Returned) -> None:
+        assert worker.launch is not None
+        call, _ = worker.launch.calls.popleft()
+        call.results.update(reply.results)
+        if call.verb == "set_attr":
+            for env in reply.results:
+                attributes = self._envs[env].attributes
+                attributes.pop(call.name, None)  # replayed in the order of setting
+                attributes[call.name] = call.arguments[env]
+        if reply.changed:
+            self._dispatcher.probing = False
+        # A fault outside the call itself was in the reset that prepares a rebuilt env for it.
+        early = [fault for fault in reply.faults if fault.phase != m.Phase.CALL]
+        call.results.update({fault.env: fault for fault in reply.faults if fault.phase == m.Phase.CALL})
+        call.unasked.update(fault.env for fault in early)
+        self._restarts.faulted(worker, early)
+        self._dispatcher.advance(worker)

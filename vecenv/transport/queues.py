@@ -1,0 +1,110 @@
+"""Commands and completions in shared memory.
+
+An env has at most one command outstanding, so its command queue is one word, and so is its completion
+queue. The trainer orders any number of envs with one array write, and finds who has finished with one
+comparison.
+
+    trainer                                    worker
+    actions, commands[envs] = word
+    latest = sequence             ───────>     sees `latest` move, and reads its envs' words
+    wakes those who are asleep                 steps the envs, and writes their rows
+                                               commits[env] = word | LAST_STEP, before an autoreset
+    commits == commands           <───────     commits[envs] = word
+                                               wakes the trainer, if it is asleep
+
+A side that wants to sleep sets its flag and looks once more, so no wake-up is lost.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from vecenv.data.buffers import SLOTS
+from vecenv.system.memory import Block, Layout
+from vecenv.system.trees import system
+
+# A command, from its lowest bits up: the slot to write, the format of its actions, three flags, and a
+# sequence number that it shares with messages, so that a worker can take both in the order of sending.
+SLOT_MASK = 0xFF
+FORMAT_SHIFT, FORMATS = 8, 128
+BY_MESSAGE = 1 << 15  # the worker gets it over its connection, and ignores the word
+CODE_MASK = (1 << 16) - 1
+LAST_STEP = 1 << 16  # in a commit: the final row is whole, and the autoreset is not
+MOVED = 1 << 17  # set by the trainer: the row is in buffers that it has since left
+SEQUENCE_SHIFT = 18
+
+LATEST, SENT_AT, SPIN = 0, 0, 1
+STEP_TIMES = 256  # kept for each worker
+
+give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def fence() -> None:
+    """A memory barrier: no processor moves an access across a release that an acquire follows."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()
+
+
+class Queues:
+    def __init__(
+        self, num_envs: int, num_workers: int, shared: bool = False, descriptors: list[int] | None = None
+    ) -> None:
+        """`shared` queues can be opened by other processes, from their `descriptors`."""
+        self.num_envs, self.num_workers = num_envs, num_workers
+        self.payload_size = 4096 if num_envs <= 4096 else 256
+        self.wakeup = descriptors[1] if descriptors else None
+        self._map(shared, descriptors[0] if descriptors else None)
+        if shared:
+            self.wakeup = system.wakeup_descriptor()
+
+    def _map(self, shared: bool, fd: int | None) -> None:
+        envs, workers = (self.num_envs,), (self.num_workers,)
+        layout: Layout = [
+            (np.int64, (1,)), (np.float64, (2,)), (np.int64, envs), (np.int64, workers), (np.uint8, (1,)),
+            (np.int64, envs), (np.float64, envs), (np.uint8, workers), (np.float64, (*workers, STEP_TIMES)),
+            (np.uint8, (SLOTS * self.num_envs * self.payload_size,)),
+        ]  # fmt: skip
+        self._block = Block(layout, shared=shared, fd=fd)
+        arrays = iter(self._block.arrays)
+        # Written by the trainer.
+        self.latest = next(arrays).data  # the sequence number up to which commands are whole
+        self.times: Any = next(arrays).data  # its clock at the latest send, and the seconds to poll
+        self.commands = next(arrays)
+        self.posted = next(arrays).data  # the sequence number of each worker's latest message
+        self.trainer_asleep = next(arrays).data
+        # Written by workers, and by the trainer for a worker that is dead or has answered by message.
+        self.commits = next(arrays)
+        self.finished = next(arrays)  # on the trainer's clock
+        self.asleep = next(arrays).data
+        self.step_times = next(arrays)
+        self._payloads = next(arrays).data
+        self.slots = self.commands.view(np.uint8)[0 if sys.byteorder == "little" else 7 :: 8]
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [] if self._block.fd is None or self.wakeup is None else [self._block.fd, self.wakeup]
+
+    def payload_area(self, row: int) -> memoryview:
+        return self._payloads[row * self.payload_size : (row + 1) * self.payload_size]
+
+    def wake_trainer(self) -> None:
+        if self.wakeup is not None:
+            os.write(self.wakeup, (1).to_bytes(8, sys.byteorder))
+
+    def release(self) -> None:
+        """Let go of what is shared. Only the step times can still be read."""
+        step_times = self.step_times.copy()
+        self.payload_size = 0
+        self._map(shared=False, fd=None)
+        self.step_times = step_times
+        if self.wakeup is not None:
+            wakeup, self.wakeup = self.wakeup, None
+            os.close(wakeup)

@@ -1,0 +1,124 @@
+"""From a batch of single-agent rows to what `reset`, `step` and `recv` return."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from vecenv.data import infos, pickling
+from vecenv.data.spaces import OBJECT, Tree
+from vecenv.errors import warn_caller
+from vecenv.pool.batch import Batch
+from vecenv.vector.tensors import Output
+
+_BOOL = np.dtype(bool)
+
+
+class Results:
+    def __init__(self, obs: Tree, output: Output, same_step: bool, reserves_crashed: bool) -> None:
+        self._obs, self._output = obs, output
+        self._same_step, self._reserves_crashed = same_step, reserves_crashed
+        self._on_device = output.device is not None
+        # Columns, each with the dtype that it is delivered in.
+        self._leaves = [
+            (f"obs{i}", output.obs_dtype(leaf.dtype))
+            for i, leaf in enumerate(obs.leaves)
+            if leaf.dtype is not OBJECT
+        ]
+        outcomes = [("reward", output.reward_dtype), ("terminated", _BOOL), ("truncated", _BOOL)]
+        if self._on_device:
+            outcomes.append(("crashed", _BOOL))
+        self._columns = outcomes + self._leaves
+        self._first_leaf = len(outcomes)
+        self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
+        self._reward_shape: tuple[int, ...] = ()
+
+    def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
+        return self.observations(batch), self._free_crashed(batch.merged_infos())
+
+    def observations(self, batch: Batch) -> Any:
+        leaves = self._output.deliver(self._output.gather(batch.arrays, batch.rows, self._leaves))
+        return self._join(leaves, batch, last=False)
+
+    def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        output, finals, first = self._output, batch.finals, self._first_leaf
+        arrays = output.gather(batch.arrays, batch.rows, self._columns)
+        last = len(arrays)
+        if finals is not None and self._on_device:
+            for place, (name, _) in enumerate(self._leaves, first):
+                array = arrays[place].copy()
+                array[finals] = batch.arrays[name].take(batch.final_rows, 0)
+                arrays.append(array)
+        values = output.deliver(arrays)
+        obs = values[first] if self._is_one_array else self._join(values[first:last], batch, last=False)
+        info = batch.merged_infos() if batch.has_infos else {}
+        if "crashed" in info:
+            self._free_crashed(info)
+        if finals is not None:
+            info["final_info"], info["_final_info"] = batch.merged_final_infos(), batch.ended.copy()
+        if not self._on_device:
+            self._add_numpy_keys(info, batch)
+            return obs, self.rewards(values[0], batch), values[1], values[2], info
+        info["crashed"] = values[3]
+        if finals is not None:
+            info["final_obs"] = (
+                values[last] if self._is_one_array else self._join(values[last:], batch, last=True)
+            )
+        elif self._same_step:
+            info["final_obs"] = obs
+        return obs, values[0], values[1], values[2], info
+
+    def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
+        """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
+        given, leaves = iter(numeric), []
+        for i, leaf in enumerate(self._obs.leaves):
+            if leaf.dtype is OBJECT:
+                pickles = batch.arrays[f"obs{i}"][batch.rows_before_resets() if last else batch.rows]
+                leaves.append(tuple(pickling.loads(data, leaf.label) for data in pickles))
+            else:
+                leaves.append(self._output.finish_obs(next(given)))
+        return self._obs.join(leaves)
+
+    def _free_crashed(self, info: dict[str, Any]) -> dict[str, Any]:
+        """An env's own `crashed`, such as a driving simulator's, must not pass for a crash row."""
+        if self._reserves_crashed and "crashed" in info:
+            warn_caller('info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"')
+            info["env_crashed"], info["_env_crashed"] = info.pop("crashed"), info.pop("_crashed")
+        return info
+
+    def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:
+        """As in Gymnasium, these are there only in the steps that need them."""
+        if not batch.has_endings:
+            return
+        if batch.finals is not None:
+            finals = {position: self.final_observation(batch, row) for position, row, _ in batch.last_steps()}
+            info["final_obs"] = infos.objects(finals, batch.selection.count)
+            info["_final_obs"] = batch.ended.copy()
+        crashed = batch.arrays["crashed"][batch.rows].copy()
+        if 1 in crashed.tobytes():
+            info["crashed"] = crashed | info["crashed"].astype(bool) if "crashed" in info else crashed
+            info["_crashed"] = crashed | info.get("_crashed", False)
+
+    def final_observation(self, batch: Batch, row: int) -> Any:
+        """One env's, just as it gave it."""
+        if "obs" in batch.payloads.get(row, ()):
+            return pickling.loads(batch.payloads[row]["obs"], "obs")
+        values = []
+        for i, leaf in enumerate(self._obs.leaves):
+            value = batch.arrays[f"obs{i}"][row]
+            values.append(pickling.loads(value, leaf.label) if leaf.dtype is OBJECT else copy.copy(value))
+        return self._obs.join(values)
+
+    def rewards(self, scalars: np.ndarray, batch: Batch) -> np.ndarray:
+        """`scalars`, unless the envs of a drop-in give vectors."""
+        vectors = {}
+        for position, row in enumerate(batch.rows_before_resets().tolist() if batch.payloads else ()):
+            if "reward" in batch.payloads.get(row, ()):
+                vectors[position] = pickling.loads(batch.payloads[row]["reward"], "the reward")
+                self._reward_shape = vectors[position].shape
+        if not self._reward_shape:
+            return scalars
+        blanks = [np.full(self._reward_shape, scalar) for scalar in scalars]
+        return np.array([vectors.get(position, blank) for position, blank in enumerate(blanks)], np.float64)

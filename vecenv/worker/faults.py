@@ -1,0 +1,35 @@
+"""An env's exception, as it is reported to the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from typing import Any
+
+from vecenv.data.pickling import Pickled
+from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
+from vecenv.errors import BadData, BadEnv, GameRelaunched
+from vecenv.transport.messages import Fault, Phase, Progress
+
+_OWN_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
+_LARGEST_ERROR = 1 << 20
+
+
+def describe_fault(
+    env: int, phase: Phase, progress: Progress, error: Exception, fatal: Any, live: bool
+) -> Fault:
+    """`fatal` is the classes that count as bugs. A `live` fault stays in this process."""
+    kind = _OWN_KINDS.get(type(error))
+    text = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
+    summary = plain_text(text, LINE_LIMIT)
+    stack = plain_text("".join(traceback.format_exception(error)), TRACEBACK_LIMIT)
+    error_class = pickled = None
+    if kind is None:
+        kind = "fatal" if isinstance(error, fatal) else "exception"
+        with contextlib.suppress(TypeError):
+            error_class = Pickled(type(error), "the error", live=live)
+            # Python prints a cause's text as it is, so only a harmless one goes along.
+            pickled = Pickled(error, "the error", live=live) if summary == text else None
+    if pickled is not None and pickled.size > _LARGEST_ERROR:
+        pickled = None
+    return Fault(env, phase, kind, summary, stack, progress, type(error).__module__, error_class, pickled)
