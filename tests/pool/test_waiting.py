@@ -16,11 +16,15 @@ class Crowd:
 
 def time_by_strategy(trials, costs, seconds):
     """Steps on a made-up clock. Returns the share of the time that each strategy got."""
-    spent, start = dict.fromkeys((POLL, PARK, SLEEP), 0.0), trials._last
+    spent, start = dict.fromkeys((POLL, PARK, SLEEP), 0.0), max(trials.sent_at, default=0.0)
+    look_at, steps = start, trials._steps
     while (now := start + sum(spent.values())) < start + seconds:
+        trials.sent_at.append(now)
+        steps += 8
+        if now >= look_at:
+            look_at = now + trials.observe(steps)
         strategy = PARK if trials.parks else POLL if trials.spin else SLEEP
         spent[strategy] += costs[strategy]
-        trials.observe(8, now + costs[strategy])
     return {strategy: time / seconds for strategy, time in spent.items()}
 
 

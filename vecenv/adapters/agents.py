@@ -159,8 +159,8 @@ class AgentsAdapter(base.Adapter):
         # After a same-step autoreset the outcomes belong to the episode that just ended.
         self._write_view(row, self._info, first=True)
 
-    def step(self, action: tuple[Any, ...], row: int) -> bool:
-        info = self.advance(self._take_actions(action))
+    def step(self, action: Any, row: int) -> bool:
+        info = self.advance(self._take_actions((action,) if len(self.writer.action_columns) == 1 else action))
         self.progress[base.STEPS] += 1
         episodes = self._end_agents_episodes() if self.description.endless else None
         self._write_view(row, info, first=False)

@@ -54,8 +54,11 @@ class Adapter(abc.ABC):
         """Write the view that begins the episode, and its info."""
 
     @abc.abstractmethod
-    def step(self, action: tuple[Any, ...], row: int) -> bool:
-        """Step with one value for each action column, and write the row. Returns whether the episode ended."""
+    def step(self, action: Any, row: int) -> bool:
+        """Step, write the row, and return whether the episode ended.
+
+        `action` is the env's value in the one action column, or else a tuple with one for each.
+        """
 
     def _end_episode(self, row: int, terminated: bool, truncated: bool) -> None:
         cells = self.writer.cells

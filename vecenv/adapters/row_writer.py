@@ -11,7 +11,6 @@ import cloudpickle
 from vecenv.data.buffers import (
     COMMON_COLUMNS,
     ENDED,
-    FINAL,
     HAS_PAYLOAD,
     PAYLOAD_SENT,
     SLOTS,
@@ -65,6 +64,7 @@ class RowWriter:
         if INFO_DATA in self.cells:  # all of its slots in a line, under the code of each type that they hold
             slots = self.cells[INFO_DATA].cast("B")
             self.cells.update(d=slots.cast("d"), q=slots.cast("q"))
+        self.vectors: dict[int, memoryview] = {}  # for adapters: by row, where a 1-D observation goes
         self._cleared: dict[tuple[int, tuple[str, ...]], list[tuple[memoryview, bytes]]] = {}
 
     def declare(self, env: int, description: Description) -> None:
@@ -92,10 +92,9 @@ class RowWriter:
         for view, zeros in self._cleared[row, endings]:
             view[:] = zeros
 
-    def keep_final(self, env: int, row: int) -> None:
+    def keep_final(self, row: int) -> None:
         """Move an episode's last step out of its autoreset's way. The outcome also stays where it is."""
-        final = FINAL * self._num_envs + env
-        self.buffers.copy_row(row, final)
+        final = self.buffers.copy_to_final(row)
         self.cells["flags"][row] = ENDED
         if row in self.payloads or self.buffers.objects:
             self._store_payload(final, self.payloads.pop(row, {}))

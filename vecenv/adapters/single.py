@@ -16,7 +16,7 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import pickling
 from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import OBJECT, Tree, as_array
+from vecenv.data.spaces import Tree, as_array
 from vecenv.errors import BadData
 
 _SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
@@ -35,10 +35,9 @@ class SingleAgent(base.Adapter):
         self._actions = Tree(env.action_space, "action")
         obs_columns = base.view_columns("obs", self._obs)
         self._obs_names = list(obs_columns)
-        # An array of just this dtype and shape needs no closer look.
-        plain = self._obs.flat and self._obs.leaves[0].dtype is not OBJECT and self._obs.leaves[0].shape
-        self._dtype = self._obs.leaves[0].dtype if plain else None
-        self._shape = self._obs.leaves[0].shape if plain else None
+        self._flat_actions = self._actions.flat
+        self._dtype = self._obs.leaves[0].dtype if self._obs.flat and self._obs.leaves[0].shape else None
+        self._is_vector = self._obs.flat and len(self._obs.leaves[0].shape) == 1
         self._latest: Any = None
         self._info_row = info_row.InfoRow(writer)
         self.description.behaviors = {
@@ -64,31 +63,31 @@ class SingleAgent(base.Adapter):
             if seed is None and options is None
             else self.env.reset(seed=seed, options=options)
         )
-        self._latest, self._info = base.unpack_result(result, "reset", base.RESET_FIELDS)
+        if type(result) is not tuple or len(result) != 2:
+            base.unpack_result(result, "reset", base.RESET_FIELDS)
+        self._latest, self._info = result
         self._return, self._first_step = 0.0, self.progress[STEPS]
 
     def write_start(self, row: int) -> None:
-        obs = self._latest
-        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            self.writer.arrays["obs0"][row] = obs
-        else:
-            self._write_obs(obs, row)
+        self._write_obs(self._latest, row)
         if self._info:
             self._info_row.write(self._info, row)
 
-    def step(self, action: tuple[Any, ...], row: int) -> bool:
-        result = self.env.step(action[0] if self._actions.flat else self._actions.join(action))
+    def step(self, action: Any, row: int) -> bool:
+        if not self._flat_actions:
+            action = self._actions.join([action] if len(self._actions.leaves) == 1 else action)
+        result = self.env.step(action)
         if type(result) is not tuple or len(result) != 5:
             base.unpack_result(result, "step", base.STEP_FIELDS)
         obs, reward, terminated, truncated, info = result
-        writer = self.writer
         if type(reward) is not float:
             reward = float(reward) if type(reward) is float64 else self._as_reward(reward, row)
-        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._shape:
-            writer.arrays["obs0"][row] = obs
-        else:
+        self.writer.cells["reward"][row] = reward
+        try:
+            # A memoryview takes only its own type and shape, and checks both quicker than we could.
+            self.writer.vectors[row][:] = obs
+        except (KeyError, TypeError, ValueError, NotImplementedError):
             self._write_obs(obs, row)
-        writer.cells["reward"][row] = reward
         if info:
             self._info_row.write(info, row)
         self._return += reward
@@ -115,9 +114,15 @@ class SingleAgent(base.Adapter):
         return float(vector.sum())
 
     def _write_obs(self, obs: Any, row: int) -> None:
+        writer = self.writer
+        if self._obs.flat:
+            writer.arrays["obs0"][row] = base.encode(obs, self._obs.leaves[0])
+            if self._is_vector and row not in writer.vectors:
+                writer.vectors[row] = writer.arrays["obs0"][row].data
+            return
         values = self._obs.split(obs, extra_keys=True)
         for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
-            self.writer.arrays[name][row] = base.encode(value, leaf)
+            writer.arrays[name][row] = base.encode(value, leaf)
 
     def raw_final(self) -> bytes | None:
         obs = self._latest

@@ -19,7 +19,7 @@ from vecenv.system.memory import Block, Layout, size_of
 VIEW, OUTCOME, ACTION = 1, 2, 4
 FINAL, SLOTS = 2, 3
 
-# Bits of a row's flags. A row with none is all in its columns, and its episode goes on.
+# Bits of a row's flags.
 ENDED = 1
 HAS_RECORD = 2  # its info is in the info columns
 HAS_PAYLOAD = 4  # there is more, in its payload area
@@ -105,6 +105,9 @@ class Buffers:
         numeric = dict(zip(layout, self._block.arrays))
         records = numeric[""]
         self.outcomes = records.view(np.uint8).reshape(len(records), -1)
+        self.outcome_type, self.flags = records.dtype, records["flags"].data
+        fields: Any = records.dtype.fields
+        self.flag_bytes = slice(fields["flags"][1], None, records.itemsize)  # among those of some outcomes
         self.arrays: dict[str, np.ndarray] = {}
         self.actions: dict[str, np.ndarray] = {}
         self.objects: dict[str, np.ndarray] = {}  # the part of `arrays` that only this process sees
@@ -120,18 +123,22 @@ class Buffers:
                     self._parts.append(array.reshape(len(array), -1).view(np.uint8))
             else:
                 self.arrays[name] = self.objects[name] = np.zeros((len(records), *column.shape), object)
-        self._flat_parts = [(part.reshape(-1).data, part.shape[1]) for part in self._parts]
-        self.views: dict[Any, Any] = {}  # a cache for readers, which must not outlive these buffers
+        self._final_copies: dict[int, list[tuple[memoryview, memoryview]]] = {}
 
     @property
     def descriptors(self) -> list[int]:
         return [] if self._block.fd is None else [self._block.fd]
 
-    def copy_row(self, source: int, target: int) -> None:
-        for memory, size in self._flat_parts:
-            memory[target * size : (target + 1) * size] = memory[source * size : (source + 1) * size]
+    def copy_to_final(self, row: int) -> int:
+        """Returns the final row."""
+        final = FINAL * self.num_envs + row % self.num_envs
+        if row not in self._final_copies:
+            self._final_copies[row] = [(part[final].data, part[row].data) for part in self._parts]
+        for target, source in self._final_copies[row]:
+            target[:] = source
         for array in self.objects.values():
-            array[target] = array[source]
+            array[final] = array[row]
+        return final
 
     def export(self, rows: Index) -> bytes:
         """The numbers in these rows."""

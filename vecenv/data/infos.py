@@ -16,7 +16,8 @@ from vecenv.errors import BadData
 
 # A signature that names keys and types, with the values as a struct; or None, with pickles.
 Packed = tuple[bytes | None, Any]
-Columns = list[tuple[str, str, np.ndarray, np.dtype]]
+# For a batch of like infos: its keys, each followed by its mask's, and for each an array and its dtype.
+Columns = tuple[list[str], list[np.ndarray], list[np.dtype]]
 
 # A small record can travel in its env's row instead: one column has its number, and one its bytes.
 INFO_KIND, INFO_DATA, INFO_SLOTS = "info#kind", "info#data", 16
@@ -26,6 +27,7 @@ _FLOATS = float, np.float64, np.float32, np.float16
 _INTS = int, bool, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, np.uint16, np.uint8
 _CODES: dict[type, str] = {**dict.fromkeys(_FLOATS, "d"), **dict.fromkeys(_INTS, "q")}
 _NUMBERS = (int, float, np.number, np.bool_)
+_astype = np.ndarray.astype
 
 
 class Record:
@@ -38,14 +40,15 @@ class Record:
         self.number = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little") + 1
         self.codes = "".join(_CODES[kind] for kind in types)
         self.struct = struct.Struct("<" + self.codes)
-        self._fields = [(key, f"_{key}", np.dtype(kind)) for key, kind in zip(keys, types)]
+        self._names = [name for key in keys for name in (key, f"_{key}")]
+        self._dtypes = [np.dtype(one) for kind in types for one in (kind, bool)]
 
     def columns(self, rows: np.ndarray) -> Columns:
-        """For each key: itself, its mask's key, a view of its values in `rows`, and their own dtype."""
-        return [
-            (key, mask_key, rows[:, place].view(code), dtype)
-            for place, ((key, mask_key, dtype), code) in enumerate(zip(self._fields, self.codes))
-        ]
+        """Views of the values in `rows`, and masks that are true for all."""
+        arrays, everyone = [], np.ones(len(rows), bool)
+        for place, code in enumerate(self.codes):
+            arrays += [rows[:, place].view(code), everyone]
+        return self._names, arrays, self._dtypes
 
 
 @functools.lru_cache(maxsize=256)
@@ -100,16 +103,14 @@ def batch(rows: list[Packed | None]) -> dict[Any, Any]:
         signatures, data = zip(*rows)
         if signatures[0] is not None and signatures.count(signatures[0]) == len(rows):
             table = np.frombuffer(b"".join(data), np.int64).reshape(len(rows), -1)
-            return from_columns(record_of(signatures[0]).columns(table), slice(None), len(rows))
+            return from_columns(record_of(signatures[0]).columns(table))
     return _merge({row: unpack(packed) for row, packed in enumerate(rows) if packed}, len(rows))
 
 
-def from_columns(columns: Columns, rows: Any, count: int) -> dict[Any, Any]:
+def from_columns(columns: Columns) -> dict[Any, Any]:
     """The batch of infos that all have the same keys and types."""
-    result, everyone = {}, np.frombuffer(b"\1" * count, bool)
-    for key, mask_key, values, dtype in columns:
-        result[key], result[mask_key] = values[rows].astype(dtype), everyone.copy()
-    return result
+    names, arrays, dtypes = columns
+    return dict(zip(names, map(_astype, arrays, dtypes)))
 
 
 def _merge(infos: dict[int, Any], count: int) -> dict[Any, Any]:

@@ -8,77 +8,84 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import infos, pickling
-from vecenv.data.buffers import ENDED, HAS_PAYLOAD, HAS_RECORD, Index
+from vecenv.data.buffers import ENDED, HAS_PAYLOAD, HAS_RECORD
 from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 from vecenv.errors import Unreadable
 from vecenv.pool.rows import Rows
-from vecenv.pool.states import Selection
+from vecenv.pool.states import Change
 
-
-def _table_of(bit: int) -> bytes:
-    """For `bytes.translate`: from flags to a bool."""
-    return bytes(bool(flags & bit) for flags in range(256))
-
-
-_ENDED, _HAS_PAYLOAD, _HAS_RECORD = map(_table_of, (ENDED, HAS_PAYLOAD, HAS_RECORD))
-_BOOL = np.dtype(bool)
-_MOST_VIEWS = 64
+_MOST_CACHED = 64
+_UNKNOWN = b""  # flags, until all that follows from them is in place
+# For `bytes.translate`: from a row's flags to whether it has that one.
+_ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
+    bytes(bool(flags & bit) for flags in range(256)) for bit in (ENDED, HAS_RECORD, HAS_PAYLOAD)
+)
 
 
 class Batch:
-    """Valid until the pool is next used. A position counts along `selection`; a row is in the buffers."""
+    """A position counts along `selection`, and a row is in the buffers.
 
-    # What a batch has if none of its rows has a flag.
-    has_infos = has_endings = False
-    ended: np.ndarray  # a mask, if it has endings
-    finals: np.ndarray | None = None  # the positions of envs that were reset in this step, if any
-    final_rows: np.ndarray
-    final_flags = b""
-    payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
-    episodes: list[tuple[float, int]] = []
+    Where `rows` is a slice the batch is made of views, and serves again at each `read`. Readers may
+    keep their own views in `cache`.
+    """
 
-    def __init__(self, source: Rows, selection: Selection, rows: Index, only: Container[int] | None = None):
-        """Envs that are not in `only` show their latest observations, and nothing else."""
-        self.selection, self.rows, self._source = selection, rows, source
-        self.arrays = source.buffers.arrays
-        self.flags = self.arrays["flags"][rows].tobytes()
+    def __init__(self, source: Rows, change: Change) -> None:
+        buffers, selection, rows = source.buffers, change.selection, change.rows
+        self.selection, self.rows, self.arrays = selection, rows, buffers.arrays
+        self.cache: dict[Any, Any] = {}
+        self.outcome_type = buffers.outcome_type
+        self.outcomes = b""  # every row's, as records of that type
+        self.flags = selection.zeros  # a byte for each position
+        self.ended = b""  # likewise, unless no row ends an episode
+        self.has_infos = False
+        self.finals: list[int] = []  # the positions of envs that were reset in this step
+        self.has_final_infos = False
+        self.payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
+        self._source, self._outcomes, self._all_flags = source, buffers.outcomes[rows], buffers.flags
+        self._flag_bytes = buffers.flag_bytes
+        if isinstance(rows, slice):
+            change.batch = self
+
+    def read(self, only: Container[int] | None = None) -> None:
+        """Look at the rows as they are now. Envs that are not in `only` show their observations alone."""
+        outcomes = self._outcomes
         if only is not None:
-            self.flags = bytes(
-                flags if env in only else 0 for env, flags in zip(selection.env_ids, self.flags)
-            )
-        if self.flags != selection.zeros:
-            self._follow_flags()
+            outcomes = outcomes * np.array([[env in only] for env in self.selection.env_ids])
+        self.outcomes = outcomes.tobytes()
+        flags = self.outcomes[self._flag_bytes]
+        # Most often the flags say just what they did the last time: nothing, or that each row has an info.
+        if flags != self.flags or self.ended or self.payloads:
+            self._follow(flags)
 
-    def _follow_flags(self) -> None:
-        arrays, ended = self.arrays, self.flags.translate(_ENDED)
-        self.has_infos = ended != self.flags
-        if 1 in ended:
-            self.has_endings, self.ended = True, np.frombuffer(ended, _BOOL)
-            positions = self.ended.nonzero()[0]
-            if self._source.same_step:
-                rows = self.final_rows = self.selection.final_rows[positions]
-                self.finals, self.final_flags = positions, arrays["flags"][rows].tobytes()
-            else:
-                rows = self.row_array()[positions]
-            episodes = zip(arrays["episode_return"][rows].tolist(), arrays["episode_length"][rows].tolist())
-            self.episodes = [episode for episode in episodes if episode[1]]
-        if 1 in (self.flags + self.final_flags).translate(_HAS_PAYLOAD):
-            self.payloads = {
-                row: self._source.payload(row, flags)
-                for _, row, flags in self._all_rows()
-                if flags & HAS_PAYLOAD
-            }
-            for payload in self.payloads.values():
-                if "episodes" in payload:
-                    self.episodes = self.episodes + payload["episodes"]
+    def _follow(self, flags: bytes) -> None:
+        ended = flags.translate(_ENDED)
+        self.flags, self.has_infos, self.ended = _UNKNOWN, ended != flags, ended if 1 in ended else b""
+        self.finals, self.has_final_infos, self.payloads = [], False, {}
+        all_flags = flags
+        if self.ended and self._source.same_step:
+            position = ended.find(1)
+            while position >= 0:
+                self.finals.append(position)
+                if final_flags := self._all_flags[self.selection.final_rows[position]] & ~ENDED:
+                    self.has_final_infos = True
+                    all_flags += bytes([final_flags])
+                position = ended.find(1, position + 1)
+        if (self.has_infos or self.has_final_infos) and 1 in all_flags.translate(_HAS_PAYLOAD):
+            rows = [*zip(self.row_array().tolist(), flags), *((row, f) for _, row, f in self.last_steps())]
+            self.payloads = {row: self._source.payload(row, f) for row, f in rows if f & HAS_PAYLOAD}
+        self.flags = flags
+
+    def final_rows(self) -> list[int]:
+        return list(map(self.selection.final_rows.__getitem__, self.finals))
 
     def row_array(self) -> np.ndarray:
-        return np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows
+        return (
+            np.arange(self.rows.start, self.rows.stop) if isinstance(self.rows, slice) else self.rows.copy()
+        )
 
     def rows_before_resets(self) -> np.ndarray:
-        rows = self.row_array().copy()
-        if self.finals is not None:
-            rows[self.finals] = self.final_rows
+        rows = self.row_array()
+        rows[self.finals] = self.final_rows()
         return rows
 
     def _own_rows(self) -> list[tuple[int, int, int]]:
@@ -87,12 +94,8 @@ class Batch:
 
     def last_steps(self) -> list[tuple[int, int, int]]:
         """The position, final row and its flags, of each env that was reset in this step."""
-        if self.finals is None:
-            return []
-        return list(zip(self.finals.tolist(), self.final_rows.tolist(), self.final_flags))
-
-    def _all_rows(self) -> list[tuple[int, int, int]]:
-        return self._own_rows() + self.last_steps()
+        rows = self.final_rows()
+        return list(zip(self.finals, rows, map(self._all_flags.__getitem__, rows)))
 
     def _packed_info(self, row: int, flags: int) -> Packed | None:
         if flags & HAS_RECORD:
@@ -100,52 +103,41 @@ class Batch:
             return signature, self.arrays[INFO_DATA][row, : len(infos.record_of(signature).keys)].tobytes()
         return self.payloads[row].get("info") if flags & HAS_PAYLOAD else None
 
-    def info_of(self, row: int, flags: int) -> dict[Any, Any]:
-        return infos.unpack(self._packed_info(row, flags))
-
     def info_dicts(self, before_resets: bool = False) -> list[dict[Any, Any]]:
         entries = self._own_rows()
         for entry in self.last_steps() if before_resets else ():
             entries[entry[0]] = entry
-        return [self.info_of(row, flags) for _, row, flags in entries]
+        return [infos.unpack(self._packed_info(row, flags)) for _, row, flags in entries]
 
     def merged_infos(self) -> dict[Any, Any]:
         """In Gymnasium's format."""
-        records, count = self.flags.translate(_HAS_RECORD), self.selection.count
-        if not self.has_infos:
-            return {}
-        if 0 not in records:
+        if 0 not in self.flags.translate(_HAS_RECORD):
             kinds = self.arrays[INFO_KIND][self.rows].tobytes()
-            if kinds == kinds[:8] * count:
-                return infos.from_columns(self._info_columns(kinds[:8]), self.rows, count)
+            if kinds == kinds[:8] * self.selection.count:
+                return infos.from_columns(self.cache.get(kinds) or self._info_columns(kinds))
         return infos.batch([self._packed_info(row, flags) for _, row, flags in self._own_rows()])
 
-    def _info_columns(self, kind: bytes) -> infos.Columns:
-        views = self._source.buffers.views
-        if kind not in views:
-            if len(views) >= _MOST_VIEWS:
-                views.clear()
-            signature = self._source.signatures[np.frombuffer(kind, np.int64).item()]
-            views[kind] = infos.record_of(signature).columns(self.arrays[INFO_DATA])
-        return views[kind]
+    def _info_columns(self, kinds: bytes) -> infos.Columns:
+        if len(self.cache) >= _MOST_CACHED:
+            self.cache.clear()
+        record = infos.record_of(self._source.signatures[np.frombuffer(kinds, np.int64).item(0)])
+        self.cache[kinds] = record.columns(self.arrays[INFO_DATA][self.rows])
+        return self.cache[kinds]
 
     def merged_final_infos(self) -> dict[Any, Any]:
-        if not self.final_flags.strip(b"\1"):  # they have ended, and no more
-            return {}
         packed: list[Packed | None] = [None] * self.selection.count
         for position, row, flags in self.last_steps():
             packed[position] = self._packed_info(row, flags)
-        return infos.batch(packed) if any(packed) else {}
+        return infos.batch(packed)
 
     def find_unreadable(self) -> dict[int, Unreadable]:
         """For each env that has one, the first value that cannot be unpickled here."""
         found: dict[int, Unreadable] = {}
-        for position, row, flags in self._all_rows():
+        for position, row, flags in self._own_rows() + self.last_steps():
             payload = self.payloads.get(row, {})
-            pickles = [payload.get("obs"), *payload.get("objects", {}).values()]
             try:
-                self.info_of(row, flags)
-                for entry in pickles:
+                infos.unpack(self._packed_info(row, flags))
+                for entry in [payload.get("obs"), *payload.get("objects", {}).values()]:
                     for data in filter(None, entry if isinstance(entry, list) else [entry]):
                         pickling.loads(data, "an observation")
             except Unreadable as error:

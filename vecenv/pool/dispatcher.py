@@ -28,8 +28,6 @@ from vecenv.transport.queues import (
     FORMAT_SHIFT,
     FORMATS,
     LATEST,
-    SENT_AT,
-    SEQUENCE_SHIFT,
     SPIN,
     Queues,
     fence,
@@ -41,7 +39,7 @@ class Dispatcher:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
         self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
-        self.states = EnvStates(self.queues, steps_after_end=settings.mode == AutoresetMode.NEXT_STEP)
+        self.states = EnvStates(self.queues)
         self.rows = Rows(self.queues, self.states, self.shared, settings.mode == AutoresetMode.SAME_STEP)
         self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
         first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
@@ -67,40 +65,32 @@ class Dispatcher:
 
     # Steps
 
-    def command_steps(self, selection: Selection, bits: int, now: float) -> None:
-        """The one way in which steps begin. It is safe to interrupt: `publish` may be repeated."""
-        self.group.sequence = sequence = self.group.sequence + 1
-        self.states.begin_steps(selection, (sequence << SEQUENCE_SHIFT) + bits)
-        self.queues.times[SENT_AT] = now
-        self.publish(selection)
+    def wake(self, env_ids: list[int]) -> None:
+        for worker in {self.envs[env].worker for env in env_ids}:
+            if self.queues.asleep[worker.index] and worker.launch is not None:
+                worker.launch.connection.wake()
 
-    def publish(self, selection: Selection) -> None:
-        queues = self.queues
+    def publish_again(self) -> None:
+        """An interrupt may have come between a step's command and its wake-up."""
         fence()
-        queues.latest[LATEST] = self.group.sequence
-        fence()
-        if 1 in queues.asleep.tobytes():
-            for worker in {self.envs[env].worker for env in selection.env_ids}:
-                if queues.asleep[worker.index] and worker.launch is not None:
-                    worker.launch.connection.wake()
+        self.queues.latest[LATEST] = self.queues.sequence
+        self.wake(self.states.running())
 
     def sort_out_steps(self, selection: Selection, columns: tuple[str, ...]) -> int:
         """Begin steps that need more than a command in memory. Returns how many envs were not skipped."""
         states, now = self.states, time.monotonic()
         bits = self._format_of(columns)
         skipped, lost, healthy = [], [], selection.env_ids
-        if not states.can_step(selection):
-            healthy = []
-            for env in selection.env_ids:
-                if states.state(env) is State.ENDED and self.settings.mode == AutoresetMode.DISABLED:
-                    skipped.append(env)
-                elif states.instance(env) is Instance.LIVE:
-                    healthy.append(env)
-                else:
-                    lost.append(env)
-            self.command_steps(states.select(np.array(skipped + lost, np.int64)), BY_MESSAGE, now)
-        if healthy:
-            self.command_steps(states.select(np.array(healthy, np.int64)), bits, now)
+        change = states.plan_plain_send(selection)
+        if change is None:
+            skipped = [env for env in healthy if states.state(env) is State.ENDED]
+            others = [env for env in healthy if states.state(env) is not State.ENDED]
+            lost = [env for env in others if states.instance(env) is not Instance.LIVE]
+            healthy = [env for env in others if states.instance(env) is Instance.LIVE]
+            states.send(states.plan_send(states.select(skipped + lost)), BY_MESSAGE, now)
+            change = states.plan_send(states.select(healthy))
+        states.send(change, bits, now)
+        self.wake(healthy)
         if bits & BY_MESSAGE:
             for worker, env_ids in self.by_worker(healthy).items():
                 self._post_step(worker, env_ids, columns, now)
@@ -189,8 +179,7 @@ class Dispatcher:
 
     def queue_reset(self, env: int, request: Request) -> None:
         self.envs[env].request = request
-        self.group.sequence += 1
-        self.states.queue_reset(env, self.group.sequence)
+        self.states.queue_reset(env)
 
     def advance(self, worker: Worker) -> None:
         """Post the builds and resets that are due."""
@@ -203,6 +192,7 @@ class Dispatcher:
         due = [env for env in down if env.build_at <= now]
         if len(due) < len(down):
             self.deferred.add(worker)
+            self.group.hurry()
         if due and self._admit(worker, resetting=False):
             for env in due:
                 states.move_instance(env.index, Instance.BUILDING)

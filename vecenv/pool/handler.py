@@ -56,8 +56,7 @@ class Handler:
     def ticked(self) -> None:
         for worker in list(self._dispatcher.deferred):
             self._dispatcher.advance(worker)
-        # An interrupt may have come between a step's command and its wake-up.
-        self._dispatcher.publish(self._states.running())
+        self._dispatcher.publish_again()
 
     def replied(self, worker: Worker, reply: Any) -> None:
         if self._dispatcher.broken:

@@ -9,6 +9,7 @@ The upper way is a few array operations. The lower one runs behind the shield.
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import os
 import sys
@@ -33,19 +34,20 @@ from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
 from vecenv.pool.members import Request
 from vecenv.pool.shield import Shield
-from vecenv.pool.states import Instance, Selection, State
+from vecenv.pool.states import Change, Instance, Selection, State
 from vecenv.pool.stats import Counters
 from vecenv.pool.wait_strategy import WaitTrials
 from vecenv.pool.waiter import Waiter
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.settings import Settings
 from vecenv.transport.messages import SetOptions
-from vecenv.transport.queues import SENT_AT, fence, give_way
+from vecenv.transport.queues import REORDERS, fence, give_way
 
 Result = TypeVar("Result")
 ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]]
 # On the way out after an interrupt, a step that is still running gets this many seconds.
 _HURRIED_TIMEOUT = 1.0
+_NEVER = math.inf
 _REFUSALS = {
     State.UNRESET: "cannot be stepped yet: call reset() first",
     State.ENDED: "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first",
@@ -54,6 +56,7 @@ _STILL_PENDING = (
     "cannot be sent more work before recv() has returned the last result. After an interrupt or an error, "
     "call reset()"
 )
+_NOTHING_PENDING = "no env is running: call send() or async_reset() before recv()"
 _open_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
@@ -71,6 +74,7 @@ class Pool:
         self.settings = settings
         self.closed = False
         self._owner = os.getpid()
+        self._manual = settings.mode == AutoresetMode.DISABLED
         self._launcher = open_launcher(settings)
         try:
             self._dispatcher = dispatcher = Dispatcher(settings, self._launcher)
@@ -86,6 +90,7 @@ class Pool:
         self._shield = Shield(self._event_log.flush, dispatcher.start_afresh if settings.inline else None)
         self._trials = WaitTrials(self._queues, shares_cores=not settings.inline and settings.cluster is None)
         self._waiter = Waiter(dispatcher, self._shield, self._trials)
+        self._memory_formats, self._sent_at = dispatcher.memory_formats, self._trials.sent_at
         if not settings.inline:  # whose fork has envs of its own
             _open_pools.add(self)
 
@@ -129,20 +134,23 @@ class Pool:
 
     def send(self, selection: Selection, write: ActionWriter, actions: Any) -> None:
         """Step these envs, with the action columns that `write` fills and names."""
-        dispatcher = self._dispatcher
-        plain = self._shield.job is None and not self._errors and self.states.can_step(selection)
-        if not plain:
+        plain = None if self._shield.job or self._errors else self.states.plan_plain_send(selection)
+        if plain is None:
             self._check_sendable(selection)
         if not selection.count:
             return
         columns = write(actions, self.rows.buffers.actions, selection)
-        now = monotonic()
-        if plain and columns in dispatcher.memory_formats:
-            dispatcher.command_steps(selection, dispatcher.memory_formats[columns], now)
-            self._counters.steps += selection.count
+        now, count = monotonic(), selection.count
+        if plain and columns in self._memory_formats:
+            self.states.send(plain, self._memory_formats[columns], now)
+            if 1 in self._queues.asleep.tobytes():
+                self._dispatcher.wake(selection.env_ids)
         else:
-            self._counters.steps += self._shield.run(dispatcher.sort_out_steps, selection, columns)
-        self._trials.observe(selection.count, now)
+            count = self._shield.run(self._dispatcher.sort_out_steps, selection, columns)
+        self._counters.steps += count
+        self._sent_at.append(now)
+        if now >= self._waiter.look_at:  # now, while the workers are busy
+            self._waiter.look(now, self._counters.steps)
 
     def _check_sendable(self, selection: Selection) -> None:
         self.check_usable()
@@ -150,7 +158,7 @@ class Pool:
             self._drop_held(held)
         allowed = [State.IDLE]
         # A multi-agent pool skips envs that have finished.
-        if self.settings.agents is not None or self.settings.mode != AutoresetMode.DISABLED:
+        if self.settings.agents is not None:
             allowed.append(State.ENDED)
         refused: dict[str, list[int]] = {}
         for env in sorted(selection.env_ids):
@@ -162,17 +170,18 @@ class Pool:
 
     def _drop_held(self, env_ids: list[int]) -> None:
         batch = self._drop(env_ids)
-        if batch.has_endings:
+        if batch.ended:
             warn_caller(
-                f"The last step of an episode of {name_envs(np.compress(batch.ended, env_ids).tolist())} was dropped: "
+                f"The last step of an episode of {name_envs(list(itertools.compress(env_ids, batch.ended)))} was dropped: "
                 "a partial reset had waited for it, and no recv() came before the next step."
             )
 
     def _drop(self, env_ids: list[int]) -> Batch:
         """Receive finished envs, for nobody."""
-        selection = self.states.select(np.array(env_ids, np.int64))
-        batch = Batch(self.rows, selection, self.states.rows(selection))
-        self._deliver(batch)
+        change = self.states.plan_receive(self.states.select(env_ids))
+        batch = Batch(self.rows, change)
+        batch.read()
+        self._deliver(change, batch)
         return batch
 
     # Receiving
@@ -184,53 +193,56 @@ class Pool:
         states = self.states
         if self._shield.job is not None or self._errors:
             self.check_usable()
-        if batch_size is None:
-            selection, done = states.pending(), states.all_finished
-            pending = selection.count
-        else:
-            pending = states.count_pending()
-            done = lambda: states.count_running() <= pending - batch_size  # noqa: E731
-        if not pending:
-            raise ValueError("no env is running: call send() or async_reset() before recv()")
-        if batch_size is not None and batch_size > pending:
-            raise ValueError(f"batch_size is {batch_size}, but only {pending} envs are running")
-        self._wait(done, timeout, batch_size or pending, self._dispatcher.shared)
-        if batch_size is not None:
-            selection = states.oldest_finished(batch_size)
-        fence()
-        batch = Batch(self.rows, selection, states.rows(selection))
+        done = states.all_finished if batch_size is None else self._until_finished(batch_size)
+        if self._waiter.yields_first:
+            give_way()
+        if not done():
+            self._wait(done, batch_size, timeout)
+        if REORDERS:
+            fence()
+        change = states.plan_receive(None if batch_size is None else states.oldest_finished(batch_size))
+        batch = change.batch or self._new_batch(change)
+        batch.read()
         try:
             result = build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "step")
-        self._deliver(batch)
+        self._deliver(change, batch)
         return result
 
-    def _wait(self, done: Callable[[], bool], timeout: float | None, wanted: int, by_memory: bool) -> None:
-        trials = self._trials
-        if self._queues.times[SENT_AT] >= self._group.tick_at:
-            self._waiter.pump()
-        elif by_memory and trials.spin and not trials.parks:
-            give_way()
-            if done():
-                return
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        wait = self._waiter.for_commits if by_memory else self._waiter.for_messages
-        in_time = trials.team.park_during(wait, done, deadline) if trials.parks else wait(done, deadline)
-        if self._errors:
-            self.check_usable()
-        if not in_time:
-            finished = self.states.count_pending() - self.states.count_running()
-            raise TimeoutError(f"only {finished} of {wanted} envs had finished after {timeout:g} s")
+    def _new_batch(self, change: Change) -> Batch:
+        if not change.selection.count:
+            raise ValueError(_NOTHING_PENDING)
+        return Batch(self.rows, change)
 
-    def _deliver(self, batch: Batch) -> None:
-        waiting = batch.has_endings and not self.rows.same_step
-        self.states.deliver(batch.selection, batch.ended if waiting else None)
-        if batch.episodes:
-            self._counters.add_episodes(batch.episodes)
-        if self.rows.sent_payloads:
-            for row in batch.payloads:
+    def _wait(self, done: Callable[[], bool], wanted: int | None, timeout: float | None) -> None:
+        deadline = _NEVER if timeout is None else monotonic() + timeout
+        if not self._waiter.for_steps(done, deadline) or self._errors:
+            self._give_up(wanted, timeout)
+
+    def _until_finished(self, count: int) -> Callable[[], bool]:
+        pending, count_running = self.states.count_pending(), self.states.count_running
+        if not pending:
+            raise ValueError(_NOTHING_PENDING)
+        if count > pending:
+            raise ValueError(f"batch_size is {count}, but only {pending} envs are running")
+        return lambda: count_running() <= pending - count
+
+    def _give_up(self, wanted: int | None, timeout: float | None) -> NoReturn:
+        self.check_usable()
+        pending = self.states.count_pending()
+        finished = pending - self.states.count_running()
+        raise TimeoutError(f"only {finished} of {wanted or pending} envs had finished after {timeout:g} s")
+
+    def _deliver(self, change: Change, batch: Batch) -> None:
+        self.states.receive(change, batch.ended if self._manual else b"")
+        if batch.ended:
+            self._counters.add_outcomes(batch.outcome_type, batch.outcomes)
+        if batch.payloads:
+            for row, payload in batch.payloads.items():
                 self.rows.sent_payloads.pop(row, None)
+                self._counters.add_episodes(payload.get("episodes", ()))
+                payload.clear()  # it may be large, and the batch is kept
 
     def _refuse_unreadable(self, batch: Batch, error: Unreadable, phase: ErrorPhase) -> NoReturn:
         """Only the envs at fault lose their results."""
@@ -286,12 +298,17 @@ class Pool:
         """What `build` makes of every env's latest row. The results of envs that were not reset are held."""
         states = self.states
         self.check_usable()
-        self._wait(states.all_finished, timeout, states.count_pending(), by_memory=False)
+        deadline = _NEVER if timeout is None else monotonic() + timeout
+        if not self._waiter.for_messages(states.all_finished, deadline) or self._errors:
+            self._give_up(None, timeout)
         fence()
         were_reset = {env for env in env_ids if states.is_pending(env)}
-        if others := [env for env in states.pending().env_ids if env not in were_reset]:
+        if others := [
+            env for env in states.everyone.env_ids if states.is_pending(env) and env not in were_reset
+        ]:
             self._shield.run(self._hold, others)
-        batch = Batch(self.rows, states.everyone, states.rows(states.everyone), only=were_reset)
+        batch = Batch(self.rows, states.as_they_stand(states.everyone))
+        batch.read(only=were_reset)
         try:
             result = build(batch)
         except Unreadable as error:
@@ -300,8 +317,9 @@ class Pool:
         return result
 
     def _hold(self, env_ids: list[int]) -> None:
-        selection = self.states.select(np.array(env_ids, np.int64))
-        Batch(self.rows, selection, self.states.rows(selection))  # which puts their objects in the buffers
+        Batch(
+            self.rows, self.states.as_they_stand(self.states.select(env_ids))
+        ).read()  # which puts their objects in the buffers
         for env in env_ids:
             self.states.move(env, State.HELD)
 
@@ -323,7 +341,7 @@ class Pool:
 
     def finish_call(self, call: Call, timeout: float | None = None) -> tuple[Any, ...]:
         self.check_usable()
-        deadline = math.inf if timeout is None else monotonic() + timeout
+        deadline = _NEVER if timeout is None else monotonic() + timeout
         in_time = self._waiter.for_messages(lambda: self._dispatcher.advance_call(call), deadline)
         if len(call.results) == len(call.arguments):
             return call.values()

@@ -64,6 +64,7 @@ class Rows:
                 fits,
             )
         self.buffers = Buffers(columns, count, shared=self._shared)
+        self._states.forget_batches()
         if in_use:
             for env in range(count):
                 if self._states.is_with_worker(env):
@@ -101,14 +102,12 @@ class Rows:
 
     def had_ended(self, env: int) -> bool:
         """Whether a pending env was between episodes when it was sent its step."""
-        return not self.same_step and bool(
-            self.buffers.arrays["flags"][self._states.last_good_row(env)] & ENDED
-        )
+        return not self.same_step and bool(self.buffers.flags[self._states.last_good_row(env)] & ENDED)
 
     def write_crash_row(self, env: int) -> None:
         self._write_from_last_good(env, "on_crash")
         if self.same_step:
-            self.buffers.copy_row(self._states.row(env), self.final_row(env))
+            self.buffers.copy_to_final(self._states.row(env))
 
     def write_skipped_row(self, env: int) -> None:
         self._write_from_last_good(env, "on_skip")
@@ -129,5 +128,6 @@ class Rows:
 
     def release(self) -> None:
         self.buffers = Buffers(COMMON_COLUMNS, 1)
+        self._states.forget_batches()
         self._left_behind.clear()
         self.sent_payloads.clear()

@@ -7,17 +7,31 @@ of the env object in its worker. They are apart because a result outlives the in
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from vecenv.data.buffers import FINAL, Index, index_of
-from vecenv.transport.queues import BY_MESSAGE, LAST_STEP, MOVED, SEQUENCE_SHIFT, SLOT_MASK, Queues
+from vecenv.transport.queues import (
+    BY_MESSAGE,
+    LAST_STEP,
+    LATEST,
+    MOVED,
+    REORDERS,
+    SENT_AT,
+    SEQUENCE_SHIFT,
+    Queues,
+    fence,
+)
+
+Value = TypeVar("Value")
 
 
 class State(enum.IntEnum):
-    IDLE = 0  # in an episode, with its last result received
-    ENDED = 1  # likewise, but the episode is over and no reset has followed
+    IDLE = 0  # its last result has been received, and it can step
+    ENDED = 1  # likewise, but its episode is over and autoreset is disabled
     UNRESET = 2  # the caller must reset it
     STEPPING = 3  # its worker has a step, and commits it with no word to the handler
     QUEUED = 4  # it owes a reset, which waits for a rebuild or for admission
@@ -52,11 +66,10 @@ INSTANCE_TRANSITIONS: dict[Instance, set[Instance]] = {
     Instance.ABANDONED: {Instance.DOWN},
 }
 
-# As plain ints and byte tables, for the steps that handle many envs at once.
-_IDLE, _ENDED, _STEPPING, _HELD = map(int, (State.IDLE, State.ENDED, State.STEPPING, State.HELD))
-_IS_PENDING = bytes(state >= State.STEPPING for state in range(256))
 _STATES, _INSTANCES = list(State), list(Instance)
-_MOST_SELECTIONS = 512
+_IS_PENDING = bytes(state >= State.STEPPING for state in range(256))  # for `bytes.translate`
+_STATE, _INSTANCE, _SLOT = range(3)
+_CACHE_BYTES = 1 << 20
 
 
 class Selection:
@@ -67,128 +80,188 @@ class Selection:
         self.count = len(env_ids)
         self.array = np.array(env_ids, np.int64)
         self.index = index_of(env_ids)
-        self.final_rows = self.array + FINAL * num_envs
+        self.final_rows = [FINAL * num_envs + env for env in env_ids]
         self.zeros = bytes(self.count)
-        # For the usual case, in which all are in one slot: that slot, and their rows in it.
-        self.slots: dict[bytes, tuple[int, Index]] = {
-            self.zeros: (0, self.index),
-            b"\1" * self.count: (1, index_of([num_envs + env for env in env_ids])),
-        }
+
+
+class Change:
+    """A send or a receive, worked out but not yet made."""
+
+    def __init__(self, selection: Selection, slots: np.ndarray, after: bytes, num_envs: int) -> None:
+        self.selection = selection
+        self.after = after  # all states, once it is made
+        self.batch: Any = None  # kept here by whoever reads its rows
+        # The slots that its envs write or have written, and their rows there.
+        self.slots: int | np.ndarray = slots.astype(np.int64)
+        self.rows: Index = self.slots * num_envs + selection.array
+        if len(set(slots.tobytes())) == 1:
+            self.slots, self.rows = int(slots[0]), index_of(self.rows.tolist())
 
 
 class EnvStates:
     """An env is pending from a send or reset until its result is received.
 
-    Its command names the slot that it writes while pending, and so afterwards its last good one.
-    The methods that take a `Selection` run in the caller's thread, and each commits in one statement.
+    Its slot is the one that it writes while pending, and so afterwards its last good one.
+
+    Sends and receives run in the caller's thread, so each is made in one statement, which no interrupt
+    can split. A training loop meets the same few states again and again, so their changes are cached.
     """
 
-    def __init__(self, queues: Queues, steps_after_end: bool) -> None:
-        self._queues, self._count = queues, queues.num_envs
-        self._bytes = bytearray([State.UNRESET]) * self._count
-        self._array = np.frombuffer(self._bytes, np.uint8)
-        self._instances = bytearray([Instance.DOWN]) * self._count
-        self._instance_array = np.frombuffer(self._instances, np.uint8)
-        self._steppable = bytes([State.IDLE, State.ENDED] if steps_after_end else [State.IDLE])
+    def __init__(self, queues: Queues) -> None:
+        self._queues = queues
+        self._count = count = queues.num_envs
+        # A byte for each env's state, then for each instance, then for each slot.
+        self._all: bytes | bytearray = bytes([State.UNRESET] * count + [Instance.DOWN] * count + [0] * count)
         self._selections: dict[bytes, Selection] = {}
-        self.everyone = Selection(range(self._count), self._count)
+        self._sends: dict[tuple[bytes, Selection], Change | None] = {}
+        self._receives: dict[tuple[bytes, Selection | None], Change] = {}
+        self._most_cached = max(4, min(512, _CACHE_BYTES // count))
+        self.everyone = Selection(range(count), count)
 
-    # Many envs at once
+    def _table(self) -> np.ndarray:
+        return np.frombuffer(self._all, np.uint8).reshape(3, self._count)
+
+    def _remember(self, cache: dict[Any, Any], key: Any, value: Value) -> Value:
+        if len(cache) >= self._most_cached:
+            cache.clear()
+        cache[key] = value
+        return value
+
+    def forget_batches(self) -> None:
+        self._receives.clear()
 
     def known_selection(self, env_ids: np.ndarray) -> Selection | None:
         return self._selections.get(env_ids.tobytes())
 
-    def select(self, env_ids: np.ndarray) -> Selection:
-        """`env_ids` are int64, in range, and all different."""
-        selection = self.known_selection(env_ids)
-        if selection is None:
-            if len(self._selections) >= _MOST_SELECTIONS:
-                self._selections.clear()
-            selection = self._selections[env_ids.tobytes()] = Selection(env_ids.tolist(), self._count)
-        return selection
+    def select(self, env_ids: Sequence[int] | np.ndarray) -> Selection:
+        """`env_ids` are in range, and all different."""
+        array = np.asarray(env_ids, np.int64)
+        known = self.known_selection(array)
+        return known or self._remember(
+            self._selections, array.tobytes(), Selection(array.tolist(), self._count)
+        )
 
-    def can_step(self, selection: Selection) -> bool:
-        """Whether workers can step these envs with nothing to sort out first."""
-        if self._array[selection.index].tobytes().strip(self._steppable) or _HELD in self._bytes:
-            return False
-        return self._instances == self.everyone.zeros or not self._instance_array[selection.index].any()
+    # Sending and receiving
 
-    def begin_steps(self, selection: Selection, command: int) -> None:
-        """Give each env `command`, with the slot that is not its last good one."""
-        queues, index = self._queues, selection.index
-        slots = queues.slots[index]
-        shared = selection.slots.get(slots.tobytes())
-        commands = command + 1 - (shared[0] if shared else slots.astype(np.int64))
-        queues.commands[index], self._array[index] = commands, _STEPPING
+    def _change(self, selection: Selection, state: State) -> Change:
+        after, index = self._table().copy(), selection.index
+        for old in set(after[_STATE, index].tobytes()):
+            assert state in TRANSITIONS[_STATES[old]], f"from {_STATES[old].name} to {state.name}"
+        after[_STATE, index] = state
+        if state is State.STEPPING:
+            after[_SLOT, index] ^= 1
+        return Change(selection, after[_SLOT, index], after.tobytes(), self._count)
 
-    def pending(self) -> Selection:
-        mask = self._bytes.translate(_IS_PENDING)
-        if 0 not in mask:
-            return self.everyone
-        return self.select(np.frombuffer(mask, bool).nonzero()[0].astype(np.int64))
+    def plan_send(self, selection: Selection) -> Change:
+        return self._change(selection, State.STEPPING)
+
+    def plan_plain_send(self, selection: Selection) -> Change | None:
+        """`None` unless these envs are idle and live, and no result is held."""
+        key = bytes(self._all), selection
+        try:
+            return self._sends[key]
+        except KeyError:
+            pass
+        idle_and_live = not self._table()[:_SLOT, selection.index].tobytes().strip(b"\0")
+        plain = idle_and_live and State.HELD not in self._all[: self._count]
+        return self._remember(self._sends, key, self.plan_send(selection) if plain else None)
+
+    def send(self, change: Change, bits: int, now: float) -> None:
+        """The one way in which steps begin. `bits` are the command's format and flags."""
+        queues = self._queues
+        queues.sequence = sequence = queues.sequence + 1
+        queues.times[SENT_AT] = now
+        command = (sequence << SEQUENCE_SHIFT) + bits + change.slots
+        queues.commands[change.selection.index], self._all = command, change.after
+        if REORDERS:
+            fence()
+        queues.latest[LATEST] = sequence
+
+    def plan_receive(self, selection: Selection | None) -> Change:
+        """Of these envs, or of all that are pending."""
+        key = bytes(self._all), selection
+        try:
+            return self._receives[key]
+        except KeyError:
+            pass
+        change = self._change(selection or self.select(self._pending().nonzero()[0]), State.IDLE)
+        return self._remember(self._receives, key, change)
+
+    def receive(self, change: Change, ended: bytes) -> None:
+        """`ended` marks the envs that now wait for the caller to reset them."""
+        after: Any = change.after
+        if ended:
+            after = bytearray(after)
+            for env in itertools.compress(change.selection.env_ids, ended):
+                after[env] = State.ENDED
+        self._all = after
+
+    # Looking at many envs
+
+    def as_they_stand(self, selection: Selection) -> Change:
+        """No change, for a look at these envs' latest rows."""
+        return Change(selection, self._table()[_SLOT, selection.index], bytes(self._all), self._count)
+
+    def received_rows(self, selection: Selection) -> np.ndarray:
+        """The rows that the caller has last seen."""
+        table = self._table()
+        slots = table[_SLOT] ^ (self._pending() & (table[_STATE] != int(State.HELD)))
+        return slots[selection.index].astype(np.int64) * self._count + selection.array
+
+    def _pending(self) -> np.ndarray:
+        return np.frombuffer(self._all[: self._count].translate(_IS_PENDING), bool)
 
     def count_pending(self) -> int:
-        return self._bytes.translate(_IS_PENDING).count(1)
+        return self._all[: self._count].translate(_IS_PENDING).count(1)
 
     def all_finished(self) -> bool:
         return self._queues.commits.tobytes() == self._queues.commands.tobytes()
 
     def count_running(self) -> int:
-        return int(np.count_nonzero(self._queues.commits != self._queues.commands))
+        return (self._queues.commits != self._queues.commands).tobytes().count(1)
 
-    def running(self) -> Selection:
-        return self.select((self._queues.commits != self._queues.commands).nonzero()[0].astype(np.int64))
-
-    def all_built(self) -> bool:
-        return max(self._instances) <= Instance.FRESH
+    def running(self) -> list[int]:
+        return (self._queues.commits != self._queues.commands).nonzero()[0].tolist()
 
     def oldest_finished(self, count: int) -> Selection:
         queues = self._queues
-        finished = queues.commits == queues.commands
-        finished &= np.frombuffer(self._bytes.translate(_IS_PENDING), bool)
-        env_ids = finished.nonzero()[0]
-        return self.select(env_ids[queues.finished[env_ids].argsort(kind="stable")[:count]].astype(np.int64))
-
-    def rows(self, selection: Selection) -> Index:
-        """The rows that these envs' latest commands name."""
-        slots = self._queues.slots[selection.index]
-        shared = selection.slots.get(slots.tobytes())
-        return shared[1] if shared else slots.astype(np.int64) * self._count + selection.array
-
-    def received_rows(self) -> np.ndarray:
-        """Each env's row that the caller has last seen."""
-        unseen = (self._array >= _STEPPING) & (self._array != _HELD)
-        return (self._queues.slots ^ unseen).astype(np.int64) * self._count + self.everyone.array
-
-    def deliver(self, selection: Selection, ended: np.ndarray | None) -> None:
-        """The caller has these envs' results. `ended` marks those that now wait for a reset."""
-        self._array[selection.index] = _IDLE if ended is None else ended.view(np.uint8) * _ENDED
-
-    # One env
-
-    def state(self, env: int) -> State:
-        return _STATES[self._bytes[env]]
-
-    def instance(self, env: int) -> Instance:
-        return _INSTANCES[self._instances[env]]
+        env_ids = ((queues.commits == queues.commands) & self._pending()).nonzero()[0]
+        return self.select(env_ids[queues.finished[env_ids].argsort(kind="stable")[:count]])
 
     def those_in(self, state: State) -> list[int]:
-        return np.flatnonzero(self._array == state).tolist()
+        return np.flatnonzero(self._table()[_STATE] == state).tolist()
+
+    def all_built(self) -> bool:
+        return bool(self._table()[_INSTANCE].max() <= Instance.FRESH)
+
+    # One env. What changes it runs behind the shield.
+
+    def _set(self, part: int, env: int, value: int) -> None:
+        if isinstance(self._all, bytes):
+            self._all = bytearray(self._all)
+        self._all[part * self._count + env] = value
+
+    def state(self, env: int) -> State:
+        return _STATES[self._all[env]]
+
+    def instance(self, env: int) -> Instance:
+        return _INSTANCES[self._all[self._count + env]]
+
+    def _slot(self, env: int) -> int:
+        return self._all[_SLOT * self._count + env]
 
     def move(self, env: int, state: State) -> None:
         old = self.state(env)
         assert state is old or state in TRANSITIONS[old], f"env {env}: from {old.name} to {state.name}"
-        self._bytes[env] = state
+        self._set(_STATE, env, state)
 
-    def move_instance(self, env: int, instance: Instance) -> None:
+    def move_instance(self, env: int, new: Instance) -> None:
         old = self.instance(env)
-        assert instance is old or instance in INSTANCE_TRANSITIONS[old], (
-            f"env {env}: {old.name}, {instance.name}"
-        )
-        self._instances[env] = instance
+        assert new is old or new in INSTANCE_TRANSITIONS[old], f"env {env}: from {old.name} to {new.name}"
+        self._set(_INSTANCE, env, new)
 
     def is_pending(self, env: int) -> bool:
-        return self._bytes[env] >= _STEPPING
+        return bool(_IS_PENDING[self._all[env]])
 
     def command(self, env: int) -> int:
         return self._queues.commands.item(env) & ~MOVED
@@ -204,18 +277,18 @@ class EnvStates:
         return self._queues.commits.item(env) == self.command(env) + LAST_STEP
 
     def row(self, env: int) -> int:
-        return (self.command(env) & SLOT_MASK) * self._count + env
+        return self._slot(env) * self._count + env
 
     def last_good_row(self, env: int) -> int:
         """Of an env that is pending."""
-        return (1 - (self.command(env) & SLOT_MASK)) * self._count + env
+        return (1 - self._slot(env)) * self._count + env
 
-    def queue_reset(self, env: int, sequence: int) -> None:
-        slot = self.command(env) & SLOT_MASK
+    def queue_reset(self, env: int) -> None:
         if not self.is_pending(env):
-            slot = 1 - slot
+            self._set(_SLOT, env, 1 - self._slot(env))
         self.move(env, State.QUEUED)
-        self._queues.commands[env] = (sequence << SEQUENCE_SHIFT) + BY_MESSAGE + slot
+        self._queues.sequence += 1
+        self._queues.commands[env] = (self._queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slot(env)
 
     def commit_last_step(self, env: int) -> None:
         self._queues.commits[env] = self.command(env) + LAST_STEP
@@ -231,7 +304,8 @@ class EnvStates:
     def withdraw(self, env: int) -> None:
         """Forget any work of this env's, and keep it out of use until the caller resets it."""
         if self.is_pending(env):
-            self._queues.commands[env] = self._queues.commits[env] = self.command(env) ^ 1
+            self._set(_SLOT, env, 1 - self._slot(env))
+            self._queues.commands[env] = self._queues.commits[env] = 0
         self.move(env, State.UNRESET)
         if self.instance(env) is Instance.DOWN:
             self.move_instance(env, Instance.ABANDONED)

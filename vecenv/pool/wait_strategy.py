@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from vecenv.system.openmp import Team
 from vecenv.transport.queues import SPIN, Queues
 
@@ -39,24 +41,26 @@ class WaitTrials:
         self.team = Team()
         # For each strategy: when its next trial is due, and the wait before that, in seconds of stepping.
         self._trials = dict.fromkeys([PARK] * shares_cores + [POLL, SLEEP], (0.0, _SHORTEST_WAIT))
-        self._last = self._clock = 0.0
+        self.sent_at: list[float] = []  # the pool adds the time of each send
+        self._clock = 0.0
         self._spent = self._worst = 0.0
         self._rounds = self._steps = 0
         self._usual = math.inf  # seconds for a step, in the last window before a trial
         self._incumbent: Strategy | None = None  # during a trial, the strategy that is challenged
 
-    def observe(self, steps: int, now: float) -> None:
-        """Call once for each send."""
-        took, self._last = now - self._last, now
-        if took > self._worst:
-            took = self._worst = min(took, _LONGEST_ROUND)
-        self._rounds += 1
-        self._steps += steps
-        self._spent += took
-        if self._spent >= _WINDOW and self._rounds >= _LEAST_ROUNDS:
-            self._judge((self._spent - self._worst) / self._steps * self._rounds / (self._rounds - 1))
-            self._spent = self._worst = 0.0
-            self._rounds = self._steps = 0
+    def observe(self, steps: int) -> float:
+        """Take in the sends since the last call, given all steps so far. Returns the seconds until the next."""
+        times = self.sent_at[:]
+        del self.sent_at[: len(times) - 1]
+        rounds = np.minimum(np.diff(times), _LONGEST_ROUND).tolist()
+        self._rounds += len(rounds)
+        self._spent += sum(rounds)
+        self._worst = max([self._worst, *rounds])
+        if self._spent >= _WINDOW and self._rounds >= _LEAST_ROUNDS and steps > self._steps:
+            each = (self._spent - self._worst) / (steps - self._steps)
+            self._judge(each * self._rounds / (self._rounds - 1))
+            self._spent, self._worst, self._rounds, self._steps = 0.0, 0.0, 0, steps
+        return _WINDOW if self._incumbent else _SHORTEST_WAIT
 
     def _judge(self, cost: float) -> None:
         cost *= self._strategy.handicaps[self._spent > _QUICK_ROUND * self._rounds]

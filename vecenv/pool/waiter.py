@@ -10,9 +10,9 @@ from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.shield import Shield
 from vecenv.pool.wait_strategy import WaitTrials
 from vecenv.pool.worker_group import TICK
-from vecenv.transport.queues import fence, give_way
+from vecenv.transport.queues import FIRST_SLEEP, LONGEST_SPIN, fence, give_way
 
-Condition = Callable[[], object]
+Condition = Callable[[], bool]
 
 
 class Waiter:
@@ -22,13 +22,28 @@ class Waiter:
         self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
         self._poller = dispatcher.group.poller
         self._shield, self._trials = shield, trials
+        self._shared = dispatcher.shared
+        self.look_at, self.yields_first = 0.0, False
+        self._last_wait = 0.0
 
     def pump(self) -> None:
         self._shield.run(self._group.pump)
 
-    def for_commits(self, done: Condition, deadline: float) -> bool:
-        """In the caller's thread, for what mostly comes through memory. `done` must change nothing."""
-        return self._wait(done, deadline, self.pump, self._errors)
+    def look(self, now: float, steps: int) -> None:
+        """What is due now and then, even if no wait is ever long enough for it."""
+        self.look_at = now + self._trials.observe(steps)
+        # Workers have only just been given their work, so a first look would only keep one from its core.
+        self.yields_first = self._shared and bool(self._trials.spin) and not self._trials.parks
+        if now >= self._group.tick_at or (self._shared and self._poller.wait(0)):
+            self.pump()
+
+    def for_steps(self, done: Condition, deadline: float) -> bool:
+        """With shared memory it waits in the caller's thread, so `done` must change nothing."""
+        if self._trials.parks and not self._trials.team.parked:
+            return self._trials.team.park_during(self.for_steps, done, deadline)
+        if self._shared:
+            return self._wait(done, deadline, self.pump, self._errors)
+        return self.for_messages(done, deadline)
 
     def for_messages(self, done: Condition, deadline: float = math.inf, despite_errors: bool = False) -> bool:
         """Behind the shield, a tick at a time. `done` runs there too, so it may do any work."""
@@ -42,7 +57,9 @@ class Waiter:
 
     def _wait(self, done: Condition, deadline: float, pump: Callable[[], None], errors: object) -> bool:
         poller, group, spin = self._poller, self._group, self._trials.spin
-        now = monotonic()
+        began = now = monotonic()
+        if spin and self._last_wait < LONGEST_SPIN:  # this wait may well be as long as the last
+            spin = min(spin + 2 * self._last_wait, LONGEST_SPIN)
         spin_until = now + spin
         while not done():
             if errors:
@@ -62,7 +79,8 @@ class Waiter:
                 if news:
                     spin_until = now + spin
             if now >= deadline:
-                return bool(done())
+                return done()
+        self._last_wait = now - began
         return True
 
     def _sleep(self, done: Condition, seconds: float) -> bool:
@@ -70,6 +88,8 @@ class Waiter:
         asleep = self._queues.trainer_asleep
         asleep[0] = True
         fence()
-        news = not done() and bool(self._poller.wait(seconds))
+        news = not done() and bool(self._poller.wait(min(seconds, FIRST_SLEEP)))
+        if not news and not done() and seconds > FIRST_SLEEP:
+            news = bool(self._poller.wait(seconds - FIRST_SLEEP))
         asleep[0] = False
         return news

@@ -40,8 +40,7 @@ class WorkerGroup:
     def __init__(self, settings: Settings, launcher: Launcher, queues: Queues, workers: list[Worker]) -> None:
         self.workers = workers
         self.poller = launcher.poller
-        self.sequence = 0  # of the latest command or message
-        self.tick_at = self._pinged_at = time.monotonic()
+        self.tick_at = self._ticked_at = self._pinged_at = time.monotonic()
         self._settings, self._launcher, self._queues = settings, launcher, queues
         self._nodes: list[Node] = []
         self._launches: dict[int, Worker] = {}
@@ -53,11 +52,11 @@ class WorkerGroup:
     def post(self, worker: Worker, message: Any, shared: Any = None) -> None:
         """The worker handles it after the steps that were ordered before, and before any later."""
         if worker.launch is not None:
-            self.sequence += 1
-            self._queues.posted[worker.index] = self.sequence
+            self._queues.sequence += 1
+            self._queues.posted[worker.index] = self._queues.sequence
             fence()
-            self._queues.latest[LATEST] = self.sequence
-            worker.launch.connection.send(m.InOrder(self.sequence, message), shared)
+            self._queues.latest[LATEST] = self._queues.sequence
+            worker.launch.connection.send(m.InOrder(self._queues.sequence, message), shared)
 
     def broadcast(self, message: Any) -> None:
         """To every supervisor."""
@@ -68,8 +67,13 @@ class WorkerGroup:
 
     def schedule(self, worker: Worker, delay: float) -> None:
         self._launch_at[worker] = time.monotonic() + delay
+        self.hurry()
         if not delay:
             self._launch(worker)
+
+    def hurry(self) -> None:
+        """Something waits for a tick, so have the next one soon."""
+        self.tick_at = min(self.tick_at, time.monotonic() + TICK)
 
     def revive(self, worker: Worker) -> None:
         """Launch a worker that was given up."""
@@ -169,7 +173,8 @@ class WorkerGroup:
 
     def _tick(self) -> None:
         now = time.monotonic()
-        elapsed, self.tick_at = min(now - self.tick_at + TICK, _LONGEST_TICK), now + TICK
+        elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK), now
+        self.tick_at = now + (TICK if self._launch_at else _PING_EVERY)
         for node in list(self._nodes):
             if node.pinged and self._fell_silent(node, elapsed):
                 self._lose(node, f"its supervisor on {node.host} has not answered for {node.silence:.0f} s")

@@ -13,8 +13,8 @@ from typing import BinaryIO, NamedTuple
 
 from vecenv.transport.messages import Phase, Progress
 
-TOKEN, STEPS, KILLED, _HEADER = range(4)
-# A token is a command count, a phase and an env index.
+COMMANDS, CALL, STEPS, KILLED, _HEADER = range(5)
+# A call is a phase and an env index, or zero between calls. With the count of commands it makes a token.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
 MAX_ENVS = 1_000_000
@@ -66,18 +66,18 @@ class Monitor:
 
     def __init__(self, file: BinaryIO, num_envs: int) -> None:
         self._file, self._size = file, _size(num_envs)
-        file.write(struct.pack("qq", *BOOTING).ljust(self._size, b"\0"))
+        file.write(struct.pack("qq", 0, BOOTING.token).ljust(self._size, b"\0"))
 
-    def _read_pair(self, offset: int) -> tuple[int, int]:
+    def _read_words(self, offset: int, count: int) -> tuple[int, ...]:
         self._file.seek(offset)
-        first, second = struct.unpack("qq", self._file.read(16))
-        return first, second
+        return struct.unpack(f"{count}q", self._file.read(8 * count))
 
     def read(self) -> Reading:
-        return Reading(*self._read_pair(0))
+        commands, call, steps = self._read_words(0, 3)
+        return Reading(commands * COMMAND_UNIT + call, steps)
 
     def progress(self, position: int) -> Progress:
-        return Progress(*self._read_pair(_size(position)))
+        return Progress(*self._read_words(_size(position), 2))
 
     def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""

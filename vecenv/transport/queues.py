@@ -12,12 +12,14 @@ comparison.
     commits == commands           <───────     commits[envs] = word
                                                wakes the trainer, if it is asleep
 
-A side that wants to sleep sets its flag and looks once more, so no wake-up is lost.
+A side that wants to sleep sets its flag and looks once more. The other may have read that flag just
+before its own write could be seen, so the sleeper looks a last time after `FIRST_SLEEP`.
 """
 
 from __future__ import annotations
 
 import os
+import platform
 import sys
 import threading
 import time
@@ -41,6 +43,10 @@ SEQUENCE_SHIFT = 18
 
 LATEST, SENT_AT, SPIN = 0, 0, 1
 STEP_TIMES = 256  # kept for each worker
+FIRST_SLEEP = 0.002
+LONGEST_SPIN = 0.005  # beside a longer wait, waking costs little
+# x86 keeps writes in order, and reads too. Other processors need a `fence` at each hand-over.
+REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 
 give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -59,6 +65,7 @@ class Queues:
     ) -> None:
         """`shared` queues can be opened by other processes, from their `descriptors`."""
         self.num_envs, self.num_workers = num_envs, num_workers
+        self.sequence = 0  # the trainer's count of commands and messages
         self.payload_size = 4096 if num_envs <= 4096 else 256
         self.wakeup = descriptors[1] if descriptors else None
         self._map(shared, descriptors[0] if descriptors else None)
@@ -86,7 +93,6 @@ class Queues:
         self.asleep = next(arrays).data
         self.step_times = next(arrays)
         self._payloads = next(arrays).data
-        self.slots = self.commands.view(np.uint8)[0 if sys.byteorder == "little" else 7 :: 8]
 
     @property
     def descriptors(self) -> list[int]:

@@ -30,7 +30,7 @@ class Assembly:
     def step(self, batch: Batch, new: tuple[str, ...], untouched: Sequence[int] = ()) -> MultiAgentStep[Any]:
         """`untouched` are the positions of envs that a partial reset left alone."""
         infos = batch.info_dicts()
-        if batch.finals is None:
+        if not batch.finals:
             fields = self._fields(batch.arrays, batch.rows, batch.rows, list(untouched))
             return self._build(self._deliver(fields), batch, new, infos, None)
         last, last_infos = batch.rows_before_resets(), batch.info_dicts(before_resets=True)
@@ -63,8 +63,8 @@ class Assembly:
         )
         first, terminated, truncated, crashed = [arrays[name][rows].copy() for name in _ENV_FLAGS]
         if untouched:  # their rewards and last steps must not be delivered twice
-            flags = arrays["flags"][rows]
-            playing = [i for i in untouched if self._same_step or not flags[i] & ENDED]
+            ended = arrays["flags"][rows] & ENDED
+            playing = [i for i in untouched if self._same_step or not ended[i]]
             terminated[playing] = truncated[playing] = crashed[untouched] = False
             if team_reward is not None:
                 team_reward[untouched] = 0

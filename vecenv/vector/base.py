@@ -138,7 +138,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             known = self._pool.states.known_selection(env_ids)  # as those from `recv` are
             if known is not None:
                 return known
-        return self._pool.states.select(np.array(self._ids(env_ids), _INT64))
+        return self._pool.states.select(self._ids(env_ids))
 
     def _ids(self, env_ids: EnvIds) -> list[int]:
         if env_ids is None:

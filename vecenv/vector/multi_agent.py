@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.data.buffers import Index
 from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
@@ -192,7 +191,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         self._pool.check_open()
         actions = {}
-        for name, turn in self._turns(self._everyone, self._pool.states.received_rows()).items():
+        for name, turn in self._turns(self._everyone).items():
             values = turn.sample(self._rng)
             arrays = iter(self._output.deliver([value for value in values if isinstance(value, np.ndarray)]))
             actions[name] = turn.roster.actions.join(
@@ -208,7 +207,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             raise ValueError(
                 f"actions must be a dict from behavior name to batch, not a {type(actions).__name__}"
             )
-        turns, columns = self._turns(selection, self._pool.states.rows(selection)), {}
+        turns, columns = self._turns(selection), {}
         for name in actions:
             if name not in turns:
                 close = difflib.get_close_matches(str(name), list(turns), 1)
@@ -227,9 +226,9 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
                 targets[name][selection.index, :width] = array[:, :width]
         return tuple(columns)
 
-    def _turns(self, selection: Selection, rows: Index) -> dict[str, Turn]:
+    def _turns(self, selection: Selection) -> dict[str, Turn]:
         self._merge()
-        arrays = self._pool.rows.buffers.arrays
+        arrays, rows = self._pool.rows.buffers.arrays, self._pool.states.received_rows(selection)
         return {
             name: Turn(roster, selection.env_ids, AgentRows(roster, arrays, rows))
             for name, roster in self._rosters.items()

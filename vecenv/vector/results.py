@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterable
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
 from vecenv.data import infos, pickling
+from vecenv.data.buffers import Index
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.errors import warn_caller
 from vecenv.pool.batch import Batch
 from vecenv.vector.tensors import Output
 
 _BOOL = np.dtype(bool)
+_astype, _frombuffer = np.ndarray.astype, np.frombuffer
+
+
+def _pick(array: np.ndarray, rows: Index) -> np.ndarray:
+    # `take` is quicker for whole rows, but first copies all of an array that has gaps.
+    return array.take(rows, 0) if array.ndim > 1 and not isinstance(rows, slice) else array[rows]
 
 
 class Results:
@@ -31,44 +40,59 @@ class Results:
         if self._on_device:
             outcomes.append(("crashed", _BOOL))
         self._columns = outcomes + self._leaves
-        self._first_leaf = len(outcomes)
+        self._first_leaf, self._first_final = len(outcomes), len(self._columns)
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self._reward_shape: tuple[int, ...] = ()
 
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
-        return self.observations(batch), self._free_crashed(batch.merged_infos())
+        return self.observations(batch), self._infos(batch) if batch.has_infos else {}
 
     def observations(self, batch: Batch) -> Any:
-        leaves = self._output.deliver(self._output.gather(batch.arrays, batch.rows, self._leaves))
-        return self._join(leaves, batch, last=False)
+        values = self._output.deliver(starmap(_astype, self._casts(batch, self._leaves)))
+        return self._join(values, batch, last=False)
+
+    def _casts(self, batch: Batch, columns: list[tuple[str, np.dtype]]) -> list[tuple[Any, ...]]:
+        """Arguments for `astype`, for each column. The result is a view only where that is allowed."""
+        arrays, rows = batch.arrays, batch.rows
+        if self._output.copy and isinstance(rows, slice):
+            return [(arrays[name][rows], dtype) for name, dtype in columns]
+        return [(_pick(arrays[name], rows), dtype, "C", "unsafe", True, False) for name, dtype in columns]
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        output, finals, first = self._output, batch.finals, self._first_leaf
-        arrays = output.gather(batch.arrays, batch.rows, self._columns)
-        last = len(arrays)
-        if finals is not None and self._on_device:
-            for place, (name, _) in enumerate(self._leaves, first):
-                array = arrays[place].copy()
-                array[finals] = batch.arrays[name].take(batch.final_rows, 0)
-                arrays.append(array)
-        values = output.deliver(arrays)
+        if self not in batch.cache:
+            batch.cache[self] = self._casts(batch, self._columns)
+        arrays: Iterable[np.ndarray] = starmap(_astype, batch.cache[self])
+        info = self._infos(batch) if batch.has_infos else {}
+        first, last = self._first_leaf, self._first_final
+        if batch.finals:
+            info["final_info"] = batch.merged_final_infos() if batch.has_final_infos else {}
+            info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
+            if self._on_device:
+                arrays = self._with_final_leaves(list(arrays), batch)
+        values = self._output.deliver(arrays)
         obs = values[first] if self._is_one_array else self._join(values[first:last], batch, last=False)
-        info = batch.merged_infos() if batch.has_infos else {}
-        if "crashed" in info:
-            self._free_crashed(info)
-        if finals is not None:
-            info["final_info"], info["_final_info"] = batch.merged_final_infos(), batch.ended.copy()
         if not self._on_device:
-            self._add_numpy_keys(info, batch)
+            if batch.ended:
+                self._add_numpy_keys(info, batch)
             return obs, self.rewards(values[0], batch), values[1], values[2], info
         info["crashed"] = values[3]
-        if finals is not None:
+        if batch.finals:
             info["final_obs"] = (
                 values[last] if self._is_one_array else self._join(values[last:], batch, last=True)
             )
         elif self._same_step:
             info["final_obs"] = obs
         return obs, values[0], values[1], values[2], info
+
+    def _with_final_leaves(self, arrays: list[np.ndarray], batch: Batch) -> list[np.ndarray]:
+        final_rows, place = batch.selection.final_rows, self._first_leaf
+        for name, dtype in self._leaves:
+            array, source = arrays[place].astype(dtype), batch.arrays[name]
+            for position in batch.finals:
+                array[position] = source[final_rows[position]]
+            arrays.append(array)
+            place += 1
+        return arrays
 
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
@@ -81,8 +105,9 @@ class Results:
                 leaves.append(self._output.finish_obs(next(given)))
         return self._obs.join(leaves)
 
-    def _free_crashed(self, info: dict[str, Any]) -> dict[str, Any]:
-        """An env's own `crashed`, such as a driving simulator's, must not pass for a crash row."""
+    def _infos(self, batch: Batch) -> dict[str, Any]:
+        info = batch.merged_infos()
+        # An env's own `crashed`, such as a driving simulator's, must not pass for a crash row.
         if self._reserves_crashed and "crashed" in info:
             warn_caller('info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"')
             info["env_crashed"], info["_env_crashed"] = info.pop("crashed"), info.pop("_crashed")
@@ -90,12 +115,10 @@ class Results:
 
     def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:
         """As in Gymnasium, these are there only in the steps that need them."""
-        if not batch.has_endings:
-            return
-        if batch.finals is not None:
+        if batch.finals:
             finals = {position: self.final_observation(batch, row) for position, row, _ in batch.last_steps()}
             info["final_obs"] = infos.objects(finals, batch.selection.count)
-            info["_final_obs"] = batch.ended.copy()
+            info["_final_obs"] = info["_final_info"].copy()
         crashed = batch.arrays["crashed"][batch.rows].copy()
         if 1 in crashed.tobytes():
             info["crashed"] = crashed | info["crashed"].astype(bool) if "crashed" in info else crashed

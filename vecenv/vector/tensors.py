@@ -9,12 +9,11 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from vecenv.data.buffers import Index
 from vecenv.errors import StartupError
 
 _FLOAT32 = np.dtype(np.float32)
@@ -29,28 +28,15 @@ class Output:
     reward_dtype: np.dtype = np.dtype(np.float64)
 
     def __init__(self, copy: bool) -> None:
-        self._copy = copy
+        self.copy = copy
 
     def obs_dtype(self, dtype: np.dtype) -> np.dtype:
         """The dtype to deliver for an observation leaf of `dtype`."""
         return dtype
 
-    def gather(
-        self, arrays: Mapping[str, np.ndarray], rows: Index, columns: list[tuple[str, np.dtype]]
-    ) -> list[np.ndarray]:
-        """Some rows of these columns, each in its dtype. They are views only where that is allowed."""
-        gathered = []
-        if self._copy and type(rows) is slice:
-            for name, dtype in columns:
-                gathered.append(arrays[name][rows].astype(dtype))
-        else:
-            for name, dtype in columns:
-                gathered.append(arrays[name][rows].astype(dtype, "C", copy=False))
-        return gathered
-
-    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+    def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
         """One result for each array."""
-        return arrays
+        return list(arrays)
 
     def finish_obs(self, leaf: Any) -> Any:
         """The last cast of an observation leaf, for a dtype that NumPy lacks."""
@@ -80,7 +66,7 @@ class CpuOutput(Output):
             else dtype
         )
 
-    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+    def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
         return list(map(self._from_numpy, arrays))
 
     def finish_obs(self, leaf: Any) -> Any:
@@ -115,7 +101,8 @@ class StagedOutput(CpuOutput):
         super().__init__(False, device, obs_dtype)  # staging is itself a copy
         self._staging = staging or _staging_for(device)
 
-    def deliver(self, arrays: list[np.ndarray]) -> list[Any]:
+    def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
+        arrays = list(arrays)
         sizes = [array.nbytes for array in arrays]
         starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
 

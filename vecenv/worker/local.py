@@ -13,7 +13,10 @@ from vecenv.transport import messages as m
 from vecenv.transport.queues import (
     BY_MESSAGE,
     CODE_MASK,
+    FIRST_SLEEP,
     LATEST,
+    LONGEST_SPIN,
+    REORDERS,
     SENT_AT,
     SEQUENCE_SHIFT,
     SPIN,
@@ -23,8 +26,6 @@ from vecenv.transport.queues import (
 )
 from vecenv.transport.stream import Stream
 from vecenv.worker.loop import Worker
-
-_LONGEST_SPIN = 0.005
 
 
 class LocalServer:
@@ -51,7 +52,8 @@ class LocalServer:
                 self._read_messages()
                 continue
             latest = queues.latest[LATEST]
-            fence()
+            if REORDERS:
+                fence()
             if queues.posted[self._index] > self._done:
                 self._read_messages()
             else:
@@ -64,18 +66,19 @@ class LocalServer:
             if self._return_to_core is not None:
                 self._return_to_core()  # now, while it holds up nobody
             # The other workers may well need as long again as this one did.
-            deadline = self._worker.idle_since + min(spin + self._worker.busy_for, _LONGEST_SPIN)
+            deadline = self._worker.idle_since + min(spin + self._worker.busy_for, LONGEST_SPIN)
             while perf_counter() < deadline:
                 give_way()
                 if latest[LATEST] > done:
                     return True
         queues.asleep[self._index] = True
         fence()
-        published = latest[LATEST] > done
-        if not published:
-            self._poller.poll()
+        readable = False
+        for timeout in (1000 * FIRST_SLEEP, None):
+            if not readable and latest[LATEST] <= done:
+                readable = bool(self._poller.poll(timeout))
         queues.asleep[self._index] = False
-        return published
+        return not readable
 
     def _run_steps(self, limit: int) -> None:
         """Take the steps of our envs that were ordered since the last look, up to a sequence number."""

@@ -14,15 +14,23 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import FINAL, index_of
 from vecenv.data.pickling import Pickled
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import COMMAND_UNIT, KILLED, NO_ENV, PHASE_UNIT, STEPS, TOKEN, progress_of
+from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, STEPS, progress_of
 from vecenv.transport.messages import Phase
-from vecenv.transport.queues import CODE_MASK, LAST_STEP, SEQUENCE_SHIFT, SLOT_MASK, STEP_TIMES, Queues, fence
+from vecenv.transport.queues import (
+    CODE_MASK,
+    LAST_STEP,
+    REORDERS,
+    SEQUENCE_SHIFT,
+    SLOT_MASK,
+    STEP_TIMES,
+    Queues,
+    fence,
+)
 from vecenv.worker.faults import describe_fault
 from vecenv.worker.plans import Codes, StepPlan
 from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
 
-_STEPPING, _RESETTING = Phase.STEP * PHASE_UNIT, Phase.RESET * PHASE_UNIT
-_STARTING = Phase.FIRST_RESET * PHASE_UNIT
+_RESETTING, _STARTING = Phase.RESET * PHASE_UNIT, Phase.FIRST_RESET * PHASE_UNIT
 _MOST_PLANS = 256
 
 
@@ -38,11 +46,11 @@ class Worker:
         self.spin = 0.0  # over ZeroMQ: seconds to poll for the next command
         self.idle_since = self.busy_for = 0.0
         self._send, self._heartbeat, self._own_process = send, heartbeat, own_process
-        self._token = heartbeat[TOKEN] = 0  # with the count of commands alone
+        heartbeat[CALL] = 0
         self._runners: dict[int, EnvRunner] = {}
         self._options: dict[int, Pickled | None] = {}
         self._formats: list[tuple[str, ...]] = []
-        self._plans: dict[tuple[Sequence[int], Codes], StepPlan] = {}
+        self._plans: dict[object, StepPlan] = {}
         self._finished = 0.0  # when the latest step did, on the trainer's clock
         self._batches = 0
         # Reasons to complete a step by message.
@@ -80,29 +88,29 @@ class Worker:
             return
         # The supervisor takes a whole command as proof that the envs work. A step counts itself.
         if isinstance(message, m.Build | m.Reset | m.Call):
-            self._token += COMMAND_UNIT
+            self._heartbeat[COMMANDS] += 1
         self._handlers[type(message)](message)
-        self._heartbeat[TOKEN] = self._token
+        self._heartbeat[CALL] = 0
         self.idle_since = perf_counter()
 
     def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
-        self._heartbeat[TOKEN] = self._token + phase * PHASE_UNIT + env
+        self._heartbeat[CALL] = phase * PHASE_UNIT + env
 
     def _reply(self, message: Any) -> None:
         if self._heartbeat[KILLED]:
             os._exit(1)
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
-        self._heartbeat[TOKEN] = self._token
+        self._heartbeat[CALL] = 0
         self._send(message)
         self._announced = False
 
     def _announce(self, message: Any) -> None:
-        token = self._heartbeat[TOKEN]
+        call = self._heartbeat[CALL]
         self._reply(message)
-        self._heartbeat[TOKEN], self._announced = token, True
+        self._heartbeat[CALL], self._announced = call, True
 
     def _note_fault(self, env: int, error: Exception) -> None:
-        phase = Phase(self._heartbeat[TOKEN] % COMMAND_UNIT // PHASE_UNIT)
+        phase = Phase(self._heartbeat[CALL] // PHASE_UNIT)
         progress = m.Progress(*self._runners[env].progress)
         self._faults.append(describe_fault(env, phase, progress, error, self._fatal, not self._own_process))
         self._unproven.add(env)
@@ -215,7 +223,7 @@ class Worker:
         self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
     ) -> None:
         runner = self._runners[env]
-        self._heartbeat[TOKEN] = self._token + (_RESETTING if runner.was_reset else _STARTING) + env
+        self._heartbeat[CALL] = (_RESETTING if runner.was_reset else _STARTING) + env
         try:
             runner.begin_episode(row, seed, options, self._options.get(env))
         except Exception as error:
@@ -230,8 +238,8 @@ class Worker:
     def _plan(self, env_ids: Sequence[int], codes: Codes) -> StepPlan:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer.attached)
-        self._plans[env_ids, codes] = plan
+        plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer.attached, self._queues)
+        self._plans[codes if type(codes) is int else (env_ids, codes)] = plan
         return plan
 
     def step(
@@ -246,22 +254,19 @@ class Worker:
         if self._retired:
             return
         began = perf_counter()
-        plan = self._plans.get((env_ids, codes)) or self._plan(env_ids, codes)
+        plan = self._plans.get(codes if type(codes) is int else (env_ids, codes)) or self._plan(
+            env_ids, codes
+        )
         writer, heartbeat, queues = self._writer, self._heartbeat, self._queues
-        writer.action_columns = plan.columns
-        writer.buffers.outcomes[plan.row_index] = 0
-        self._token += COMMAND_UNIT
-        token = self._token + _STEPPING
+        heartbeat[COMMANDS] += 1
         ended: list[tuple[Adapter, int, int]] = []
         no_step: list[int] = []
-        for (adapter, env, row), action in zip(
-            plan.members, plan.read_actions() if sent is None else plan.decode_actions(sent)
-        ):
+        for (adapter, env, row, call), action in zip(plan.members, plan.begin(writer, sent)):
             if adapter.ended:
                 no_step.append(env)
                 self._begin_episode(env, row)
                 continue
-            heartbeat[TOKEN] = token + env
+            heartbeat[CALL] = call
             try:
                 if adapter.step(action, row):
                     ended.append((adapter, env, row))
@@ -281,8 +286,8 @@ class Worker:
         self.idle_since = perf_counter()
         self.busy_for = took = self.idle_since - began
         # Only lengths of time are ours, so no two clocks are ever compared.
-        self._finished = max(sent_at, self._finished) + took
-        seconds = took / len(env_ids) if stepped else 0.0
+        self._finished = (sent_at if sent_at > self._finished else self._finished) + took
+        seconds = took / len(env_ids)
         unproven = self._unproven and not self._unproven.isdisjoint(env_ids)
         unusual = self._faults or self._announced or unproven or retiring or writer.unsent
         if unusual or queues is None or not writer.in_place:
@@ -297,11 +302,8 @@ class Worker:
             return
         if heartbeat[KILLED]:
             os._exit(1)
-        heartbeat[TOKEN] = self._token
-        queues.finished[plan.envs] = self._finished
-        fence()
-        queues.commits[plan.envs] = command + plan.codes
-        fence()
+        heartbeat[CALL] = 0
+        plan.commit(command, self._finished)
         if queues.trainer_asleep[0]:
             queues.wake_trainer()
         if stepped:
@@ -313,15 +315,16 @@ class Worker:
     ) -> bool:
         """Reset envs whose last steps are safe with the trainer. Returns true if it must order that itself."""
         writer, queues = self._writer, self._queues
-        for adapter, env, row in ended:
+        for adapter, _, row in ended:
             if self._setup.raw_finals and (raw := adapter.raw_final()) is not None:
                 writer.add_payload(row, "obs", raw)
-            writer.keep_final(env, row)
+            writer.keep_final(row)
         if retiring or queues is None or writer.unsent or not writer.in_place:
             return True
         if self._heartbeat[KILLED]:
             os._exit(1)
-        fence()
+        if REORDERS:
+            fence()
         for _, env, _ in ended:
             queues.commits[env] = command + plan.code_of[env] + LAST_STEP
         for _, env, row in ended:

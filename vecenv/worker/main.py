@@ -53,7 +53,7 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
         LocalServer(connection, beat).run()
     else:
         _serve_over_zeromq(connection, beat)
-    beat[heartbeat.TOKEN] += Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
+    beat[heartbeat.CALL] = Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
     atexit._run_exitfuncs()
 
 
