@@ -83,11 +83,7 @@ class SingleAgent(base.Adapter):
         if type(reward) is not float:
             reward = float(reward) if type(reward) is float64 else self._as_reward(reward, row)
         self.writer.cells["reward"][row] = reward
-        try:
-            # A memoryview takes only its own type and shape, and checks both quicker than we could.
-            self.writer.vectors[row][:] = obs
-        except (KeyError, TypeError, ValueError, NotImplementedError):
-            self._write_obs(obs, row)
+        self._write_obs(obs, row)
         if info:
             self._info_row.write(info, row)
         self._return += reward
@@ -115,10 +111,17 @@ class SingleAgent(base.Adapter):
 
     def _write_obs(self, obs: Any, row: int) -> None:
         writer = self.writer
+        if row in writer.vectors:
+            try:
+                # A memoryview takes only its own type and shape, and checks both quicker than we could.
+                writer.vectors[row][:] = obs
+                return
+            except (TypeError, ValueError, NotImplementedError):
+                pass
+        elif self._is_vector:
+            writer.vectors[row] = writer.arrays["obs0"][row].data
         if self._obs.flat:
             writer.arrays["obs0"][row] = base.encode(obs, self._obs.leaves[0])
-            if self._is_vector and row not in writer.vectors:
-                writer.vectors[row] = writer.arrays["obs0"][row].data
             return
         values = self._obs.split(obs, extra_keys=True)
         for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
