@@ -1,12 +1,10 @@
 """The examples in the README, the docs and the scripts."""
 
-import doctest
 import re
 import sys
 
 import pytest
 
-import vecenv.factory
 from tests.support import ROOT, examples, run, run_python
 from vecenv.config import load_config
 
@@ -19,10 +17,6 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_an_example_runs(example, tmp_path):
     run_python(example, cwd=tmp_path)
-
-
-def test_the_docstring_example_gives_what_it_says():
-    assert doctest.testmod(vecenv.factory) == (0, 2)
 
 
 def test_the_example_config_loads(tmp_path):

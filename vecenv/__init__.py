@@ -57,6 +57,8 @@ _HOMES = ("errors", "options", "records", "specs", "steps", "factory", "unity", 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module("vecenv.testing")
         for home in _HOMES if name in __all__ else ():
             if hasattr(module := importlib.import_module(f"vecenv.{home}"), name):
                 return globals().setdefault(name, getattr(module, name))

@@ -28,7 +28,24 @@ def check_amount(name: str, value: Any, *, zero: bool = False) -> None:
 
 @dataclass(frozen=True)
 class RestartPolicy:
-    """How often to restart before giving up, and when to recycle a healthy worker."""
+    """How often to restart before giving up, and when to recycle a healthy worker.
+
+    Args:
+        max_restarts: The most failures of one env, or of one worker, within `window`.
+        window: Seconds.
+        max_in_a_row: The most failures with no successful step between them.
+        backoff: Seconds to wait if a restart itself has failed. It doubles each time.
+        recycle_episodes: Replace each worker after this many episodes. It needs one env per worker.
+        fatal: Exception classes that mean a bug, and so raise `EnvError` with no restart.
+
+    Raises:
+        ValueError: A number is out of range.
+        TypeError: A value has the wrong type.
+
+    Example:
+        >>> policy = vecenv.RestartPolicy(max_restarts=100, recycle_episodes=500)
+        >>> vecenv.make("CartPole-v1", 2, restart=policy).close()
+    """
 
     max_restarts: int = 10
     window: float = 600.0
@@ -53,7 +70,21 @@ class RestartPolicy:
 
 @dataclass(frozen=True)
 class Timeouts:
-    """Seconds that one call of one env may take. `None` turns a deadline off."""
+    """Seconds that one call of one env may take. `None` turns a deadline off.
+
+    Args:
+        start: For building an env, and again for its first reset.
+        reset: For later resets.
+        step: For a step, and for `call`.
+        close: For closing an env, and for the pool's `close` as a whole.
+
+    Raises:
+        ValueError: A deadline is not above zero.
+        TypeError: It is not a number.
+
+    Example:
+        >>> vecenv.make("CartPole-v1", timeouts=vecenv.Timeouts(step=5, start=None)).close()
+    """
 
     start: float | None = 600.0
     reset: float | None = 300.0
@@ -68,7 +99,21 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class MemoryPolicy:
-    """Memory limits, as bytes or text: `"2GiB"`, `"512 MB"`, `"5%"`."""
+    """Memory limits, as bytes or text: `"2GiB"`, `"512 MB"`, `"5%"`.
+
+    Args:
+        soft_limit: A worker whose process tree passes it is recycled at its episode's end.
+        hard_limit: A worker whose process tree passes it is replaced at once, with a crash row.
+        total_limit: For all workers of a machine. Past it, the one that has grown most is replaced.
+        keep_free: The same happens when less than this is available on the machine.
+
+    Raises:
+        ValueError: A size cannot be read, or `soft_limit` is above `hard_limit`.
+        TypeError: It is neither a number nor text.
+
+    Example:
+        >>> vecenv.make("CartPole-v1", 2, memory=vecenv.MemoryPolicy(soft_limit="2GiB")).close()
+    """
 
     soft_limit: Size | None = None
     hard_limit: Size | None = None
@@ -93,7 +138,20 @@ class MemoryPolicy:
 
 @dataclass(frozen=True)
 class RayCluster:
-    """An existing Ray cluster to place workers on. Each reserves one CPU unless told otherwise."""
+    """An existing Ray cluster to place workers on.
+
+    Args:
+        address: The head's address, or "auto" for the cluster that this machine belongs to.
+        resources_per_worker: What each worker reserves. By default one CPU.
+
+    Raises:
+        ValueError: An amount is negative, or nothing is reserved.
+        TypeError: A value has the wrong type.
+
+    Example:
+        >>> vecenv.RayCluster(resources_per_worker={"CPU": 1, "GPU": 0.25}).address
+        'auto'
+    """
 
     address: str = "auto"
     resources_per_worker: Mapping[str, float] | None = None

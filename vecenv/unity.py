@@ -29,9 +29,26 @@ def unity_player(
     args: Sequence[str] = (),
     side_channels: Callable[[], Sequence[Any]] | None = None,
 ) -> Callable[..., Any]:
-    """A factory for `make_multi_agent` that launches a Unity build, or with no file waits for the Editor.
+    """Describe a Unity env, for `make_multi_agent`.
 
-    `side_channels` is run in the worker, and returns more channels for the player.
+    Args:
+        file_name: A build to launch. With `None`, the env waits for the Editor on port 5004.
+        no_graphics: Run the build without rendering.
+        time_scale: The simulation's speed, over real time.
+        args: More arguments for the build's command line.
+        side_channels: A function, run in the worker, that returns more channels for the player.
+
+    Returns:
+        An env factory. Nothing is launched until a pool calls it.
+
+    Raises:
+        ValueError: `time_scale` is not above zero.
+        TypeError: `args` is one string, or `side_channels` is no function.
+
+    Example:
+        >>> player = vecenv.unity_player("builds/3DBall.x86_64", time_scale=10.0)
+        >>> callable(player)
+        True
     """
     check_amount("time_scale", time_scale)
     if isinstance(args, str):

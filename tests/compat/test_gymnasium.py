@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import error, spaces
 
+import vecenv
 from tests.envs import Echo, Gated
 from tests.support import assert_same, kill, kinds
 from vecenv.compat.gymnasium import AsyncVectorEnv
@@ -99,3 +100,29 @@ def test_torchrl_collects_from_it_through_a_crash():
     for key in ("observation", ("next", "observation"), ("next", "reward"), ("next", "done")):
         assert torch.equal(ours[0][key], theirs[0][key]) and torch.equal(ours[1][key][1:], theirs[1][key][1:])
     assert ours[0]["next", "done"].any() and ours[1]["next", "truncated"][0, 0] and kinds(envs) == ["exit"]
+
+
+def test_errors_take_the_classes_that_the_original_raises():
+    with AsyncVectorEnv([lambda: FaultyEnv("bug")]) as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="planted bug") as caught:
+            envs.step([0])
+        assert isinstance(caught.value, vecenv.EnvError) and caught.value.phase == "step"
+    with pytest.raises(RuntimeError, match="disagree"):
+        AsyncVectorEnv([Echo, FaultyEnv])
+
+
+def test_vector_rewards_come_as_from_the_original():
+    def factory():
+        return gymnasium.wrappers.TransformReward(
+            FaultyEnv(episode_length=2), lambda reward: np.array([reward, 7])
+        )
+
+    options = {"autoreset_mode": "SameStep"}
+    original = gymnasium.vector.AsyncVectorEnv([factory] * 2, context="fork", **options)
+    with contextlib.closing(original) as theirs, AsyncVectorEnv([factory] * 2, **options) as ours:
+        assert_same(ours.reset(seed=0), theirs.reset(seed=0))
+        for _ in range(3):
+            assert_same(ours.step([1, 2]), theirs.step([1, 2]))
+        kill(ours.workers[0].pid)
+        assert ours.step([0, 0])[1].tolist() == [[0, 0], [2, 7]]

@@ -9,6 +9,7 @@ import pytest
 import vecenv
 from tests.envs import Echo
 from tests.support import assert_same, kill, kinds
+from vecenv.testing import FaultyEnv
 
 sb3 = pytest.importorskip("stable_baselines3")
 from stable_baselines3.common.env_util import make_vec_env  # noqa: E402
@@ -88,3 +89,16 @@ def test_maskable_ppo_trains_on_through_crashes():
     assert [(info["TimeLimit.truncated"], info["terminal_observation"].shape) for info in cut] == [
         (True, (4,))
     ] * 2
+
+
+def test_vector_rewards_pass_and_a_bug_is_also_the_originals_error():
+    envs = SubprocVecEnv(
+        [lambda: gymnasium.wrappers.TransformReward(FaultyEnv("bug", after=1), lambda r: [r, 7])]
+    )
+    try:
+        envs.reset()
+        assert envs.step(np.array([2]))[1].tolist() == [[1.5, 7]]
+        with pytest.raises(EOFError, match="planted bug"):
+            envs.step(np.array([0]))
+    finally:
+        envs.close()

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import vecenv
+from scripts.model.envs import AGENT, SeveralAgents
 from tests.adapters.envs import Village, Workshop, names
 from tests.envs import Gated
 from tests.support import assert_same, kill
@@ -203,3 +205,26 @@ def test_a_plain_gymnasium_env_is_one_agent(make_multi):
 def test_make_points_to_make_multi_agent(make, factory):
     with pytest.raises(vecenv.StartupError, match=r"use vecenv\.make_multi_agent"):
         make(factory)
+
+
+@pytest.mark.parametrize("how", ["recycle", "die in step", "die in reset"])
+def test_a_last_step_keeps_its_agents_though_the_rebuilt_env_has_others(make_multi, transport, how):
+    policy = vecenv.RestartPolicy(recycle_episodes=1 if how == "recycle" else None)
+    envs = make_multi(SeveralAgents, restart=policy, transport=transport)
+    envs.reset(seed=4)
+    envs.step({"p": [[0, 0]]})
+    envs.call("arm", how)
+    step = envs.step({"p": [[1, 2]]})
+    assert names(envs, step.final, "p", 0) == ["p_0", "p_1"] and names(envs, step, "p", 0) == ["p_1", "p_2"]
+    assert step.final.behaviors["p"].obs[0, :, AGENT].tolist() == [0, 1, 0]
+    assert step.behaviors["p"].obs[0, :, AGENT].tolist() == [0, 1, 2]
+    rewards = [0, 0, 0] if how == "die in step" else [2.25, 3.5, 0]
+    assert step.behaviors["p"].reward[0].tolist() == step.final.behaviors["p"].reward[0].tolist() == rewards
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+def test_a_large_roster_takes_a_few_comparisons_for_each_agent(make_multi, monkeypatch, fixed):
+    compared, equal = [], Box.__eq__
+    monkeypatch.setattr(Box, "__eq__", lambda one, other: compared.append(1) or equal(one, other))
+    envs = make_multi(lambda: Village({f"a_{i}": (0, 9) for i in range(400)}, fixed), num_workers=0)
+    assert envs.reset().behaviors["a"].active.sum() == 400 and len(compared) < 3 * 400

@@ -11,9 +11,9 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from vecenv.cli import screen
+from vecenv.cli.findings import Finding, judge
 from vecenv.sizes import format_size
 
 # The oldest version that is supported, and the first major version that has not been tried.
@@ -38,17 +38,6 @@ if problem is None:
     devices += ["mps"] * torch.backends.mps.is_available()
 print(json.dumps([problem, devices]))
 """
-
-
-class Finding(NamedTuple):
-    check: str
-    status: str  # "ok", "warning" or "error"
-    detail: str
-    remedy: str = ""
-
-
-def judge(check: str, detail: str, remedy: str, bad: object, status: str = "warning") -> Finding:
-    return Finding(check, status, detail, remedy) if bad else Finding(check, "ok", detail)
 
 
 def examine(target: str | None) -> screen.Report:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.cli.doctor import Finding, judge
+from vecenv.cli.findings import Finding, judge
 from vecenv.cli.target import Target, load_target
 from vecenv.data.spaces import OBJECT, Leaf, Tree
 from vecenv.errors import VecEnvError

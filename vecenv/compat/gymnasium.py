@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from vecenv.compat._options import make_arguments
 from vecenv.errors import SpecMismatchError, VecEnvError
 from vecenv.factory import prepare
 from vecenv.pool.failures import also_of_class, class_of
+from vecenv.steps import Nested
 from vecenv.vector.base import Seed
 from vecenv.vector.single_agent import VectorEnv
 
@@ -32,9 +34,27 @@ def _like_the_original(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class AsyncVectorEnv(VectorEnv[np.ndarray]):
-    """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
+    """Gymnasium's class of this name, with restarts. Its methods are the original's.
 
-    `shared_memory`, `context` and `daemon` change nothing: any space works, and envs may have children.
+    Args:
+        env_fns: A function for each env, which builds it.
+        shared_memory, context, daemon: These change nothing: any space works, and envs may have children.
+        copy: With `False`, observations may be views that last until the next step or reset.
+        worker: Refused, since vecenv runs its own worker loop.
+        observation_mode: "same", "different", or the batched space and the single one.
+        autoreset_mode: As in the original, next-step by default.
+        **options: Those of `vecenv.make`, such as `restart` and `timeouts`.
+
+    Raises:
+        TypeError: An option cannot apply to a drop-in.
+        VecEnvError: As in `vecenv.make`. It is also of the class that the original would raise.
+
+    Example:
+        >>> import gymnasium
+        >>> from vecenv.compat.gymnasium import AsyncVectorEnv
+        >>> with AsyncVectorEnv([lambda: gymnasium.make("CartPole-v1")] * 2) as envs:
+        ...     envs.reset(seed=0)[0].shape
+        (2, 4)
     """
 
     # Code that was written for the original may read an env's own info["crashed"].
@@ -102,26 +122,30 @@ class AsyncVectorEnv(VectorEnv[np.ndarray]):
         self._resetting = self._begin_reset(seed, options)
         self._waiting = "reset"
 
-    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset_wait(self, timeout: float | None = None) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         return self._wait(
             "reset", lambda: self._pool.end_reset(self._results.of_reset, self._resetting, timeout)
         )
 
     def reset(
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        self.reset_async(seed, options)
-        return self.reset_wait()
+    ) -> tuple[Nested[np.ndarray], dict[str, Any]]:
+        self._check_state("reset")
+        return _like_the_original(functools.partial(super().reset, seed=seed, options=options))
 
     def step_async(self, actions: Any) -> None:
         self._check_state("step_async")
         self.send(actions)
         self._waiting = "step"
 
-    def step_wait(self, timeout: float | None = None) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step_wait(
+        self, timeout: float | None = None
+    ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         return self._wait("step", lambda: self._pool.receive(self._results.of_step, None, timeout))
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(
+        self, actions: Any
+    ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self._check_state("step")
         return _like_the_original(super().step, actions)
 

@@ -41,10 +41,21 @@ def _is_wrapped(wrapper: type, adapter: Adapter) -> bool:
 
 
 class SubprocVecEnv(VecEnv):
-    """Takes the original's arguments, and `vecenv.make`'s options as further keywords.
+    """Stable-Baselines3's class of this name, with restarts. Its methods are the original's.
 
-    An episode that a failure truncates ends as if by a time limit, with `info["crashed"]` set. `pool` is
-    the `vecenv.VectorEnv` beneath, for its `events`, `workers` and `stats()`. `start_method` changes nothing.
+    An episode that a failure truncates ends as if by a time limit, with `info["crashed"]` set.
+
+    Args:
+        env_fns: A function for each env, which builds it.
+        start_method: This changes nothing.
+        **options: Those of `vecenv.make`, such as `restart` and `timeouts`.
+
+    Attributes:
+        pool: The `vecenv.VectorEnv` beneath, for its `events`, `workers` and `stats()`.
+
+    Raises:
+        TypeError: An option cannot apply to a drop-in.
+        VecEnvError: As in `vecenv.make`.
     """
 
     def __init__(

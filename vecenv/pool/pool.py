@@ -365,7 +365,7 @@ class Pool:
 
     def stats(self) -> Stats:
         self._catch_up()
-        return self._counters.stats(self.num_workers)
+        return self._shield.run(self._counters.stats, self.num_workers)
 
     @property
     def num_workers(self) -> int:

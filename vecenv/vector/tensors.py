@@ -196,8 +196,11 @@ def make_output(device: Any, obs_dtype: Any, copy: bool) -> Output:
 
 def _check_float_name(given: Any) -> None:
     """With no device `obs_dtype` has no effect, and torch is not there to ask."""
-    name = getattr(given, "__name__", str(given)).removeprefix("torch.")
-    if given is not None and not re.fullmatch(r"b?float(\d\w*)?|half|single|double", name):
+    try:
+        name = np.dtype(given).name  # float64 for None
+    except TypeError:
+        name = str(given).removeprefix("torch.")
+    if not re.fullmatch(r"b?float(\d\w*)?|half|double", name):
         raise _not_floating(given)
 
 
