@@ -22,7 +22,7 @@ from vecenv.data.buffers import (
 )
 from vecenv.data.descriptions import Description
 from vecenv.data.infos import INFO_DATA, Record
-from vecenv.transport.messages import Attach, Described, InfoKind, Rows, Setup
+from vecenv.transport.messages import Attach, Described, InfoKind, Setup
 from vecenv.transport.queues import Queues
 
 
@@ -117,10 +117,15 @@ class RowWriter:
             self.unsent[row] = data
             self.cells["flags"][row] |= HAS_PAYLOAD | PAYLOAD_SENT
 
-    def export(self, rows: list[int]) -> Rows:
-        """Whatever of these rows the trainer cannot read for itself."""
+    def export(self, rows: list[int]) -> dict[str, Any]:
+        """The fields of a `Completion` for whatever of these rows the trainer cannot read for itself."""
         unsent, self.unsent = self.unsent, {}
-        if self.in_place:
-            return Rows(unsent, [], None, None)
+        if self.in_place or not rows:
+            return {"payloads": unsent}
         columns = None if self.buffers is self.attached else self.buffers.columns
-        return Rows(unsent, rows, self.buffers.export(index_of(rows)), columns)
+        return {
+            "payloads": unsent,
+            "rows": rows,
+            "data": self.buffers.export(index_of(rows)),
+            "columns": columns,
+        }

@@ -7,9 +7,9 @@ import secrets
 import time
 from collections.abc import Iterable
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.buffers import index_of
 from vecenv.data.pickling import Pickled
 from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
 from vecenv.launch.base import Launcher
@@ -90,8 +90,9 @@ class Dispatcher:
             states.send(states.plan_send(states.select(skipped + lost)), BY_MESSAGE, now)
             change = states.plan_send(states.select(healthy))
         states.send(change, bits, now)
-        self.wake(healthy)
-        if bits & BY_MESSAGE:
+        if not bits & BY_MESSAGE:
+            self.wake(healthy)
+        else:
             for worker, env_ids in self.by_worker(healthy).items():
                 self._post_step(worker, env_ids, columns, now)
         for env in skipped:
@@ -118,8 +119,8 @@ class Dispatcher:
         return bits
 
     def _post_step(self, worker: Worker, env_ids: list[int], columns: tuple[str, ...], now: float) -> None:
-        index = np.array(env_ids)
-        batches = [self.rows.buffers.actions[name].take(index, 0) for name in columns]
+        index = index_of(env_ids)
+        batches = [self.rows.buffers.actions[name][index] for name in columns]
         actions = [batch.tolist() if batch.dtype == object else batch.tobytes() for batch in batches]
         commands = self.queues.commands[index].tolist()
         self.group.post(worker, m.Step(env_ids, commands, actions, now, self.queues.times[SPIN]))

@@ -79,19 +79,19 @@ class Handler:
     def _completed(self, worker: Worker, completion: m.Completion) -> None:
         dispatcher, states = self._dispatcher, self._states
         self._rows.take_in(completion)
-        if completion.stepped:
+        if completion.seconds:
             self._counters.add_step_time(worker.index, completion.seconds)
-            worker.budget.succeeded()
-        for env in completion.stepped:
+        for env in completion.proven:
             self._envs[env].budget.succeeded()
+            worker.budget.succeeded()
         unfinished = {fault.env for fault in completion.faults}.union(completion.paused)
-        finished, were_reset = completion.finished or time.monotonic(), False
-        for env in completion.env_ids:
-            if env not in unfinished and states.is_running(env):
-                if states.state(env) is State.RESETTING:
-                    self._was_reset(env)
-                    were_reset = True
-                states.finish(env, finished)
+        finished = [env for env in completion.env_ids if env not in unfinished]
+        were_reset = completion.finished is None and bool(finished)
+        if completion.finished is not None:
+            states.commit(finished, completion.finished)
+        for env in finished if were_reset else ():
+            if states.state(env) is State.RESETTING:
+                self._was_reset(env)
         for env in completion.paused:
             states.commit_last_step(env)
             dispatcher.answer_step(env)
@@ -114,6 +114,7 @@ class Handler:
             self._rows.restore_outcome(env)
         self._envs[env].ran = True
         self._states.move_instance(env, Instance.LIVE)
+        self._states.finish(env, time.monotonic())
 
     def _settle(self, worker: Worker) -> None:
         """Once all of a launch's envs have been reset, its memory's growth counts from there."""

@@ -125,7 +125,7 @@ class Pool:
 
     def disown(self) -> None:
         """In a fork of the trainer."""
-        self._shield.job = None
+        self._shield.forget()
         if not self.closed:
             text = "this pool belongs to the process that made it, and this is a fork: make another pool here"
             self._dispatcher.break_down(VecEnvError(text))
@@ -303,17 +303,18 @@ class Pool:
             self._give_up(None, timeout)
         fence()
         were_reset = {env for env in env_ids if states.is_pending(env)}
-        if others := [
-            env for env in states.everyone.env_ids if states.is_pending(env) and env not in were_reset
-        ]:
-            self._shield.run(self._hold, others)
+        if len(were_reset) < states.count_pending():
+            self._shield.run(
+                self._hold,
+                [env for env in states.plan_receive(None).selection.env_ids if env not in were_reset],
+            )
         batch = Batch(self.rows, states.as_they_stand(states.everyone))
         batch.read(only=were_reset)
         try:
             result = build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "reset")
-        self._drop(sorted(were_reset))
+        self._deliver(states.plan_receive(states.select(sorted(were_reset))), batch)
         return result
 
     def _hold(self, env_ids: list[int]) -> None:

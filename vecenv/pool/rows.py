@@ -85,10 +85,8 @@ class Rows:
             self.buffers.copy_from(old, index_of([self._states.row(env), self.final_row(env)]))
             self._states.set_moved(env, False)
 
-    def take_in(self, completion: m.Completion) -> None:
-        sent, env_ids = completion.rows, completion.env_ids
-        if sent is None:
-            return
+    def take_in(self, sent: m.Completion) -> None:
+        env_ids = sent.env_ids
         self.sent_payloads.update(sent.payloads)
         if sent.data is not None and sent.columns is None:
             attached = self._left_behind[env_ids[0]][1] if env_ids[0] in self._left_behind else self.buffers

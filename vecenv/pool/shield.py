@@ -1,18 +1,21 @@
 """Running the pool's bookkeeping where no interrupt can land in it.
 
-Python runs signal handlers in the main thread alone. So whatever cannot be done in one assignment
-runs in a thread of its own, while the caller waits. If a handler raises in that wait, the work goes on to
-its end, and the pool's next use waits for it. The caller's handlers and signal mask are never touched.
+Python runs signal handlers in the main thread alone. So whatever cannot be done in one statement runs in
+a helper thread, while the caller waits. If a handler raises in that wait, the work goes on to its end, and
+the pool's next use waits for it. The caller's handlers and signal mask are never touched.
 """
 
 from __future__ import annotations
 
 import _thread
+import contextlib
+import queue
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+_LINGER = 0.05  # seconds that the helper waits for another job before it ends
 
 
 class _Job:
@@ -25,23 +28,13 @@ class _Job:
         self._lock = threading.Lock()
         self._lock.acquire()
 
-    def _claim(self) -> bool:
+    def claim(self) -> bool:
         """The first thread to ask gets the job: to run it or, after an interrupt, to call it off."""
-        return self._claims.setdefault("thread", threading.get_ident()) == threading.get_ident()
+        me = threading.get_ident()
+        return self._claims.setdefault("thread", me) == me
 
-    def start(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
-            try:
-                # Not a threading.Thread, whose start has locks that an interrupt can leave held.
-                _thread.start_new_thread(self._run, ())
-                return
-            except RuntimeError as error:
-                if "new thread" not in str(error):  # having no more threads must not end the run
-                    raise
-        self._run()
-
-    def _run(self) -> None:
-        if self._claim():
+    def run(self) -> None:
+        if self.claim():
             try:
                 self.result = self._function(*self._arguments)
             except BaseException as error:
@@ -53,9 +46,32 @@ class _Job:
         if not self._finished:
             self._lock.acquire()
 
-    def wait_or_call_off(self) -> None:
-        if not self._claim():
-            self.wait()
+
+class _Helper:
+    """A thread that is there only while jobs keep coming."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._listening = False
+
+    def start(self, job: _Job) -> None:
+        self._jobs.put(job)
+        if not self._listening:
+            try:
+                # Not a threading.Thread, whose start has locks that an interrupt can leave held.
+                _thread.start_new_thread(self._serve, ())
+            except RuntimeError as error:
+                if "new thread" not in str(error):
+                    raise
+                job.run()  # having no more threads must not end the run
+
+    def _serve(self) -> None:
+        while not self._jobs.empty():
+            with contextlib.suppress(queue.Empty):
+                while True:
+                    self._listening = True
+                    self._jobs.get(timeout=_LINGER).run()
+            self._listening = False
 
 
 class Shield:
@@ -64,17 +80,22 @@ class Shield:
 
         With `repair`, so do the jobs themselves, and it is called after one that did not get through.
         """
-        self.job: _Job | None = None  # between uses of the pool, one that an interrupt has left behind
         self._afterwards, self._repair = afterwards, repair
+        self.forget()
+
+    def forget(self) -> None:
+        """Also in a fork, which has none of the helper's work."""
+        self.job: _Job | None = None  # between uses of the pool, one that an interrupt has left behind
+        self._helper = _Helper()
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         self.settle()
         job = self.job = _Job(function, arguments)
-        if self._repair is not None:
-            job.result = function(*arguments)
-        else:
-            job.start()
+        if self._repair is None and threading.get_ident() == threading.main_thread().ident:
+            self._helper.start(job)
             job.wait()
+        else:
+            job.result = function(*arguments)
         self.job = None
         self._afterwards()
         if job.error is not None:
@@ -83,7 +104,8 @@ class Shield:
 
     def settle(self) -> None:
         if self.job is not None:
-            self.job.wait_or_call_off()
+            if not self.job.claim():
+                self.job.wait()
             if self._repair is not None:
                 self._repair()
             self.job = None

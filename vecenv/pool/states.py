@@ -33,10 +33,10 @@ class State(enum.IntEnum):
     IDLE = 0  # its last result has been received, and it can step
     ENDED = 1  # likewise, but its episode is over and autoreset is disabled
     UNRESET = 2  # the caller must reset it
-    STEPPING = 3  # its worker has a step, and commits it with no word to the handler
+    STEPPING = 3  # it was sent a step, which has finished once its commit equals its command
     QUEUED = 4  # it owes a reset, which waits for a rebuild or for admission
     RESETTING = 5  # its worker has that reset
-    READY = 6  # the handler has its result
+    READY = 6  # it has the result of a reset, a crash row or a skipped row
     HELD = 7  # a partial reset has waited for its result: the next send drops it
 
 
@@ -289,6 +289,11 @@ class EnvStates:
         self.move(env, State.QUEUED)
         self._queues.sequence += 1
         self._queues.commands[env] = (self._queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slot(env)
+
+    def commit(self, env_ids: list[int], when: float) -> None:
+        """Steps, for a worker that has completed them by message."""
+        index = index_of(env_ids)
+        self._queues.finished[index], self._queues.commits[index] = when, self._queues.commands[index]
 
     def commit_last_step(self, env: int) -> None:
         self._queues.commits[env] = self.command(env) + LAST_STEP

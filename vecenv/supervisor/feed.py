@@ -97,7 +97,7 @@ class Feed:
         if self._publisher is None or now - self._published_at < _EVERY:
             return
         elapsed, self._published_at = now - self._published_at, now
-        before, self._steps = self._steps, {worker.order.launch: worker.reading.steps for worker in workers}
+        before, self._steps = self._steps, {worker.order.launch: worker.steps for worker in workers}
         if not before:  # rates need two readings
             return
         rows = [
@@ -107,7 +107,8 @@ class Feed:
                 "envs": len(worker.order.env_ids),
                 "state": worker.reading.phase.name.lower(),
                 "seconds_in_state": round(worker.stalled, 1),
-                "rate": (worker.reading.steps - before.get(worker.order.launch, 0)) / elapsed,
+                "rate": max(0, self._steps[worker.order.launch] - before.get(worker.order.launch, 0))
+                / elapsed,
                 "memory": worker.meter.estimate(worker.pids, now),
                 "restarts": self._launches[worker.order.worker] - 1,
             }

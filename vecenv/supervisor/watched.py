@@ -57,6 +57,10 @@ class WatchedWorker:
     def pids(self) -> list[int]:
         return [self.pid, *(process.pid for process in self.below if process.exit_code is None)]
 
+    @property
+    def steps(self) -> int:
+        return self._monitor.steps(len(self.order.env_ids))
+
     def read_heartbeat(self, elapsed: float) -> None:
         before, self.reading = self.reading, self._monitor.read()
         if self.reading.token != before.token:

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from vecenv.transport.messages import Phase, Progress
 
-COMMANDS, CALL, STEPS, KILLED, _HEADER = range(5)
+COMMANDS, CALL, KILLED, _HEADER = range(4)
 # A call is a phase and an env index, or zero between calls. With the count of commands it makes a token.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
@@ -22,7 +22,6 @@ MAX_ENVS = 1_000_000
 
 class Reading(NamedTuple):
     token: int
-    steps: int
 
     @property
     def command(self) -> int:
@@ -38,7 +37,7 @@ class Reading(NamedTuple):
         return None if env == NO_ENV or self.phase == Phase.IDLE else env
 
 
-BOOTING = Reading(Phase.BUILD * PHASE_UNIT + NO_ENV, 0)
+BOOTING = Reading(Phase.BUILD * PHASE_UNIT + NO_ENV)
 
 
 def _size(num_envs: int) -> int:
@@ -73,11 +72,15 @@ class Monitor:
         return struct.unpack(f"{count}q", self._file.read(8 * count))
 
     def read(self) -> Reading:
-        commands, call, steps = self._read_words(0, 3)
-        return Reading(commands * COMMAND_UNIT + call, steps)
+        commands, call = self._read_words(0, 2)
+        return Reading(commands * COMMAND_UNIT + call)
 
     def progress(self, position: int) -> Progress:
         return Progress(*self._read_words(_size(position), 2))
+
+    def steps(self, num_envs: int) -> int:
+        """Of its envs together, since each was built."""
+        return sum(self._read_words(_size(0), 2 * num_envs)[::2])
 
     def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""

@@ -165,27 +165,22 @@ class Built(NamedTuple):
     has_simulator: bool
 
 
-class Rows(NamedTuple):
-    """What a worker could not write where the trainer reads."""
-
-    payloads: dict[int, bytes]
-    rows: list[int]
-    data: bytes | None
-    columns: Columns | None  # if they are not those of the attached buffers
-
-
 class Completion(NamedTuple):
     """In place of a commit, for a reset and for any step that needs the trainer's attention."""
 
     env_ids: Sequence[int] = ()
-    rows: Rows | None = None
     faults: Sequence[Fault] = ()
-    stepped: Sequence[int] = ()  # envs that took a real step
+    proven: Sequence[int] = ()  # envs that took their first good step since a failure
     paused: Sequence[int] = ()  # envs that have ended, and leave their autoreset for the trainer to order
-    finished: float | None = None
-    seconds: float = 0.0  # for each env
+    finished: float | None = None  # for a step
+    seconds: float = 0.0  # for each env; zero if none took a real step
     has_simulator: bool = False
     retiring: tuple[str, Progress] | None = None  # the reason; the worker now ignores all but `Close`
+    # What the worker could not write where the trainer reads.
+    payloads: dict[int, bytes] = {}
+    rows: Sequence[int] = ()
+    data: bytes | None = None
+    columns: Columns | None = None  # of `data`, if they are not those of the attached buffers
 
 
 class Returned(NamedTuple):
@@ -294,11 +289,20 @@ _KINDS: list[Any] = [
 _NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
 
 
+def _plain(message: Any) -> tuple[Any, ...]:
+    """Pickling a class by name would cost more than all the rest."""
+    fields = (message.sequence, _plain(message.message)) if type(message) is InOrder else message[:]
+    return _NUMBERS[type(message)], fields
+
+
+def _typed(number: int, fields: tuple[Any, ...]) -> Any:
+    kind = _KINDS[number]
+    return InOrder(fields[0], _typed(*fields[1])) if kind is InOrder else kind._make(fields)
+
+
 def encode(message: Any) -> bytes:
-    # As a plain tuple: pickling a class by name would cost more than all the rest.
-    return pickle.dumps((_NUMBERS[type(message)], message[:]), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps(_plain(message), pickle.HIGHEST_PROTOCOL)
 
 
 def decode(data: Any) -> Any:
-    number, fields = pickle.loads(data)
-    return _KINDS[number]._make(fields)
+    return _typed(*pickle.loads(data))

@@ -2,32 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from vecenv.adapters import Adapter
 from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import FINAL, index_of
 from vecenv.data.pickling import Pickled
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, STEPS, progress_of
+from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, progress_of
 from vecenv.transport.messages import Phase
 from vecenv.transport.queues import (
     CODE_MASK,
-    LAST_STEP,
-    REORDERS,
     SEQUENCE_SHIFT,
     SLOT_MASK,
     STEP_TIMES,
     Queues,
-    fence,
 )
 from vecenv.worker.faults import describe_fault
-from vecenv.worker.plans import Codes, StepPlan
+from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
 
 _RESETTING, _STARTING = Phase.RESET * PHASE_UNIT, Phase.FIRST_RESET * PHASE_UNIT
@@ -52,11 +49,11 @@ class Worker:
         self._formats: list[tuple[str, ...]] = []
         self._plans: dict[object, StepPlan] = {}
         self._finished = 0.0  # when the latest step did, on the trainer's clock
-        self._batches = 0
+        self._turns = itertools.cycle(range(STEP_TIMES))
         # Reasons to complete a step by message.
         self._faults: list[m.Fault] = []
         self._announced = False  # a message has gone ahead, and must be heard first
-        self._unproven: set[int] = set()  # restarted envs, whose first good step the budget waits for
+        self._unproven: set[int] = set()  # failed or rebuilt envs, whose next good step the budget waits for
         # Recycling.
         self._retire_reason: str | None = None
         self._earlier_episodes = 0  # of envs that were rebuilt in this process
@@ -202,7 +199,7 @@ class Worker:
             if runner.playing and not adapter.ended:  # the caller ends this episode
                 runner.progress[EPISODES] += 1
         if runners[0].playing and self._due_for_recycling():
-            self._complete(m.Completion(), [], between_episodes=True)
+            self._complete([], between_episodes=True)
             return
         num_envs = self._setup.num_envs
         rows = [
@@ -217,7 +214,7 @@ class Worker:
                 break
         rows = rows[: len(tried)]
         self._writer.store_payloads(rows)
-        self._complete(m.Completion(tried, has_simulator=has_simulator), rows, between_episodes=False)
+        self._complete(rows, between_episodes=False, env_ids=tried, has_simulator=has_simulator)
 
     def _begin_episode(
         self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
@@ -238,7 +235,7 @@ class Worker:
     def _plan(self, env_ids: Sequence[int], codes: Codes) -> StepPlan:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
-        plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer.attached, self._queues)
+        plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer, self._queues)
         self._plans[codes if type(codes) is int else (env_ids, codes)] = plan
         return plan
 
@@ -257,11 +254,12 @@ class Worker:
         plan = self._plans.get(codes if type(codes) is int else (env_ids, codes)) or self._plan(
             env_ids, codes
         )
-        writer, heartbeat, queues = self._writer, self._heartbeat, self._queues
+        writer, heartbeat = self._writer, self._heartbeat
         heartbeat[COMMANDS] += 1
-        ended: list[tuple[Adapter, int, int]] = []
+        ended: list[Member] = []
         no_step: list[int] = []
-        for (adapter, env, row, call), action in zip(plan.members, plan.begin(writer, sent)):
+        for member, action in zip(plan.members, plan.begin(writer, sent)):
+            adapter, env, row, call = member
             if adapter.ended:
                 no_step.append(env)
                 self._begin_episode(env, row)
@@ -269,76 +267,81 @@ class Worker:
             heartbeat[CALL] = call
             try:
                 if adapter.step(action, row):
-                    ended.append((adapter, env, row))
+                    ended.append(member)
             except Exception as error:
                 no_step.append(env)
                 self._note_fault(env, error)
-        stepped = len(env_ids) - len(no_step)
-        heartbeat[STEPS] += stepped
         retiring = self._recycles and self._due_for_recycling() is not None and bool(ended)
-        command = sequence << SEQUENCE_SHIFT
-        paused = False
-        if ended and self._setup.same_step:
-            paused = self._autoreset(plan, command, ended, retiring)
+        paused = (
+            self._autoreset(plan, sequence, ended, retiring) if ended and self._setup.same_step else False
+        )
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
-        self.idle_since = perf_counter()
-        self.busy_for = took = self.idle_since - began
+        self.idle_since = now = perf_counter()
+        self.busy_for = took = now - began
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
-        seconds = took / len(env_ids)
-        unproven = self._unproven and not self._unproven.isdisjoint(env_ids)
-        unusual = self._faults or self._announced or unproven or retiring or writer.unsent
-        if unusual or queues is None or not writer.in_place:
-            proven = [env for env in env_ids if env not in no_step]
-            finals = [env for _, env, _ in ended if self._setup.same_step]
-            self._unproven -= set(proven) - {fault.env for fault in self._faults}
-            completion = m.Completion(
-                env_ids, None, (), proven, finals if paused else (), self._finished, seconds
-            )
-            rows = plan.rows + [FINAL * self._setup.num_envs + env for env in finals]
-            self._complete(completion, rows, between_episodes=retiring)
+        seconds = took / plan.count if len(no_step) < plan.count else 0.0
+        unusual = self._announced or retiring or writer.unsent or not writer.in_place
+        # An env that has just failed is unproven too.
+        if unusual or (self._unproven and not self._unproven.isdisjoint(env_ids)):
+            self._complete_step(plan, ended, no_step, paused, retiring, seconds)
             return
         if heartbeat[KILLED]:
             os._exit(1)
         heartbeat[CALL] = 0
-        plan.commit(command, self._finished)
-        if queues.trainer_asleep[0]:
-            queues.wake_trainer()
-        if stepped:
-            self._batches += 1
-            self._step_times[self._batches % STEP_TIMES] = seconds
+        plan.commit(sequence, self._finished)
+        if seconds:
+            self._step_times[next(self._turns)] = seconds
 
-    def _autoreset(
-        self, plan: StepPlan, command: int, ended: list[tuple[Adapter, int, int]], retiring: bool
-    ) -> bool:
+    def _autoreset(self, plan: StepPlan, sequence: int, ended: list[Member], retiring: bool) -> bool:
         """Reset envs whose last steps are safe with the trainer. Returns true if it must order that itself."""
-        writer, queues = self._writer, self._queues
-        for adapter, _, row in ended:
+        writer = self._writer
+        for adapter, _, row, _ in ended:
             if self._setup.raw_finals and (raw := adapter.raw_final()) is not None:
                 writer.add_payload(row, "obs", raw)
             writer.keep_final(row)
-        if retiring or queues is None or writer.unsent or not writer.in_place:
+        if retiring or writer.unsent or not writer.in_place:
             return True
         if self._heartbeat[KILLED]:
             os._exit(1)
-        if REORDERS:
-            fence()
-        for _, env, _ in ended:
-            queues.commits[env] = command + plan.code_of[env] + LAST_STEP
-        for _, env, row in ended:
+        plan.commit_last_steps(sequence, ended)
+        for _, env, row, _ in ended:
             self._begin_episode(env, row)
         return False
 
-    def _complete(self, completion: m.Completion, rows: list[int], between_episodes: bool) -> None:
+    def _complete_step(
+        self,
+        plan: StepPlan,
+        ended: list[Member],
+        no_step: list[int],
+        paused: bool,
+        retiring: bool,
+        seconds: float,
+    ) -> None:
+        proven = sorted(self._unproven.intersection(plan.env_ids).difference(no_step))
+        self._unproven -= set(proven).difference(fault.env for fault in self._faults)
+        finals = [env for _, env, _, _ in ended] if self._setup.same_step else []
+        self._complete(
+            plan.rows + [FINAL * self._setup.num_envs + env for env in finals],
+            between_episodes=retiring,
+            env_ids=tuple(plan.env_ids),
+            proven=proven,
+            paused=finals if paused else (),
+            finished=self._finished,
+            seconds=seconds,
+        )
+
+    def _complete(self, rows: list[int], between_episodes: bool, **fields: Any) -> None:
         reason = self._due_for_recycling()
         retiring = None
         if reason and between_episodes:
             (runner,) = self._runners.values()
             retiring, self._retired = (reason, m.Progress(*runner.progress)), True
-        exported = self._writer.export(rows) if rows else None
-        self._reply(completion._replace(rows=exported, faults=self._take_faults(), retiring=retiring))
+        self._reply(
+            m.Completion(faults=self._take_faults(), retiring=retiring, **fields, **self._writer.export(rows))
+        )
 
     # Recycling, which is for workers with one env
 
@@ -358,7 +361,7 @@ class Worker:
     def _retire(self, message: m.Retire) -> None:
         self._recycles, self._retire_reason = True, message.reason
         if self._due_for_recycling() and all(r.playing and r.adapter.ended for r in self._runners.values()):
-            self._complete(m.Completion(), [], between_episodes=True)
+            self._complete([], between_episodes=True)
 
     # Calls
 

@@ -9,16 +9,27 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.adapters import Adapter
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data.buffers import Buffers, index_of
+from vecenv.data.buffers import index_of
 from vecenv.transport.heartbeat import PHASE_UNIT
 from vecenv.transport.messages import Phase
-from vecenv.transport.queues import FORMAT_SHIFT, FORMATS, REORDERS, SLOT_MASK, Queues, fence
+from vecenv.transport.queues import (
+    FORMAT_SHIFT,
+    FORMATS,
+    LAST_STEP,
+    REORDERS,
+    SEQUENCE_SHIFT,
+    SLOT_MASK,
+    Queues,
+    fence,
+)
 from vecenv.worker.runner import EnvRunner
 
 # The low bits of commands: one for all of a worker's envs, or one each for some.
 Codes = int | tuple[int, ...]
-_copy = np.ndarray.copy
+# An env's adapter, its index, its row, and what the heartbeat shows during its step.
+Member = tuple[Adapter, int, int, int]
 
 
 class StepPlan:
@@ -28,26 +39,31 @@ class StepPlan:
         codes: Codes,
         runners: Mapping[int, EnvRunner],
         formats: list[tuple[str, ...]],
-        buffers: Buffers,
+        writer: RowWriter,
         queues: Queues | None,
     ) -> None:
-        each = [codes] * len(env_ids) if isinstance(codes, int) else codes
-        self.env_ids, self.code_of = env_ids, dict(zip(env_ids, each))
+        each, buffers = [codes] * len(env_ids) if isinstance(codes, int) else codes, writer.attached
+        self.env_ids, self.count = env_ids, len(env_ids)
         self.rows = [(code & SLOT_MASK) * buffers.num_envs + env for env, code in zip(env_ids, each)]
-        self.members = [
+        self.members: list[Member] = [
             (runners[env].adapter, env, row, Phase.STEP * PHASE_UNIT + env)
             for env, row in zip(env_ids, self.rows)
         ]
         self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
         self._sources = [buffers.actions[name] for name in self._columns]
         self._envs, self._rows = index_of(env_ids), index_of(self.rows)
+        self._code_of = dict(zip(env_ids, each))
         self._codes = codes if isinstance(codes, int) else np.array(codes)
-        self._queues = queues
-        # Neighbours in one slot, as a worker's envs usually are, are read and written through views.
-        self._neighbours = isinstance(self._rows, slice) and isinstance(codes, int) and queues is not None
-        if self._neighbours and queues is not None:
+        self._queues: Any = queues  # it commits only where there are some
+        # All of a worker's envs, in one slot, are neighbours: they are read and written through views.
+        self._whole = isinstance(codes, int)
+        if self._whole:
+            assert queues is not None
             self._views = [source[self._envs] for source in self._sources]
-            self._commits, self._finished = queues.commits[self._envs], queues.finished[self._envs]
+            self._commits, self._finished = (
+                self._queues.commits[self._envs],
+                self._queues.finished[self._envs],
+            )
             self._outcomes = buffers.outcomes[self._rows].reshape(-1).data
             self._zeros = bytes(self._outcomes.nbytes)
 
@@ -57,16 +73,16 @@ class StepPlan:
         Actions are copies, which an env may keep. They are in the buffers, unless they were `sent`.
         """
         writer.action_columns = self._columns
-        if self._neighbours and writer.in_place:
+        if self._whole and writer.in_place:
             self._outcomes[:] = self._zeros
+            if len(self._views) == 1:
+                return self._views[0].copy()
         else:
             writer.buffers.outcomes[self._rows] = 0
-        if sent is not None:
-            values = list(map(self._decode, self._sources, sent))
-        elif self._neighbours:
-            values = list(map(_copy, self._views))
-        else:
+        if sent is None:
             values = [source[self._envs].copy() for source in self._sources]
+        else:
+            values = list(map(self._decode, self._sources, sent))
         if len(values) == 1:
             return values[0]
         return zip(*values) if values else repeat(())
@@ -74,15 +90,24 @@ class StepPlan:
     def _decode(self, source: np.ndarray, rows: bytes | list[bytes]) -> Any:
         if isinstance(rows, list):
             return map(pickle.loads, rows)
-        return np.ndarray((len(self.rows), *source.shape[1:]), source.dtype, rows).copy()
+        return np.ndarray((self.count, *source.shape[1:]), source.dtype, rows).copy()
 
-    def commit(self, command: int, finished: float) -> None:
-        if self._neighbours:
+    def commit_last_steps(self, sequence: int, ended: list[Member]) -> None:
+        if REORDERS:
+            fence()
+        for _, env, _, _ in ended:
+            self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
+
+    def commit(self, sequence: int, finished: float) -> None:
+        commands = (sequence << SEQUENCE_SHIFT) + self._codes
+        if self._whole:
             self._finished.fill(finished)
             if REORDERS:
                 fence()
-            self._commits.fill(command + self._codes)
-        elif self._queues is not None:
+            self._commits.fill(commands)
+        else:
             self._queues.finished[self._envs] = finished
             fence()
-            self._queues.commits[self._envs] = command + self._codes
+            self._queues.commits[self._envs] = commands
+        if self._queues.trainer_asleep[0]:
+            self._queues.wake_trainer()
