@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,11 +54,10 @@ class StepPlan:
         self._envs, self._rows = index_of(env_ids), index_of(self.rows)
         self._code_of = dict(zip(env_ids, each))
         self._codes = codes if isinstance(codes, int) else np.array(codes)
-        self._queues: Any = queues  # it commits only where there are some
+        self._queues = cast(Queues, queues)  # it commits only where there are some
         # All of a worker's envs, in one slot, are neighbours: they are read and written through views.
         self._whole = isinstance(codes, int)
         if self._whole:
-            assert queues is not None
             self._views = [source[self._envs] for source in self._sources]
             self._commits, self._finished = (
                 self._queues.commits[self._envs],
