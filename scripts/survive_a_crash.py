@@ -15,8 +15,10 @@ with vecenv.make("CartPole-v1", 64, seed=0) as envs:
             print(f"Step {step}: killing worker {victim.index} (pid {victim.pid})", flush=True)
             psutil.Process(victim.pid).kill()
         obs, reward, terminated, truncated, info = envs.step(envs.sample_actions())
-        if cut := info["crashed"].nonzero().flatten().tolist():
-            print(f"Step {step}: envs {cut[0]} to {cut[-1]} were truncated and rebuilt; the rest played on")
+        if crashed := info["crashed"].nonzero().flatten().tolist():
+            print(
+                f"Step {step}: envs {crashed[0]} to {crashed[-1]} were truncated and rebuilt; the rest played on"
+            )
     stats = envs.stats()
     print(
         f"{stats['steps']:,} steps at {stats['steps_per_second']:,.0f} a second, {stats['restarts']} restart"

@@ -19,13 +19,14 @@ from vecenv.vector.single_agent import VectorEnv
 from vecenv.vector.tensors import Output, make_output
 
 Factory = str | Callable[..., Any]
-Device: TypeAlias = "str | int | torch.device"
-DType: TypeAlias = "str | type | torch.dtype | np.dtype"
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
+
+    Device: TypeAlias = str | int | torch.device
+    DType: TypeAlias = str | type | torch.dtype | np.dtype
 
     # For the overloads, which tell a type checker whether results are tensors or arrays.
     class Options(TypedDict, total=False):
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
     class MultiAgentOptions(Options, total=False):
         behavior_of: Callable[[Any], str] | Mapping[Any, str] | None
         max_agents: int | Mapping[str, int] | None
+else:
+    Device = DType = object  # annotations must resolve where torch is never imported
 
 
 def _pointing_to_env_kwargs(maker: Maker) -> Maker:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
+else:
+    Tensor = object  # annotations must resolve where torch is never imported
 
 # Tensors if the pool has a device, and else NumPy arrays.
-ArrayT = TypeVar("ArrayT", bound="torch.Tensor | np.ndarray")
+ArrayT = TypeVar("ArrayT", bound=Tensor | np.ndarray)
 # One array for a Box or a discrete space. Dict and Tuple spaces keep their nesting.
 Nested: TypeAlias = ArrayT | dict[str, Any] | tuple[Any, ...]
 

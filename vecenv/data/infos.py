@@ -79,10 +79,15 @@ def pack(info: Any) -> Packed:
     try:
         if type(info) is dict and all(type(key) in (str, int) for key in info):
             # One by one, so that a value which the trainer cannot read can be named.
-            return None, {key: pickling.dumps(value) for key, value in info.items()}
+            return None, {key: _pickle_entry(value) for key, value in info.items()}
         return None, pickling.dumps(info)
     except Exception as error:
         raise BadData(f"{pickling.culprit(info, 'info')} cannot be pickled: {error}") from None
+
+
+def _pickle_entry(value: Any) -> bytes:
+    """PettingZoo's infos hold an empty dict for each agent, which needs no pickle."""
+    return b"" if type(value) is dict and not value else pickling.dumps(value)
 
 
 def unpack(packed: Packed | None) -> dict[Any, Any]:
@@ -90,7 +95,7 @@ def unpack(packed: Packed | None) -> dict[Any, Any]:
         return {}
     signature, data = packed
     if type(data) is dict:
-        return {key: pickling.loads(value, f"info[{key!r}]") for key, value in data.items()}
+        return {key: pickling.loads(value, f"info[{key!r}]") if value else {} for key, value in data.items()}
     if signature is None:
         return pickling.loads(data, "info")
     record = record_of(signature)

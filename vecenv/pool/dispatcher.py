@@ -147,6 +147,14 @@ class Dispatcher:
 
     # Builds and resets
 
+    def start(self) -> bool:
+        """Begin building once every worker has a machine. Returns whether all envs are built."""
+        if self.admission is None and all(worker.node for worker in self.workers):
+            self.admission = Admission(self.group)
+            for worker in self.workers:
+                self.advance(worker)
+        return self.states.all_built()
+
     def set_up(self, worker: Worker) -> None:
         settings, post = self.settings, self.group.post
         setup = m.Setup(
@@ -173,10 +181,29 @@ class Dispatcher:
         crowded = self.shared and system.crowded(len(self.workers))
         # Pools begin at different cores, so that their spare workers do not all fall on the first.
         self.group.post(worker, m.Assign(worker.env_ids, worker.index + os.getpid() if crowded else None))
-        self.group.post(worker, m.SetOptions({env: self.envs[env].options for env in worker.env_ids}))
+        self.set_options({env: self.envs[env].options for env in worker.env_ids})
 
     def attach(self, worker: Worker) -> None:
         self.group.post(worker, m.Attach(self.rows.generation, self.rows.buffers.columns), self.rows.buffers)
+
+    def set_options(self, options: dict[int, Pickled | None]) -> None:
+        for worker, env_ids in self.by_worker(options).items():
+            for env in env_ids:
+                self.envs[env].options = options[env]
+            self.group.post(worker, m.SetOptions({env: options[env] for env in env_ids}))
+
+    def begin_resets(self, requests: dict[int, Request]) -> None:
+        """The caller's own, which also bring back envs and workers that were given up."""
+        for env, request in requests.items():
+            self.errors.pop(env, None)
+            if self.states.instance(env) is Instance.ABANDONED:
+                self.states.move_instance(env, Instance.DOWN)
+            if request.seed is not None:
+                self.envs[env].latest_seed = request.seed
+            self.queue_reset(env, request)
+        for worker in self.by_worker(requests):
+            self.group.revive(worker)
+            self.advance(worker)
 
     def queue_reset(self, env: int, request: Request) -> None:
         self.envs[env].request = request

@@ -13,6 +13,7 @@ from vecenv.data.pickling import Pickled
 from vecenv.launch.base import Node
 from vecenv.pool.calls import Call
 from vecenv.pool.failures import Budget
+from vecenv.records import WorkerStatus
 from vecenv.transport.messages import Order
 from vecenv.transport.poller import Connection
 
@@ -45,6 +46,13 @@ class Worker:
     restarts: int = 0
     node: Node | None = None
     launch: Launch | None = None
+
+    def status(self, memory_by_launch: dict[int, int]) -> WorkerStatus:
+        pid, memory = (
+            (self.launch.pid, memory_by_launch.get(self.launch.number, 0)) if self.launch else (None, 0)
+        )
+        host = self.node.host if self.node else ""
+        return WorkerStatus(self.index, pid, host, tuple(self.env_ids), memory, self.restarts)
 
 
 @dataclass(eq=False)

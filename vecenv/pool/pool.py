@@ -25,7 +25,6 @@ from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import EnvError, ErrorPhase, Unreadable, VecEnvError, blamed, warn_caller
 from vecenv.launch import open_launcher
-from vecenv.pool.admission import Admission
 from vecenv.pool.batch import Batch
 from vecenv.pool.calls import Call
 from vecenv.pool.dispatcher import Dispatcher
@@ -40,7 +39,6 @@ from vecenv.pool.wait_strategy import WaitTrials
 from vecenv.pool.waiter import Waiter
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.settings import Settings
-from vecenv.transport.messages import SetOptions
 from vecenv.transport.queues import REORDERS, fence, give_way
 
 Result = TypeVar("Result")
@@ -95,16 +93,7 @@ class Pool:
             _open_pools.add(self)
 
     def start(self) -> None:
-        dispatcher = self._dispatcher
-
-        def is_built() -> bool:
-            if dispatcher.admission is None and all(worker.node for worker in dispatcher.workers):
-                dispatcher.admission = Admission(self._group)
-                for worker in dispatcher.workers:
-                    dispatcher.advance(worker)
-            return self.states.all_built()
-
-        self._waiter.for_messages(is_built)
+        self._waiter.for_messages(self._dispatcher.start)
         self.check_usable()
 
     # Errors
@@ -171,9 +160,10 @@ class Pool:
     def _drop_held(self, env_ids: list[int]) -> None:
         batch = self._drop(env_ids)
         if batch.ended:
+            ended = name_envs(list(itertools.compress(env_ids, batch.ended)))
             warn_caller(
-                f"The last step of an episode of {name_envs(list(itertools.compress(env_ids, batch.ended)))} was dropped: "
-                "a partial reset had waited for it, and no recv() came before the next step."
+                f"The last step of an episode of {ended} was dropped: a partial reset had waited for it, and "
+                "no recv() came before the next step."
             )
 
     def _drop(self, env_ids: list[int]) -> Batch:
@@ -255,7 +245,9 @@ class Pool:
                 self._dispatcher.fail, [env], blamed(EnvError(text), [env], phase, found.__cause__)
             )
         self.check_usable()
-        raise error
+        raise EnvError(
+            f"{plain_text(str(error), LINE_LIMIT)}. Correct the env, and call reset()."
+        ) from error.__cause__
 
     # Resetting
 
@@ -280,16 +272,7 @@ class Pool:
         self._counters.began = self._counters.began or monotonic()
         if finished := [env for env in requests if states.is_pending(env) and not states.is_running(env)]:
             self._drop(finished)
-        for env, request in requests.items():
-            self._errors.pop(env, None)
-            if states.instance(env) is Instance.ABANDONED:
-                states.move_instance(env, Instance.DOWN)
-            if request.seed is not None:
-                dispatcher.envs[env].latest_seed = request.seed
-            dispatcher.queue_reset(env, request)
-        for worker in dispatcher.by_worker(requests):
-            self._group.revive(worker)
-            dispatcher.advance(worker)
+        dispatcher.begin_resets(requests)
         return True
 
     def end_reset(
@@ -304,10 +287,7 @@ class Pool:
         fence()
         were_reset = {env for env in env_ids if states.is_pending(env)}
         if len(were_reset) < states.count_pending():
-            self._shield.run(
-                self._hold,
-                [env for env in states.plan_receive(None).selection.env_ids if env not in were_reset],
-            )
+            self._shield.run(self._hold_all_but, were_reset)
         batch = Batch(self.rows, states.as_they_stand(states.everyone))
         batch.read(only=were_reset)
         try:
@@ -317,22 +297,15 @@ class Pool:
         self._deliver(states.plan_receive(states.select(sorted(were_reset))), batch)
         return result
 
-    def _hold(self, env_ids: list[int]) -> None:
-        Batch(
-            self.rows, self.states.as_they_stand(self.states.select(env_ids))
-        ).read()  # which puts their objects in the buffers
-        for env in env_ids:
+    def _hold_all_but(self, were_reset: set[int]) -> None:
+        pending = self.states.plan_receive(None)
+        Batch(self.rows, pending).read()  # which puts their objects in the buffers
+        for env in set(pending.selection.env_ids) - were_reset:
             self.states.move(env, State.HELD)
 
     def set_options(self, options: dict[int, Pickled | None]) -> None:
-        def post() -> None:
-            for worker, env_ids in self._dispatcher.by_worker(options).items():
-                for env in env_ids:
-                    self._dispatcher.envs[env].options = options[env]
-                self._group.post(worker, SetOptions({env: options[env] for env in env_ids}))
-
         self.check_open()
-        self._shield.run(post)
+        self._shield.run(self._dispatcher.set_options, options)
 
     # Calls
 
@@ -378,16 +351,7 @@ class Pool:
             for survey in self._shield.run(self._group.survey, self._dispatcher.workers).values():
                 memory.update(survey.memory)
             self._waiter.pump()
-        statuses = []
-        for worker in self._dispatcher.workers:
-            pid, size = (
-                (worker.launch.pid, memory.get(worker.launch.number, 0)) if worker.launch else (None, 0)
-            )
-            host = worker.node.host if worker.node else ""
-            statuses.append(
-                WorkerStatus(worker.index, pid, host, tuple(worker.env_ids), size, worker.restarts)
-            )
-        return statuses
+        return [worker.status(memory) for worker in self._dispatcher.workers]
 
     def close(self, hurry: bool = False) -> None:
         # A fork of the trainer, such as a DataLoader's, must leave the pool alone.

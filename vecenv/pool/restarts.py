@@ -98,23 +98,23 @@ class Restarts:
         """Seconds until the restart, or `None` if there will be none."""
         culprit = failure.env_ids[0] if len(failure.env_ids) == 1 else failure.culprit
         self._record(failure.event(), culprit, failure.progress)
-        verdict = member.budget.charge(failure, time.monotonic(), ran)
-        if isinstance(verdict, VecEnvError):
-            self._dispatcher.fail(failure.env_ids, verdict)
+        outcome = member.budget.charge(failure, time.monotonic(), ran)
+        if isinstance(outcome, VecEnvError):
+            self._dispatcher.fail(failure.env_ids, outcome)
             return None
         self._counters.restarts += 1
         self._dispatcher.workers[failure.worker].restarts += 1
-        return verdict
+        return outcome
 
     def _record(self, event: Event, culprit: int | None, progress: m.Progress | None) -> None:
         step, episode = progress or (None, None)
         seed = None if culprit is None else self._envs[culprit].given_seed
         event = replace(event, run=self._event_log.run, seed=seed, episode=episode, step=step)
         self._event_log.add(event)
-        brief = {
+        summary = {
             "time": event.time,
             "kind": event.kind,
             "worker": event.worker,
             "message": event.message[:500],
         }
-        self._group.broadcast(m.Publish(brief))
+        self._group.broadcast(m.Publish(summary))

@@ -115,6 +115,7 @@ class EnvStates:
         self._selections: dict[bytes, Selection] = {}
         self._sends: dict[tuple[bytes, Selection], Change | None] = {}
         self._receives: dict[tuple[bytes, Selection | None], Change] = {}
+        self._seen: dict[tuple[bytes, Selection], Index] = {}
         self._most_cached = max(4, min(512, _CACHE_BYTES // count))
         self.everyone = Selection(range(count), count)
 
@@ -202,11 +203,16 @@ class EnvStates:
         """No change, for a look at these envs' latest rows."""
         return Change(selection, self._table()[_SLOT, selection.index], bytes(self._all), self._count)
 
-    def received_rows(self, selection: Selection) -> np.ndarray:
+    def received_rows(self, selection: Selection) -> Index:
         """The rows that the caller has last seen."""
-        table = self._table()
-        slots = table[_SLOT] ^ (self._pending() & (table[_STATE] != int(State.HELD)))
-        return slots[selection.index].astype(np.int64) * self._count + selection.array
+        key = bytes(self._all), selection
+        if key not in self._seen:
+            table = self._table()
+            slots = table[_SLOT] ^ (self._pending() & (table[_STATE] != int(State.HELD)))
+            self._remember(
+                self._seen, key, Change(selection, slots[selection.index], key[0], self._count).rows
+            )
+        return self._seen[key]
 
     def _pending(self) -> np.ndarray:
         return np.frombuffer(self._all[: self._count].translate(_IS_PENDING), bool)

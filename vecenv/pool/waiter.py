@@ -65,18 +65,18 @@ class Waiter:
             if errors:
                 return False
             if poller.inbox:
-                news = True
+                readable = True
             elif now < spin_until:
                 give_way()
                 if done():
                     break
-                news = bool(poller.wait(0))
+                readable = bool(poller.wait(0))
             else:
-                news = self._sleep(done, max(0.0, min(deadline, group.tick_at) - now))
+                readable = self._sleep(done, max(0.0, min(deadline, group.tick_at) - now))
             now = monotonic()
-            if news or now >= group.tick_at:
+            if readable or now >= group.tick_at:
                 pump()
-                if news:
+                if readable:
                     spin_until = now + spin
             if now >= deadline:
                 return done()
@@ -84,12 +84,12 @@ class Waiter:
         return True
 
     def _sleep(self, done: Condition, seconds: float) -> bool:
-        """Returns whether a connection has news."""
+        """Returns whether a connection is readable."""
         asleep = self._queues.trainer_asleep
         asleep[0] = True
         fence()
-        news = not done() and bool(self._poller.wait(min(seconds, FIRST_SLEEP)))
-        if not news and not done() and seconds > FIRST_SLEEP:
-            news = bool(self._poller.wait(seconds - FIRST_SLEEP))
+        readable = not done() and bool(self._poller.wait(min(seconds, FIRST_SLEEP)))
+        if not readable and not done() and seconds > FIRST_SLEEP:
+            readable = bool(self._poller.wait(seconds - FIRST_SLEEP))
         asleep[0] = False
-        return news
+        return readable

@@ -204,7 +204,7 @@ class WorkerGroup:
     # Asking supervisors
 
     def ask(self, node: Node | None, question: Any) -> Any:
-        """A supervisor's answer, or `None` if it is gone. Other news stays in the inbox."""
+        """A supervisor's answer, or `None` if it is gone. Other messages stay in the inbox."""
         if node is None or node.lost:
             return None
         node.connection.send(question)

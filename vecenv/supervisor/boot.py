@@ -49,14 +49,14 @@ class SupervisorConfig:
 
 
 def start(role: str, **options: Any) -> subprocess.Popen[bytes]:
-    """An interpreter that waits for `brief`. `role` shows in process listings."""
+    """An interpreter that waits for `send_work`. `role` shows in process listings."""
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     with _ctrl_c_held():
         return subprocess.Popen([sys.executable, "-c", _PROGRAM, role], stdin=subprocess.PIPE, **options)
 
 
-def brief(process: subprocess.Popen[bytes], path: list[str], function: Any, *arguments: Any) -> None:
+def send_work(process: subprocess.Popen[bytes], path: list[str], function: Any, *arguments: Any) -> None:
     assert process.stdin is not None
     # One that is already dead is reported by whoever watches it.
     with contextlib.suppress(OSError), process.stdin:

@@ -30,7 +30,9 @@ class SupervisorProcess:
             end: int | bytes = theirs.fileno()
             if sys.platform == "win32":
                 end = theirs.share(self._process.pid)
-            boot.brief(self._process, config.path, main, replace(config, pool=self._name), end, os.getpid())
+            boot.send_work(
+                self._process, config.path, main, replace(config, pool=self._name), end, os.getpid()
+            )
 
     def has_ended(self, within: float = 0.0) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):

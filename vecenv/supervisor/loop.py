@@ -189,7 +189,7 @@ class Supervisor:
         self._control.send(m.Pong())
 
     def _survey(self, survey: m.Survey) -> None:
-        self._assign_strays()
+        self._assign_orphans()
         everyone, asked = self._watched(), set(survey.launches)
         workers = [worker for worker in everyone if worker.order.launch in asked]
         self._control.send(self._guard.survey(workers, everyone, time.monotonic()))
@@ -197,7 +197,7 @@ class Supervisor:
     def _settle(self, settle: m.Settle) -> None:
         worker = self._workers.get(settle.launch)
         if worker is not None and worker.watched:
-            self._assign_strays()
+            self._assign_orphans()
             self._guard.settle(worker, time.monotonic())
             worker.child_deaths.settle()
         self._control.send(m.Inspected())
@@ -239,7 +239,7 @@ class Supervisor:
             self._stop(_ORPHAN_GRACE, 0.0)
         walking = self._ticks % _WALK_EVERY == 0
         if walking:
-            self._assign_strays()
+            self._assign_orphans()
         for worker in self._watched():
             self._show_life()
             worker.read_heartbeat(elapsed)
@@ -257,12 +257,12 @@ class Supervisor:
             self._guard.check(watched, len(watched) < len(self._workers), now)
         self._feed.publish(watched, now)
 
-    def _assign_strays(self, suspects: list[WatchedWorker] | None = None) -> None:
+    def _assign_orphans(self, suspects: list[WatchedWorker] | None = None) -> None:
         """Find the worker behind each orphan that we have adopted. With no other sign, it is a suspect's."""
         if not system.FORKS:
             return
         workers = list(self._workers.values())
-        known = {self._feed.pid}.union(*({worker.pid, *worker.strays} for worker in workers))
+        known = {self._feed.pid}.union(*({worker.pid, *worker.orphans} for worker in workers))
         for pid in system.children(os.getpid()):
             if pid in known or (process := system.look(pid)) is None:
                 continue
@@ -277,7 +277,7 @@ class Supervisor:
             if not owners and process.key not in self._unowned:
                 owners = suspects or []
             if owners:
-                owners[0].strays.add(pid)
+                owners[0].orphans.add(pid)
             else:
                 self._unowned.add(process.key)
 
@@ -297,8 +297,8 @@ class Supervisor:
                     worker.died(code, self._killed_for_memory(code), time.monotonic())
                     if not system.FORKS:
                         worker.below += trees.tagged(f"{self._config.pool}:{worker.order.launch}:")
-                elif pid in worker.strays or any(process.pid == pid for process in worker.below):
-                    worker.strays.discard(pid)
+                elif pid in worker.orphans or any(process.pid == pid for process in worker.below):
+                    worker.orphans.discard(pid)
                     worker.read_heartbeat(0.0)
                     worker.child_deaths.collected(pid, code, worker.reading.command)
 
@@ -307,11 +307,11 @@ class Supervisor:
         self._reap_children()
         dead = [worker for worker in self._workers.values() if worker.died_at is not None]
         if dead:
-            self._assign_strays(dead)
+            self._assign_orphans(dead)
         for worker in dead:
             assert worker.report is not None and worker.died_at is not None
             worker.kill_tree()
-            gone = not worker.strays and len(worker.pids) == 1
+            gone = not worker.orphans and len(worker.pids) == 1
             if gone or time.monotonic() > worker.died_at + _DYING_GRACE:
                 report = worker.report._replace(log_tail=self._last_output(worker))
                 if report.kind == "simulator_exit" and self._killed_for_memory(report.exit_code):

@@ -42,7 +42,7 @@ class Spawner:
             pass_fds=[connection] if isinstance(connection, int) else [],
         )
         extra = [entry for entry in env_vars.get("PYTHONPATH", "").split(os.pathsep) if entry]
-        boot.brief(
+        boot.send_work(
             process,
             extra + sys.path,
             _run_worker,

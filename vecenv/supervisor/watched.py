@@ -39,7 +39,7 @@ class WatchedWorker:
         self.reading = heartbeat.BOOTING
         self.stalled = 0.0  # seconds in the current call
         self.below: list[Process] = []
-        self.strays: set[int] = set()  # its descendants that the supervisor has adopted
+        self.orphans: set[int] = set()  # its descendants that the supervisor has adopted
         self.child_deaths = ChildDeaths()
         self.meter = Meter()
         self.tail = Tail()
@@ -76,7 +76,7 @@ class WatchedWorker:
         self._awaited = self.reading.token if awaited else None
 
     def walk(self) -> None:
-        roots = [*(system.children(self.pid) if self.died_at is None else ()), *self.strays]
+        roots = [*(system.children(self.pid) if self.died_at is None else ()), *self.orphans]
         if not system.FORKS:  # nobody adopts orphans, so keep hold of those once seen
             roots += [process.pid for process in self.below if trees.is_alive(process)]
         if roots or self.below or self.child_deaths.suspicious:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -13,12 +13,10 @@ from vecenv.data import pickling
 from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length
 from vecenv.errors import BadData
 from vecenv.pool.states import Selection
+from vecenv.steps import Tensor
 from vecenv.vector.tensors import to_numpy
 
-if TYPE_CHECKING:
-    import torch
-
-Actions: TypeAlias = "torch.Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]"
+Actions: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]
 _AS_GIVEN: dict[np.dtype, str] = {np.dtype(np.float32): "float32", np.dtype(np.float64): "float64"}
 
 

@@ -17,7 +17,7 @@ from vecenv.pool.pool import Pool
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.settings import Settings
-from vecenv.steps import ArrayT
+from vecenv.steps import ArrayT, Tensor
 from vecenv.vector.tensors import Output, to_numpy
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="BaseVectorEnv")
 Seed = int | Sequence[int | None] | None
-EnvIds: TypeAlias = "int | Sequence[int] | np.ndarray | torch.Tensor | None"
+EnvIds: TypeAlias = int | Sequence[int] | np.ndarray | Tensor | None
 _INT64 = np.dtype(np.int64)
 
 

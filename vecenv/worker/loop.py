@@ -144,7 +144,7 @@ class Worker:
     def _set_options(self, message: m.SetOptions) -> None:
         self._options.update(message.options)
         for env in message.options.keys() & self._runners.keys():
-            self._runners[env].primed = False
+            self._runners[env].reset_ahead = False
 
     # Building and closing
 
@@ -372,15 +372,15 @@ class Worker:
             adapter = runner.adapter
             adapter.altered = False
             try:
-                if runner.needs_priming and message.verb != "set_attr":
+                if runner.needs_a_reset and message.verb != "set_attr":
                     self._enter(Phase.FIRST_RESET, env)
-                    runner.prime(self._options.get(env))
+                    runner.reset_for_a_call(self._options.get(env))
                 self._enter(Phase.CALL, env)
                 result = getattr(adapter, message.verb)(message.name, arguments.open())
                 results[env] = Pickled(result, f"the value of {message.name}", live=not self._own_process)
             except Exception as error:
                 self._note_fault(env, error)
             if adapter.altered:  # so its next episode must begin after this
-                runner.primed = False
+                runner.reset_ahead = False
                 changed = changed or message.verb != "set_attr"
         self._reply(m.Returned(results, self._take_faults(), changed))

@@ -47,7 +47,7 @@ class EnvRunner:
         self.index, self.progress = index, progress
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
-        self.primed = False  # it was reset ahead of time, for a call, and nothing has changed since
+        self.reset_ahead = False  # it was reset ahead of time, for a call, and nothing has changed since
         self._order = order
         self._env: Any = None
         self._claim: socket.socket | None = None
@@ -75,20 +75,20 @@ class EnvRunner:
             self.adapter.set_attr(name, value.open())
 
     @property
-    def needs_priming(self) -> bool:
+    def needs_a_reset(self) -> bool:
         """A rebuilt env that was never reset would give answers that fit no episode."""
         return self._order.replaces and not self.was_reset
 
-    def prime(self, standing: Pickled | None) -> None:
+    def reset_for_a_call(self, standing: Pickled | None) -> None:
         self._reset(None, None, standing)
-        self.primed = True
+        self.reset_ahead = True
 
     def begin_episode(
         self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
     ) -> None:
-        if not self.primed or seed is not None or (options is not None and options.open()):
+        if not self.reset_ahead or seed is not None or (options is not None and options.open()):
             self._reset(seed, options, standing)
-        self.primed = self.adapter.ended = False
+        self.reset_ahead = self.adapter.ended = False
         self.adapter.write_start(row)
         self.playing = True
 
