@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import zeros
+from vecenv.pool.wait_strategy import SLEEP
 from vecenv.testing import FaultyEnv
 
 FIRST = {"reset_mask": np.array([True, False])}
@@ -50,3 +51,12 @@ def test_several_agents_get_the_reward_once(make_multi, transport):
     shown = envs.reset(options=FIRST).behaviors["agent"]
     assert shown.obs[:, 0, 1].tolist() == [0, 1] and not shown.reward.any()
     assert envs.recv().behaviors["agent"].reward.tolist() == [[1.5]]
+
+
+def test_a_reset_that_sleeps_through_a_running_step_happens_once(make, transport):
+    envs = make(FaultyEnv, 2, env_kwargs={"step_time": 0.001}, transport=transport)
+    envs.reset()
+    envs._pool._trials._adopt(SLEEP)
+    for resets in range(2, 40):
+        envs.send(zeros(2))
+        assert envs.reset()[0][:, 3].tolist() == [resets] * 2

@@ -45,9 +45,15 @@ class Waiter:
             return self._wait(done, deadline, self.pump, self._errors)
         return self.for_messages(done, deadline)
 
-    def for_messages(self, done: Condition, deadline: float = math.inf, despite_errors: bool = False) -> bool:
-        """Behind the shield, a tick at a time. `done` runs there too, so it may do any work."""
-        errors = {} if despite_errors else self._errors
+    def for_messages(self, work: Condition, deadline: float = math.inf, despite_errors: bool = False) -> bool:
+        """Behind the shield, a tick at a time. `work` runs there too, and never again once it has returned true."""
+        errors, finished = {} if despite_errors else self._errors, False
+
+        def done() -> bool:
+            nonlocal finished
+            finished = finished or work()
+            return finished
+
         while not self._shield.run(
             self._wait, done, min(deadline, monotonic() + TICK), self._group.pump, errors
         ):
