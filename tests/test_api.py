@@ -33,7 +33,7 @@ def test_each_argument_and_result_is_documented(public):
     for name in signature.parameters.keys() - {"self"}:
         assert re.search(rf"\b{name}[:,]", text.partition("Args:")[2]), name
     assert "Returns:" in text or inspect.isclass(public) or signature.return_annotation == "None"
-    assert typing.get_type_hints(public).get("return") is not typing.Any
+    assert inspect.isclass(public) or typing.get_type_hints(public)["return"] is not typing.Any
     assert "Raises:" in text or public.__name__ in ("close", "stats", "sample_actions")
 
 
