@@ -8,7 +8,7 @@ import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.engine import many_cores, protocol, release
-from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed
+from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
 from scripts.benchmark.supervision import failures, starting
 
 SECTIONS = {
@@ -22,6 +22,7 @@ SECTIONS = {
         starting,
         failures,
         policies,
+        waits,
         neighbours,
         first_ready,
         growth,

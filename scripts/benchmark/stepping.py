@@ -29,6 +29,7 @@ from scripts.benchmark.measuring import (
 )
 from vecenv.cli import bench, contenders, plots
 from vecenv.cli.target import load_target
+from vecenv.pool.wait_strategy import PARK, POLL, SLEEP
 from vecenv.testing import FaultyEnv
 
 
@@ -112,6 +113,30 @@ def _beside_a_busy_process(contender):
                     hog.kill()
 
         yield crowded
+
+
+def waits():
+    """What each way of waiting is worth: the rate with only some of them on trial, over that with all."""
+    mlp = nn.Sequential(nn.Linear(17, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 6))
+    pushes = torch.zeros(8, dtype=torch.long)
+
+    def limited(env, count, policy, strategies):
+        def make():
+            envs = vecenv.make(env, count, num_workers=2)
+            envs._pool._trials.limit_to(strategies)
+            return envs
+
+        return _with_policy(make, policy, count)
+
+    cases = [
+        ("an MLP on all torch threads, never parking", (CHEETAH, 16, mlp), [POLL, SLEEP], False),
+        ("no policy, always sleeping", (CARTPOLE, 8, lambda _: pushes), [SLEEP], False),
+        ("beside a busy process, always polling", (CARTPOLE, 8, lambda _: pushes), [POLL], True),
+    ]
+    for name, loop, some, busy in cases:
+        field = {"some": limited(*loop, some), "all": limited(*loop, [PARK, POLL, SLEEP])}
+        ratio = compare({k: _beside_a_busy_process(v) if busy else v for k, v in field.items()}, 9, 0.5)
+        report(f"{loop[0]} x{loop[1]}, {name}", f"{ratio('some', 'all'):.2f}")
 
 
 def neighbours():

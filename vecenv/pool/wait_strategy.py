@@ -37,16 +37,19 @@ _BUSY = 0.3  # cores
 class WaitTrials:
     def __init__(self, queues: Queues, shares_cores: bool) -> None:
         self._queues = queues
-        self._adopt(POLL)
         self.team = Team()
-        # For each strategy: when its next trial is due, and the wait before that, in seconds of stepping.
-        self._trials = dict.fromkeys([PARK] * shares_cores + [POLL, SLEEP], (0.0, _SHORTEST_WAIT))
+        self.limit_to([PARK] * shares_cores + [POLL, SLEEP])
         self.sent_at: list[float] = []  # the pool adds the time of each send
         self._clock = 0.0
         self._spent = self._worst = 0.0
         self._rounds = self._steps = 0
         self._usual = math.inf  # seconds for a step, in the last window before a trial
         self._incumbent: Strategy | None = None  # during a trial, the strategy that is challenged
+
+    def limit_to(self, strategies: list[Strategy]) -> None:
+        # For each strategy: when its next trial is due, and the wait before that, in seconds of stepping.
+        self._trials = dict.fromkeys(strategies, (0.0, _SHORTEST_WAIT))
+        self._adopt(next(strategy for strategy in strategies if not strategy.parks))
 
     def observe(self, steps: int) -> float:
         """Take in the sends since the last call, given all steps so far. Returns the seconds until the next."""
