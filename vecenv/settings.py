@@ -28,13 +28,14 @@ class Settings:
     title: str
     factories: list[EnvFactory]
     shares: list[range]  # the envs of each worker
+    most_workers: int  # more than there are shares, if envs that prove to be simulators are to get one each
     inline: bool
     mode: AutoresetMode
     seed: int | None
     restart: RestartPolicy
     timeouts: Timeouts
     memory: MemoryPolicy
-    env_vars: list[dict[str, str]]  # for each worker that there may come to be
+    env_vars: list[dict[str, str]]  # by worker
     log_dir: str | None
     zeromq: bool
     cluster: RayCluster | None
@@ -97,6 +98,7 @@ def resolve(
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
         shares=shares,
+        most_workers=len(variables),
         inline=inline,
         restart=restart,
         memory=memory,

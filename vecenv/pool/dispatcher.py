@@ -38,7 +38,7 @@ class Dispatcher:
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
-        self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
+        self.queues = Queues(settings.num_envs, settings.most_workers, shared=self.shared)
         self.states = EnvStates(self.queues)
         self.rows = Rows(self.queues, self.states, self.shared, settings.mode == AutoresetMode.SAME_STEP)
         self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
@@ -52,9 +52,7 @@ class Dispatcher:
         self.admission: Admission | None = None  # set once every worker has a machine
         self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
         self.broken: VecEnvError | None = None  # an error that no reset mends
-        self.probing = len(settings.env_vars) > len(
-            self.workers
-        )  # whether the envs may yet get a worker each
+        self.probing = settings.most_workers > len(self.workers)  # the envs may yet get a worker each
         self.deferred: set[Worker] = set()  # they have envs that wait out a backoff
         # The bits of a command that stand for some action columns, where memory can carry those.
         self.memory_formats: dict[tuple[str, ...], int] = {}
@@ -180,8 +178,9 @@ class Dispatcher:
     def assign(self, worker: Worker) -> None:
         crowded = self.shared and system.crowded(len(self.workers))
         # Pools begin at different cores, so that their spare workers do not all fall on the first.
-        self.group.post(worker, m.Assign(worker.env_ids, worker.index + os.getpid() if crowded else None))
-        self.set_options({env: self.envs[env].options for env in worker.env_ids})
+        core = worker.index + os.getpid() if crowded else None
+        options = {env: self.envs[env].options for env in worker.env_ids}
+        self.group.post(worker, m.Assign(worker.env_ids, core, options))
 
     def attach(self, worker: Worker) -> None:
         self.group.post(worker, m.Attach(self.rows.generation, self.rows.buffers.columns), self.rows.buffers)

@@ -86,12 +86,12 @@ class Handler:
             worker.budget.succeeded()
         unfinished = {fault.env for fault in completion.faults}.union(completion.paused)
         finished = [env for env in completion.env_ids if env not in unfinished]
-        were_reset = completion.finished is None and bool(finished)
-        if completion.finished is not None:
+        if completion.is_reset:
+            for env in finished:
+                if states.state(env) is State.RESETTING:
+                    self._was_reset(env)
+        else:
             states.commit(finished, completion.finished)
-        for env in finished if were_reset else ():
-            if states.state(env) is State.RESETTING:
-                self._was_reset(env)
         for env in completion.paused:
             states.commit_last_step(env)
             dispatcher.answer_step(env)
@@ -103,7 +103,7 @@ class Handler:
                 if states.state(env) is State.RESETTING:
                     states.move(env, State.QUEUED)
             regroup(dispatcher)
-        if were_reset:
+        if completion.is_reset and finished:
             dispatcher.probing = False
             self._settle(worker)
         if unfinished or completion.has_simulator:

@@ -171,8 +171,7 @@ class Pool:
         change = self.states.plan_receive(self.states.select(env_ids))
         batch = Batch(self.rows, change)
         batch.read()
-        self._deliver(change, batch)
-        return batch
+        return self._deliver(change, batch, lambda batch: batch, "step")
 
     # Receiving
 
@@ -193,12 +192,7 @@ class Pool:
         change = states.plan_receive(None if batch_size is None else states.oldest_finished(batch_size))
         batch = change.batch or self._new_batch(change)
         batch.read()
-        try:
-            result = build(batch)
-        except Unreadable as error:
-            self._refuse_unreadable(batch, error, "step")
-        self._deliver(change, batch)
-        return result
+        return self._deliver(change, batch, build, "step")
 
     def _new_batch(self, change: Change) -> Batch:
         if not change.selection.count:
@@ -224,7 +218,14 @@ class Pool:
         finished = pending - self.states.count_running()
         raise TimeoutError(f"only {finished} of {wanted or pending} envs had finished after {timeout:g} s")
 
-    def _deliver(self, change: Change, batch: Batch) -> None:
+    def _deliver(
+        self, change: Change, batch: Batch, build: Callable[[Batch], Result], phase: ErrorPhase
+    ) -> Result:
+        """The envs count as received only once their result is built."""
+        try:
+            result = build(batch)
+        except Unreadable as error:
+            self._refuse_unreadable(batch, error, phase)
         self.states.receive(change, batch.ended if self._manual else b"")
         if batch.ended:
             self._counters.add_outcomes(batch.outcome_type, batch.outcomes)
@@ -233,6 +234,7 @@ class Pool:
                 self.rows.sent_payloads.pop(row, None)
                 self._counters.add_episodes(payload.get("episodes", ()))
                 payload.clear()  # it may be large, and the batch is kept
+        return result
 
     def _refuse_unreadable(self, batch: Batch, error: Unreadable, phase: ErrorPhase) -> NoReturn:
         """Only the envs at fault lose their results."""
@@ -290,12 +292,7 @@ class Pool:
             self._shield.run(self._hold_all_but, were_reset)
         batch = Batch(self.rows, states.as_they_stand(states.everyone))
         batch.read(only=were_reset)
-        try:
-            result = build(batch)
-        except Unreadable as error:
-            self._refuse_unreadable(batch, error, "reset")
-        self._deliver(states.plan_receive(states.select(sorted(were_reset))), batch)
-        return result
+        return self._deliver(states.plan_receive(states.select(sorted(were_reset))), batch, build, "reset")
 
     def _hold_all_but(self, were_reset: set[int]) -> None:
         pending = self.states.plan_receive(None)

@@ -24,7 +24,7 @@ class Waiter:
         self._shield, self._trials = shield, trials
         self._shared = dispatcher.shared
         self.look_at, self.yields_first = 0.0, False
-        self._last_wait = 0.0
+        self._last_wait = 0.0  # for steps
 
     def pump(self) -> None:
         self._shield.run(self._group.pump)
@@ -41,13 +41,22 @@ class Waiter:
         """With shared memory it waits in the caller's thread, so `done` must change nothing."""
         if self._trials.parks and not self._trials.team.parked:
             return self._trials.team.park_during(self.for_steps, done, deadline)
+        began, spin = monotonic(), self._trials.spin
+        if spin and self._last_wait < LONGEST_SPIN:  # this wait may well be as long as the last
+            spin = min(spin + 2 * self._last_wait, LONGEST_SPIN)
         if self._shared:
-            return self._wait(done, deadline, self.pump, self._errors)
-        return self.for_messages(done, deadline)
+            finished = self._wait(done, deadline, spin, self.pump, self._errors)
+        else:
+            finished = self.for_messages(done, deadline, spin=spin)
+        self._last_wait = monotonic() - began
+        return finished
 
-    def for_messages(self, work: Condition, deadline: float = math.inf, despite_errors: bool = False) -> bool:
+    def for_messages(
+        self, work: Condition, deadline: float = math.inf, despite_errors: bool = False, spin: float = 0.0
+    ) -> bool:
         """Behind the shield, a tick at a time. `work` runs there too, and never again once it has returned true."""
         errors, finished = {} if despite_errors else self._errors, False
+        spin = spin or self._trials.spin
 
         def done() -> bool:
             nonlocal finished
@@ -55,17 +64,16 @@ class Waiter:
             return finished
 
         while not self._shield.run(
-            self._wait, done, min(deadline, monotonic() + TICK), self._group.pump, errors
+            self._wait, done, min(deadline, monotonic() + TICK), spin, self._group.pump, errors
         ):
             if errors or self._errors.get(None) or monotonic() >= deadline:
                 return False
         return True
 
-    def _wait(self, done: Condition, deadline: float, pump: Callable[[], None], errors: object) -> bool:
-        poller, group, spin = self._poller, self._group, self._trials.spin
-        began = now = monotonic()
-        if spin and self._last_wait < LONGEST_SPIN:  # this wait may well be as long as the last
-            spin = min(spin + 2 * self._last_wait, LONGEST_SPIN)
+    def _wait(
+        self, done: Condition, deadline: float, spin: float, pump: Callable[[], None], errors: object
+    ) -> bool:
+        poller, group, now = self._poller, self._group, monotonic()
         spin_until = now + spin
         while not done():
             if errors:
@@ -86,7 +94,6 @@ class Waiter:
                     spin_until = now + spin
             if now >= deadline:
                 return done()
-        self._last_wait = now - began
         return True
 
     def _sleep(self, done: Condition, seconds: float) -> bool:

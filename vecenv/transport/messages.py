@@ -59,6 +59,7 @@ class Assign(NamedTuple):
 
     env_ids: range
     core: int | None  # which to keep to, if the workers fill all of the machine's cores
+    options: dict[int, Pickled | None]  # for their resets
 
 
 class Attach(NamedTuple):
@@ -169,10 +170,11 @@ class Completion(NamedTuple):
     """In place of a commit, for a reset and for any step that needs the trainer's attention."""
 
     env_ids: Sequence[int] = ()
+    is_reset: bool = False
     faults: Sequence[Fault] = ()
     proven: Sequence[int] = ()  # envs that took their first good step since a failure
     paused: Sequence[int] = ()  # envs that have ended, and leave their autoreset for the trainer to order
-    finished: float | None = None  # for a step
+    finished: float = 0.0  # when a step did
     seconds: float = 0.0  # for each env; zero if none took a real step
     has_simulator: bool = False
     retiring: tuple[str, Progress] | None = None  # the reason; the worker now ignores all but `Close`

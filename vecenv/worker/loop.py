@@ -128,7 +128,7 @@ class Worker:
             self._step_times = self._queues.step_times[setup.worker].data
 
     def _assign(self, message: m.Assign) -> None:
-        self._writer.env_ids = message.env_ids
+        self._writer.env_ids, self._options = message.env_ids, message.options
         for env in [env for env in self._runners if env not in message.env_ids]:
             self._remove(env)
 
@@ -214,7 +214,9 @@ class Worker:
                 break
         rows = rows[: len(tried)]
         self._writer.store_payloads(rows)
-        self._complete(rows, between_episodes=False, env_ids=tried, has_simulator=has_simulator)
+        self._complete(
+            rows, between_episodes=False, env_ids=tried, is_reset=True, has_simulator=has_simulator
+        )
 
     def _begin_episode(
         self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
