@@ -34,7 +34,7 @@ def test_each_argument_and_result_is_documented(public):
         assert re.search(rf"\b{name}[:,]", text.partition("Args:")[2]), name
     assert "Returns:" in text or inspect.isclass(public) or signature.return_annotation == "None"
     assert inspect.isclass(public) or typing.get_type_hints(public)["return"] is not typing.Any
-    assert "Raises:" in text or public.__name__ in ("close", "stats", "sample_actions")
+    assert "Raises:" in text or public.__name__ in ("close", "stats", "sample_actions", "pop_episodes")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

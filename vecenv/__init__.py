@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from vecenv.factory import make, make_multi_agent
     from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
     from vecenv.records import EnvContext, Event, WorkerStatus
+    from vecenv.rollouts import Episode, MultiAgentRollout, PolicyOutput, Rollout
     from vecenv.specs import BehaviorSpec
     from vecenv.steps import AgentBatch, MultiAgentStep
     from vecenv.unity import unity_player
@@ -31,14 +32,18 @@ __all__ = [
     "BehaviorSpec",
     "EnvContext",
     "EnvError",
+    "Episode",
     "Event",
     "InsufficientMemoryError",
     "MemoryPolicy",
+    "MultiAgentRollout",
     "MultiAgentStep",
     "MultiAgentVectorEnv",
+    "PolicyOutput",
     "RayCluster",
     "RestartLimitError",
     "RestartPolicy",
+    "Rollout",
     "SpecMismatchError",
     "StartupError",
     "Timeouts",
@@ -52,7 +57,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `vecenv doctor` starts even where NumPy or Gymnasium is broken.
-_HOMES = ("errors", "options", "records", "specs", "steps", "factory", "unity", "config")
+_HOMES = ("errors", "options", "records", "specs", "steps", "rollouts", "factory", "unity", "config")
 
 if not TYPE_CHECKING:
 

@@ -8,6 +8,7 @@ import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.engine import many_cores, protocol, release
+from scripts.benchmark.rollouts import rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
 from scripts.benchmark.supervision import failures, starting
 
@@ -17,6 +18,7 @@ SECTIONS = {
         speed,
         release,
         protocol,
+        rollouts,
         many_cores,
         agents,
         starting,

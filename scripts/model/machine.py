@@ -20,7 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import vecenv
 from scripts.model.envs import OneAgent, SeveralAgents
-from scripts.model.serial import SerialEnv, multi_rows, single_rows
+from scripts.model.serial import SerialEnv, multi_rows, rollout_rows, single_rows
 
 COUNT = 4
 NAMES = "agent", "p_0", "p_1", "p_2", "late_7"
@@ -106,12 +106,13 @@ class PoolMachine(RuleBasedStateMachine):
         """A batch for the pool, and the same by agent for each model."""
         drawn = np.random.default_rng(choice).integers(3, size=(len(env_ids), len(NAMES))).tolist()
         by_agent = [dict(zip(NAMES, row)) for row in drawn]
+        return self._batch(by_agent), by_agent
+
+    def _batch(self, by_agent):
         if not self.several:
-            return [actions["agent"] for actions in by_agent], by_agent
+            return [actions["agent"] for actions in by_agent]
         specs = self.envs.behavior_specs.items()
-        return {
-            b: [[row[n] for n in spec.agent_names.values()] for row in by_agent] for b, spec in specs
-        }, by_agent
+        return {b: [[row[n] for n in spec.agent_names.values()] for row in by_agent] for b, spec in specs}
 
     def _steppable(self, wanted):
         """Those that a send would take, once it has dropped the results that are held."""
@@ -137,6 +138,33 @@ class PoolMachine(RuleBasedStateMachine):
             for model, actions in zip(self.models, by_agent):
                 model.send(actions)
             self._check(self.envs.step(batch), range(COUNT))
+
+    @rule(
+        choice=choices, steps=st.integers(1, 6), size=st.none() | st.integers(1, COUNT), fixed=st.booleans()
+    )
+    def rollout(self, choice, steps, size, fixed):
+        if self.mode == "disabled":
+            return
+        if any(self.models[i].shown is None for i in self._pending()):
+            self.recv(None)
+        self._steppable(range(COUNT))
+        planned = [self._actions(range(COUNT), choice + t)[1] for t in range(steps)]
+        ahead = [iter(column) for column in zip(*planned)]
+        batch = self.envs.rollout(
+            lambda seen, env_ids: self._batch([next(ahead[env]) for env in env_ids]),
+            steps,
+            inputs=("env_ids",),
+            batch_size=size,
+            reproducible=fixed,
+        )
+        specs = self.envs.behavior_specs if self.several else None
+        for t, by_agent in enumerate(planned):
+            rows = rollout_rows(batch, t, self.mode == "same_step", specs)
+            for model, actions, row, valid in zip(self.models, by_agent, rows, batch.valid[t], strict=True):
+                assert valid == (not model.ended and not row.crashed)
+                model.send(actions)
+                model.receive(row)
+        self.tally["rows"] += steps * COUNT
 
     @rule(env_ids=some_envs, choice=choices)
     def send(self, env_ids, choice):

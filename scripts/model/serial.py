@@ -1,7 +1,10 @@
 """The serial model of one env, and results of either kind of pool in the form that it checks."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from unittest import mock
+
+import numpy as np
 
 from scripts.model.envs import KEY, RESTARTS, Walk
 
@@ -56,6 +59,32 @@ def multi_rows(step, specs):
         if step.final is not None and (step.terminated[i] or step.truncated[i]):
             rows[-1].final_view, rows[-1].final_info = view(step.final, i), step.final.infos[i]
     return rows
+
+
+def rollout_rows(batch, t, same_step, specs):
+    """Those of its step `t`. `specs` are for several agents, whose infos a rollout also keeps."""
+    if specs is None:
+        after = np.concatenate([batch.obs[1:], batch.last_obs[None]])[t]
+        flags = batch.terminated[t], batch.truncated[t], {"crashed": batch.crashed[t]}
+        rows = single_rows(after, batch.reward[t], *flags)
+        for row, last, valid in zip(rows, batch.next_obs[t].tolist(), batch.valid[t]):
+            row.info, view = mock.ANY, {"agent": tuple(last)}
+            if same_step and (row.terminated or row.truncated):
+                row.final_view, row.final_info = view, mock.ANY
+            assert not valid or view == (row.final_view or row.view)
+        return rows
+
+    def at(step, t):
+        def pick(fields):
+            return {
+                name: value[t] for name, value in vars(fields).items() if type(value) in (np.ndarray, list)
+            }
+
+        behaviors = {name: replace(agents, **pick(agents)) for name, agents in step.behaviors.items()}
+        return replace(step, behaviors=behaviors, **pick(step))
+
+    after = at(batch.seen, t + 1) if t + 1 < len(batch.valid) else batch.last
+    return multi_rows(replace(after, final=at(batch.result, t) if same_step else None), specs)
 
 
 class SerialEnv:

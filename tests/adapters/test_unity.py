@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.support import ROOT, examples, kinds, linux_only, python_env, run_python, side_packages
+from tests.support import ROOT, examples, kill, kinds, linux_only, python_env, run_python, side_packages
 
 pytestmark = linux_only
 RUNNER, GHOST = "Runner?team=0", "Ghost?team=1"
@@ -148,3 +148,19 @@ def test_the_example_in_the_docs_runs(build):
     pytest.importorskip("torch")
     (example,) = examples(ROOT / "docs/multi-agent.md", needs="unity")
     run_python(example.replace("builds/3DBall.x86_64", str(build)), env=python_env(side_packages("unity")))
+
+
+def test_a_rollout_equals_a_step_loop_and_there_are_no_episodes(make_unity, build):
+    envs, stepped = (make_unity(vecenv.unity_player(build), 2) for _ in range(2))
+    envs.reset()
+    batch, step = envs.rollout(act, 6, batch_size=1), stepped.reset()
+    for t in range(6):
+        step = stepped.step(act(step))
+        for name, agents in step.behaviors.items():
+            ours, width = batch.result.behaviors[name], agents.reward.shape[1]
+            assert ours.agent_id[t, :, :width].tolist() == agents.agent_id.tolist()
+            assert ours.reward[t, :, :width].tolist() == agents.reward.tolist()
+    kill(envs.workers[0].pid)
+    assert envs.rollout(act, 2).result.crashed[0, 0] and batch.episodes == [] == envs.pop_episodes()
+    with pytest.raises(ValueError, match="Unity"):
+        envs.evaluate(act, 1)

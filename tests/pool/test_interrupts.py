@@ -14,6 +14,7 @@ from scripts.model.machine import interrupted
 from tests.envs import Gated, Runner
 from tests.support import kill, kinds, wait_until, zeros
 from vecenv.testing import FaultyEnv
+from vecenv.vector.tables import map_leaves
 
 # Python drops an interrupt that lands in the closing of a generator.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -27,9 +28,14 @@ def send_and_recv(envs, actions):
     envs.recv()
 
 
+def acting(envs):
+    return lambda seen, env_ids: map_leaves(lambda _, batch: np.asarray(batch)[env_ids], ones(envs))
+
+
 USES = {
     "step": lambda envs, actions: envs.step(actions),
     "send and recv": send_and_recv,
+    "rollout": lambda envs, actions: envs.rollout(acting(envs), 2, inputs=("env_ids",), batch_size=2),
     "reset": lambda envs, actions: envs.reset(seed=1),
     "async_reset": lambda envs, actions: envs.async_reset(),
     "partial reset": lambda envs, actions: (envs.send(actions), envs.reset(options=MASK)),

@@ -1,29 +1,24 @@
 """Tensors on a device."""
 
+import threading
+import types
+
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.envs import Echo
-from tests.support import assert_same, kill, marked_processes, python_env, run_python
+from tests.envs import Echo, Scripted
+from tests.support import assert_same, kill, linux_only, marked_processes, python_env, run_python
 from vecenv.testing import BattleEnv, FaultyEnv
-from vecenv.vector.tensors import StagedOutput, Staging
+from vecenv.vector.links import CudaLink
+from vecenv.vector.tensors import DeviceOutput
 
 torch = pytest.importorskip("torch")
-cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 MIXED = spaces.Dict(
     wide=spaces.Box(0, 1, (2,), np.float64), pixels=spaces.Box(0, 255, (3,), np.uint8),
     one=spaces.Box(0, 1, ()), word=spaces.Text(4),
 )  # fmt: skip
-
-
-@pytest.fixture(params=["cpu", "staged", cuda])
-def device(request, monkeypatch):
-    """The staged path is the one for GPUs, here with the CPU as its device."""
-    if request.param == "staged":
-        monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", StagedOutput)
-    return request.param.replace("staged", "cpu")
 
 
 def test_tensors_hold_what_numpy_results_do(make, device):
@@ -121,40 +116,89 @@ def test_changing_one_result_in_place_leaves_the_others_fit_for_autograd(make, d
     assert torch.equal(weights.grad, obs.sum(0))
 
 
-def test_a_staging_buffer_is_reused_only_after_its_copy_has_ended():
-    class LateCopy:
-        """Like a GPU's: reads its source only when someone waits for it."""
+class PretendCuda:
+    """What `CudaLink` uses of torch. As on a GPU, a copy reads its source only when someone waits for it."""
 
-        def __init__(self, source):
-            self.source, self.result = source, None
+    def __init__(self, refusal):
+        self.refusal, self.cuda = refusal, self
+        self.registered, self.staged, self.sent, self.queued, self.threads = {}, 0, 0, [], set()
 
-        def synchronize(self):
-            self.result = self.result or self.source.tolist()
+    def set_device(self, device):
+        pass
 
-    copies, buffers = [], []
+    def cudart(self):
+        return self
 
-    def allocate(size):
-        buffers.append(torch.zeros(size, dtype=torch.uint8))
-        return buffers[-1]
+    def current_stream(self, device):
+        return self
 
-    staging = Staging(allocate, record=lambda: copies[-1])
-    for value in range(6):
-        staging.transfer(2, lambda host, v=value: host.fill(v), lambda host: copies.append(LateCopy(host)))
-    assert len(buffers) == 2 and copies[-1].result is None
-    for copy in copies:
-        copy.synchronize()
-    assert [copy.result for copy in copies] == [[value] * 2 for value in range(6)]
+    def cudaHostRegister(self, address, size, flags):
+        self.threads.add(threading.get_ident())
+        if not self.refusal:
+            self.registered[address] = size
+        return self.refusal
+
+    def cudaHostUnregister(self, address):
+        return self.registered.pop(address) * 0
+
+    def synchronize(self):
+        while self.queued:
+            target, source = self.queued.pop()
+            target.numpy()[...] = source
+
+    def from_numpy(self, array):
+        def to(device, non_blocking):
+            self.sent += array.nbytes
+            self.queued.append((torch.from_numpy(np.zeros_like(array)), array))
+            return self.queued[-1][0]
+
+        def pin_memory():
+            self.staged += array.nbytes
+            return self.from_numpy(array.copy())
+
+        return types.SimpleNamespace(to=to, pin_memory=pin_memory)
 
 
-def test_a_step_takes_one_transfer(make_multi, monkeypatch):
-    monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", StagedOutput)
-    envs = make_multi(BattleEnv, 2, device="cpu", env_kwargs={"episode_limit": 1})
+@linux_only
+@pytest.mark.parametrize("refusal", [0, 1], ids=["pinned", "refused"])
+def test_the_way_to_a_gpu(make, monkeypatch, refusal):
+    link, gpu = CudaLink(torch.device("cpu")), PretendCuda(refusal)
+    link._torch = gpu
+    monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", DeviceOutput)
+    monkeypatch.setattr("vecenv.vector.tensors.link_to", lambda device: link)
+    settings = [{"padding": 5000, "episode_length": length} for length in (5, 99, 99, 99)]
+    envs = make(FaultyEnv, env_kwargs=settings, device="cpu")
+    size = envs.reset(seed=0)[0].numpy().nbytes
+    assert len(gpu.registered) == 1 - refusal and threading.get_ident() not in gpu.threads
+    results = []
+    for step in range(1, 11):
+        gpu.sent = gpu.staged = 0
+        results.append(envs.step([0] * 4))
+        assert not gpu.queued and gpu.staged == refusal * size
+        assert 0 < gpu.sent - size - (size // 4) * (step % 5 == 0) < 100
+    assert [obs[:2, 1].tolist() for obs, *_ in results] == [[step % 5, step] for step in range(1, 11)]
+    assert results[4][4]["final_obs"][:, 1].tolist() == [5] * 4
+    envs.close()
+    assert not gpu.registered
+
+
+def test_an_env_may_return_tensors(make, device):
+    def factory():
+        import torch
+
+        def tensor(value):  # like one on a GPU, NumPy cannot read it as it is
+            return torch.tensor(value, device=device, requires_grad=True)
+
+        env = Scripted(spaces.Box(0, 9, (2,)))
+        over = torch.tensor(True, device=device)
+        env.result = {"obs": tensor([1.0, 2.0]), "reward": tensor(3.0), "over": over, "cut": ~over}
+        return env
+
+    envs = make(factory)
     envs.reset()
-    actions, uploads, upload = envs.sample_actions(), [], StagedOutput._upload
-    monkeypatch.setattr(
-        StagedOutput, "_upload", lambda self, host: uploads.append(host) or upload(self, host)
-    )
-    assert envs.step(actions).final is not None and len(uploads) == 1
+    _, reward, terminated, truncated, info = envs.step([0])
+    assert (reward[0], terminated[0], truncated[0]) == (3, True, False)
+    assert_same(info["final_obs"][0], np.array([1, 2], np.float32))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -152,7 +152,7 @@ class AgentsAdapter(base.Adapter):
         for group in self.groups.values():
             group.free_all_slots()
         self.terminated = self.truncated = False
-        self._return, self._first_step = 0.0, self.progress[base.STEPS]
+        self._return, self._length = 0.0, 0
         self._info = self.begin(seed, options)
 
     def write_start(self, row: int) -> None:
@@ -168,8 +168,11 @@ class AgentsAdapter(base.Adapter):
         if episodes:
             self.writer.add_payload(row, "episodes", episodes)
         self._return += rewards if self.team_reward is None else self.team_reward
+        self._length += 1
+        cells = self.writer.cells
+        cells["episode_return"][row], cells["episode_length"][row] = self._return, self._length
         if self.terminated or self.truncated:
-            self._end_episode(row, self.terminated, self.truncated)
+            self._end_episode(row, self.terminated, self.truncated, info)
         return self.ended
 
     def _take_actions(self, action: tuple[Any, ...]) -> list[tuple[Agent, Any]]:

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data import pickling
+from vecenv.data import infos, pickling
 from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
 from vecenv.data.descriptions import Description
-from vecenv.data.spaces import OBJECT, Leaf, Tree, cast
+from vecenv.data.spaces import OBJECT, Leaf, Tree, cast, to_numpy
 from vecenv.errors import BadData
 
 STEPS, EPISODES = range(2)  # the words of an env's progress
@@ -34,7 +34,7 @@ class Adapter(abc.ABC):
         self.ended = False
         self.retiring = False  # its worker is about to be replaced
         self.altered = False  # a method has been called, or an attribute set, since this was last cleared
-        self._return, self._first_step = 0.0, 0  # of the episode
+        self._return, self._length = 0.0, 0  # of the episode
         metadata = getattr(env, "metadata", None)
         self.description = Description(
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
@@ -60,15 +60,16 @@ class Adapter(abc.ABC):
         `action` is the env's value in the one action column, or else a tuple with one for each.
         """
 
-    def _end_episode(self, row: int, terminated: bool, truncated: bool) -> None:
+    def _end_episode(self, row: int, terminated: bool, truncated: bool, info: Any) -> None:
         cells = self.writer.cells
         cells["terminated"][row], cells["truncated"][row] = terminated, truncated
         cells["flags"][row] |= ENDED
         self.ended = True
         if not self.description.endless:
-            cells["episode_return"][row] = self._return
-            cells["episode_length"][row] = self.progress[STEPS] - self._first_step
+            cells["episode_over"][row] = True
             self.progress[EPISODES] += 1
+            if info and (found := infos.numbers(info)):
+                self.writer.add_payload(row, "last_infos", {self.index: found})
 
     def raw_final(self) -> bytes | None:
         """The last observation, pickled, if its row does not show it just as the env gave it."""
@@ -161,7 +162,7 @@ def as_reward(value: Any, advice: str = "") -> float:
     if isinstance(value, _NUMBERS):
         return float(value)
     try:
-        array = np.asarray(value)
+        array = np.asarray(to_numpy(value))
     except (ValueError, TypeError, RuntimeError):
         array = np.empty(0)
     if array.size != 1 or array.dtype.kind not in "biuf":
@@ -172,6 +173,7 @@ def as_reward(value: Any, advice: str = "") -> float:
 def as_flag(value: Any, name: str, advice: str = "") -> bool:
     if isinstance(value, _BOOLS):
         return bool(value)
+    value = to_numpy(value)
     # A list of flags would count as true, whatever is in it.
     if isinstance(value, Mapping) or np.size(value) != 1:
         raise BadData(f"{name} must be one bool, not {value!r:.80}{advice}")

@@ -31,7 +31,7 @@ class RowWriter:
 
     Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
     ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
-    "info", "obs", "reward", "episodes" and "objects".
+    "info", "obs", "reward", "episodes", "last_infos" and "objects".
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:

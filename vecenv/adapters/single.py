@@ -16,7 +16,7 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import pickling
 from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import Tree, as_array
+from vecenv.data.spaces import Tree, as_array, is_tensor
 from vecenv.errors import BadData
 
 _SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
@@ -66,7 +66,7 @@ class SingleAgent(base.Adapter):
         if type(result) is not tuple or len(result) != 2:
             base.unpack_result(result, "reset", base.RESET_FIELDS)
         self._latest, self._info = result
-        self._return, self._first_step = 0.0, self.progress[STEPS]
+        self._return, self._length = 0.0, 0
 
     def write_start(self, row: int) -> None:
         self._write_obs(self._latest, row)
@@ -82,11 +82,13 @@ class SingleAgent(base.Adapter):
         obs, reward, terminated, truncated, info = result
         if type(reward) is not float:
             reward = float(reward) if type(reward) is float64 else self._as_reward(reward, row)
-        self.writer.cells["reward"][row] = reward
+        cells = self.writer.cells
+        cells["reward"][row] = reward
+        cells["episode_return"][row] = self._return = self._return + reward
+        cells["episode_length"][row] = self._length = self._length + 1
         self._write_obs(obs, row)
         if info:
             self._info_row.write(info, row)
-        self._return += reward
         self.progress[STEPS] += 1
         if terminated is False and truncated is False:
             return False
@@ -96,7 +98,7 @@ class SingleAgent(base.Adapter):
             truncated = base.as_flag(truncated, "truncated", _SEVERAL)
         if terminated or truncated:
             self._latest = obs
-            self._end_episode(row, terminated, truncated)
+            self._end_episode(row, terminated, truncated, info)
         return self.ended
 
     def _as_reward(self, reward: Any, row: int) -> float:
@@ -130,6 +132,8 @@ class SingleAgent(base.Adapter):
     def raw_final(self) -> bytes | None:
         obs = self._latest
         if type(obs) is ndarray and obs.dtype is self._dtype:
+            return None
+        if any(map(is_tensor, self._obs.split(obs, extra_keys=True))):  # the trainer may lack their device
             return None
         try:
             return pickling.dumps(obs)

@@ -41,7 +41,7 @@ def afresh(contender: Contender) -> Meter:
     return meter
 
 
-def timed(step: Callable[[Any], Any], batches: list[Any], count: int) -> Meter:
+def timed(step: Callable[[Any], Any], batches: list[Any], count: int, warm_up: bool = True) -> Meter:
     """A meter for a function that takes `count` env steps, with actions that were drawn beforehand."""
     supply = itertools.cycle(batches)
 
@@ -53,7 +53,7 @@ def timed(step: Callable[[Any], Any], batches: list[Any], count: int) -> Meter:
             if (elapsed := time.perf_counter() - began) >= seconds:
                 return rounds * count / elapsed
 
-    return lambda seconds: run(seconds / 10) and run(seconds)
+    return (lambda seconds: run(seconds / 10) and run(seconds)) if warm_up else run
 
 
 @contextlib.contextmanager

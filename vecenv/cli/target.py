@@ -12,11 +12,10 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.adapters.gym_agents import is_team
 from vecenv.config import Config, load_callable, load_config
-from vecenv.data.spaces import Tree
+from vecenv.data.spaces import Tree, to_numpy
 from vecenv.errors import StartupError
 from vecenv.settings import title_of
 from vecenv.vector.multi_agent import MultiAgentVectorEnv
-from vecenv.vector.tensors import to_numpy
 
 
 @dataclass

@@ -51,16 +51,23 @@ COMMON_COLUMNS: Columns = {
     "terminated": Column(OUTCOME, "bool", on_crash=0),
     "truncated": Column(OUTCOME, "bool", on_crash=1),
     "crashed": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
-    "episode_return": Column(OUTCOME, "float64", on_crash=0, on_skip=0),
-    "episode_length": Column(OUTCOME, "int64", on_crash=0, on_skip=0),
+    "episode_over": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
+    # So far, so that a crash row can tell what was lost.
+    "episode_return": Column(OUTCOME, "float64"),
+    "episode_length": Column(OUTCOME, "int64"),
 }
 
 
-def index_of(rows: Sequence[int]) -> Index:
+def index_of(rows: Sequence[int] | np.ndarray) -> Index:
     """A slice where one will do, as for one worker's envs: it is quicker, and gives views."""
-    if rows and list(rows) == list(range(rows[0], rows[0] + len(rows))):
-        return slice(rows[0], rows[0] + len(rows))
-    return np.array(rows, np.intp)
+    array = np.asarray(rows, np.int64)
+    if count := len(array):
+        first = array.item(0)
+        if array.item(-1) == first + count - 1 and (
+            count <= 2 or array.tobytes() == np.arange(first, first + count, dtype=np.int64).tobytes()
+        ):
+            return slice(first, first + count)
+    return array
 
 
 def covers(columns: Columns, needs: Columns) -> bool:
@@ -128,6 +135,10 @@ class Buffers:
     @property
     def descriptors(self) -> list[int]:
         return [] if self._block.fd is None else [self._block.fd]
+
+    @property
+    def shared_memory(self) -> np.ndarray | None:
+        return None if self._block.fd is None else self._block.memory
 
     def copy_to_final(self, row: int) -> int:
         """Returns the final row."""

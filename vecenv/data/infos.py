@@ -27,6 +27,7 @@ _FLOATS = float, np.float64, np.float32, np.float16
 _INTS = int, bool, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, np.uint16, np.uint8
 _CODES: dict[type, str] = {**dict.fromkeys(_FLOATS, "d"), **dict.fromkeys(_INTS, "q")}
 _NUMBERS = (int, float, np.number, np.bool_)
+_DEEPEST = 8  # an info may contain itself
 _astype = np.ndarray.astype
 
 
@@ -100,6 +101,20 @@ def unpack(packed: Packed | None) -> dict[Any, Any]:
         return pickling.loads(data, "info")
     record = record_of(signature)
     return {key: kind(x) for key, kind, x in zip(record.keys, record.types, record.struct.unpack(data))}
+
+
+def numbers(info: Any, depth: int = _DEEPEST) -> dict[Any, Any]:
+    """The numbers in an info, nested ones too, as Python's own types."""
+    found = {}
+    for key, value in info.items() if depth and isinstance(info, Mapping) else ():
+        if isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in "biuf":
+            value = float(value) if value.dtype.kind == "f" else value.item()
+        elif isinstance(value, int | float):
+            value = next(kind for kind in (bool, int, float) if isinstance(value, kind))(value)
+        elif not (value := numbers(value, depth - 1)):
+            continue
+        found[int(key) if isinstance(key, int | np.integer) else str(key)] = value
+    return found
 
 
 def batch(rows: list[Packed | None]) -> dict[Any, Any]:

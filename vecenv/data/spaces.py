@@ -100,9 +100,27 @@ def _brief(value: Any) -> str:
     return f"a {type(value).__name__}" + ("" if count is None else f" of {count}")
 
 
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "requires_grad")
+
+
+def to_numpy(value: Any) -> Any:
+    """A tensor as an array; anything else as it is."""
+    if not is_tensor(value):
+        return value
+    try:
+        return value.numpy()
+    except (RuntimeError, TypeError):  # it has a gradient, or is elsewhere
+        pass
+    try:
+        return value.numpy(force=True)
+    except TypeError:  # bfloat16, which NumPy lacks
+        return value.float().numpy(force=True)
+
+
 def as_array(value: Any, label: str) -> np.ndarray:
     try:
-        array = np.asarray(value)
+        array = np.asarray(to_numpy(value))
     except (ValueError, TypeError, RuntimeError) as error:
         raise BadData(f"{label} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":

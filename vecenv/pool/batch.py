@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import infos, pickling
-from vecenv.data.buffers import ENDED, HAS_PAYLOAD, HAS_RECORD
+from vecenv.data.buffers import ENDED, FINAL, HAS_PAYLOAD, HAS_RECORD
 from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 from vecenv.errors import Unreadable
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import Change
 
 _MOST_CACHED = 64
+_NOBODY = np.zeros(0, np.int64)
 _UNKNOWN = b""  # flags, until all that follows from them is in place
 # For `bytes.translate`: from a row's flags to whether it has that one.
 _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
@@ -35,20 +36,25 @@ class Batch:
         self.cache: dict[Any, Any] = {}
         self.outcome_type = buffers.outcome_type
         self.outcomes = b""  # every row's, as records of that type
-        self.flags = selection.zeros  # a byte for each position
+        self.flags = bytes(selection.count)  # a byte for each position
         self.ended = b""  # likewise, unless no row ends an episode
         self.has_infos = False
-        self.finals: list[int] = []  # the positions of envs that were reset in this step
+        # The positions of envs that were reset in this step, and their final rows.
+        self.finals = self.final_rows = _NOBODY
         self.has_final_infos = False
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
-        self._source, self._outcomes, self._all_flags = source, buffers.outcomes[rows], buffers.flags
-        self._flag_bytes = buffers.flag_bytes
+        self._source, self.outcome_bytes, self._all_flags = (
+            source,
+            buffers.outcomes[rows],
+            self.arrays["flags"],
+        )
+        self._flag_bytes, self._first_final = buffers.flag_bytes, FINAL * buffers.num_envs
         if isinstance(rows, slice):
             change.batch = self
 
     def read(self, only: Container[int] | None = None) -> None:
         """Look at the rows as they are now. Envs that are not in `only` show their observations alone."""
-        outcomes = self._outcomes
+        outcomes = self.outcome_bytes
         if only is not None:
             outcomes = outcomes * np.array([[env in only] for env in self.selection.env_ids])
         self.outcomes = outcomes.tobytes()
@@ -60,23 +66,25 @@ class Batch:
     def _follow(self, flags: bytes) -> None:
         ended = flags.translate(_ENDED)
         self.flags, self.has_infos, self.ended = _UNKNOWN, ended != flags, ended if 1 in ended else b""
-        self.finals, self.has_final_infos, self.payloads = [], False, {}
-        all_flags = flags
+        self.finals = self.final_rows = _NOBODY
+        self.has_final_infos, self.payloads, final_flags = False, {}, b""
         if self.ended and self._source.same_step:
-            position = ended.find(1)
-            while position >= 0:
-                self.finals.append(position)
-                if final_flags := self._all_flags[self.selection.final_rows[position]] & ~ENDED:
-                    self.has_final_infos = True
-                    all_flags += bytes([final_flags])
-                position = ended.find(1, position + 1)
-        if (self.has_infos or self.has_final_infos) and 1 in all_flags.translate(_HAS_PAYLOAD):
-            rows = [*zip(self.row_array().tolist(), flags), *((row, f) for _, row, f in self.last_steps())]
-            self.payloads = {row: self._source.payload(row, f) for row, f in rows if f & HAS_PAYLOAD}
+            self.finals = np.frombuffer(ended, bool).nonzero()[0]
+            self.final_rows = self.selection.array[self.finals] + self._first_final
+            final_flags = self._all_flags[self.final_rows].tobytes()
+            self.has_final_infos = final_flags.translate(_ENDED) != final_flags
+        if self.has_infos or self.has_final_infos:
+            all_flags = flags + final_flags
+            if 1 in (marks := all_flags.translate(_HAS_PAYLOAD)):
+                places = np.frombuffer(marks, bool).nonzero()[0]
+                rows = np.concatenate([self.row_array(), self.final_rows])[places]
+                for place, row in zip(places.tolist(), rows.tolist()):
+                    self.payloads[row] = self._source.payload(row, all_flags[place])
         self.flags = flags
 
-    def final_rows(self) -> list[int]:
-        return list(map(self.selection.final_rows.__getitem__, self.finals))
+    def records(self) -> np.ndarray:
+        """The outcomes, with a field for each column."""
+        return np.frombuffer(self.outcomes, self.outcome_type)
 
     def row_array(self) -> np.ndarray:
         return (
@@ -85,7 +93,7 @@ class Batch:
 
     def rows_before_resets(self) -> np.ndarray:
         rows = self.row_array()
-        rows[self.finals] = self.final_rows()
+        rows[self.finals] = self.final_rows
         return rows
 
     def _own_rows(self) -> list[tuple[int, int, int]]:
@@ -94,8 +102,8 @@ class Batch:
 
     def last_steps(self) -> list[tuple[int, int, int]]:
         """The position, final row and its flags, of each env that was reset in this step."""
-        rows = self.final_rows()
-        return list(zip(self.finals, rows, map(self._all_flags.__getitem__, rows)))
+        rows = self.final_rows
+        return list(zip(self.finals.tolist(), rows.tolist(), self._all_flags[rows].tobytes()))
 
     def _packed_info(self, row: int, flags: int) -> Packed | None:
         if flags & HAS_RECORD:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import secrets
 import time
 from collections.abc import Iterable
 
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import index_of
+from vecenv.data.descriptions import Descriptions
 from vecenv.data.pickling import Pickled
 from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
 from vecenv.launch.base import Launcher
@@ -28,6 +31,7 @@ from vecenv.transport.queues import (
     FORMAT_SHIFT,
     FORMATS,
     LATEST,
+    SEQUENCE_SHIFT,
     SPIN,
     Queues,
     fence,
@@ -48,6 +52,8 @@ class Dispatcher:
             for i in worker.env_ids:
                 seeds = first + i, first + i, None if settings.seed is None else first + i
                 self.envs.append(Env(i, worker, settings.factories[i], Budget(settings.restart), *seeds))
+        self.first_envs = np.array([share.start for share in settings.shares])  # of each worker
+        self.descriptions = Descriptions(settings.same_bounds)
         self.group = WorkerGroup(settings, launcher, self.queues, self.workers)
         self.admission: Admission | None = None  # set once every worker has a machine
         self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
@@ -63,18 +69,20 @@ class Dispatcher:
 
     # Steps
 
-    def wake(self, env_ids: list[int]) -> None:
-        for worker in {self.envs[env].worker for env in env_ids}:
-            if self.queues.asleep[worker.index] and worker.launch is not None:
+    def wake(self) -> None:
+        """Those workers that sleep, and have a running env."""
+        busy = np.logical_or.reduceat(self.queues.commits != self.queues.commands, self.first_envs)
+        for worker, asleep in itertools.compress(zip(self.workers, self.queues.asleep), busy.tobytes()):
+            if asleep and worker.launch is not None:
                 worker.launch.connection.wake()
 
     def publish_again(self) -> None:
         """An interrupt may have come between a step's command and its wake-up."""
         fence()
         self.queues.latest[LATEST] = self.queues.sequence
-        self.wake(self.states.running())
+        self.wake()
 
-    def sort_out_steps(self, selection: Selection, columns: tuple[str, ...]) -> int:
+    def sort_out_steps(self, selection: Selection, columns: tuple[str, ...], parts: np.ndarray | None) -> int:
         """Begin steps that need more than a command in memory. Returns how many envs were not skipped."""
         states, now = self.states, time.monotonic()
         bits = self._format_of(columns)
@@ -87,12 +95,13 @@ class Dispatcher:
             healthy = [env for env in others if states.instance(env) is Instance.LIVE]
             states.send(states.plan_send(states.select(skipped + lost)), BY_MESSAGE, now)
             change = states.plan_send(states.select(healthy))
-        states.send(change, bits, now)
+        states.send(change, bits, now, parts)
         if not bits & BY_MESSAGE:
-            self.wake(healthy)
+            self.wake()
         else:
             for worker, env_ids in self.by_worker(healthy).items():
-                self._post_step(worker, env_ids, columns, now)
+                for _, part in itertools.groupby(env_ids, lambda env: states.command(env) >> SEQUENCE_SHIFT):
+                    self._post_step(worker, list(part), columns, now)
         for env in skipped:
             self.rows.write_skipped_row(env)
             states.finish(env, now)
@@ -130,7 +139,7 @@ class Dispatcher:
         elif self.rows.had_ended(env):
             self.queue_reset(env, Request())
         else:
-            self.rows.write_crash_row(env)
+            self.rows.write_crash_row(env, self.descriptions.of_env[env].endless)
             if self.rows.same_step:
                 self.queue_reset(env, Request(resumes=True))
             else:

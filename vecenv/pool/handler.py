@@ -6,7 +6,7 @@ import pickle
 import time
 from typing import Any
 
-from vecenv.data.descriptions import Description, Descriptions
+from vecenv.data.descriptions import Description
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError, blamed
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
@@ -22,7 +22,6 @@ class Handler:
     """The worker group's listener."""
 
     def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
-        self.descriptions = Descriptions(dispatcher.settings.same_bounds)
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
         self._restarts = Restarts(dispatcher, event_log, counters)
@@ -146,7 +145,7 @@ class Handler:
             self._latest = reply.description, pickle.loads(reply.description)
         description = self._latest[1]
         try:
-            self.descriptions.add(reply.env, description)
+            self._dispatcher.descriptions.add(reply.env, description)
             if self._rows.grow(description.columns, in_use=self._counters.began is not None):
                 for worker in self._dispatcher.workers:
                     self._dispatcher.attach(worker)

@@ -28,6 +28,7 @@ from vecenv.launch import open_launcher
 from vecenv.pool.batch import Batch
 from vecenv.pool.calls import Call
 from vecenv.pool.dispatcher import Dispatcher
+from vecenv.pool.episodes import Delivered
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
@@ -38,6 +39,7 @@ from vecenv.pool.stats import Counters
 from vecenv.pool.wait_strategy import WaitTrials
 from vecenv.pool.waiter import Waiter
 from vecenv.records import Event, Stats, WorkerStatus
+from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.transport.queues import REORDERS, fence, give_way
 
@@ -82,8 +84,9 @@ class Pool:
         self.states, self.rows = dispatcher.states, dispatcher.rows
         self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
         self._event_log, self._counters = EventLog(settings.log_dir), Counters(self._queues)
-        self._group.listener = handler = Handler(dispatcher, self._event_log, self._counters)
-        self.descriptions = handler.descriptions
+        self._group.listener = Handler(dispatcher, self._event_log, self._counters)
+        self.descriptions, self.episodes = dispatcher.descriptions, self._counters.episodes
+        self.uses = 0  # grows whenever envs move on
         # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
         self._shield = Shield(self._event_log.flush, dispatcher.start_afresh if settings.inline else None)
         self._trials = WaitTrials(self._queues, shares_cores=not settings.inline and settings.cluster is None)
@@ -110,6 +113,7 @@ class Pool:
             error = next(iter(self._errors.values()))
             for env in [env for env, other in self._errors.items() if other is error]:
                 del self._errors[env]
+            self.uses += 1
             raise error
 
     def disown(self) -> None:
@@ -121,30 +125,35 @@ class Pool:
 
     # Sending
 
-    def send(self, selection: Selection, write: ActionWriter, actions: Any) -> None:
+    def send(
+        self, selection: Selection, write: ActionWriter, actions: Any, parts: np.ndarray | None = None
+    ) -> None:
         """Step these envs, with the action columns that `write` fills and names."""
         plain = None if self._shield.job or self._errors else self.states.plan_plain_send(selection)
         if plain is None:
-            self._check_sendable(selection)
+            self.check_sendable(selection)
         if not selection.count:
             return
         columns = write(actions, self.rows.buffers.actions, selection)
         now, count = monotonic(), selection.count
         if plain and columns in self._memory_formats:
-            self.states.send(plain, self._memory_formats[columns], now)
+            self.states.send(plain, self._memory_formats[columns], now, parts)
             if 1 in self._queues.asleep.tobytes():
-                self._dispatcher.wake(selection.env_ids)
+                self._dispatcher.wake()
         else:
-            count = self._shield.run(self._dispatcher.sort_out_steps, selection, columns)
+            count = self._shield.run(self._dispatcher.sort_out_steps, selection, columns, parts)
         self._counters.steps += count
+        self.uses += 1
         self._sent_at.append(now)
         if now >= self._waiter.look_at:  # now, while the workers are busy
             self._waiter.look(now, self._counters.steps)
 
-    def _check_sendable(self, selection: Selection) -> None:
+    def check_sendable(self, selection: Selection) -> None:
         self.check_usable()
         if held := self.states.those_in(State.HELD):
             self._drop_held(held)
+        if self.states.plan_plain_send(selection):
+            return
         allowed = [State.IDLE]
         # A multi-agent pool skips envs that have finished.
         if self.settings.agents is not None:
@@ -158,20 +167,11 @@ class Pool:
                 raise ValueError(f"{name_envs(refused[problem])} {problem}")
 
     def _drop_held(self, env_ids: list[int]) -> None:
-        batch = self._drop(env_ids)
-        if batch.ended:
-            ended = name_envs(list(itertools.compress(env_ids, batch.ended)))
+        if ended := self.take(self.states.select(env_ids), lambda batch: batch.ended):
             warn_caller(
-                f"The last step of an episode of {ended} was dropped: a partial reset had waited for it, and "
-                "no recv() came before the next step."
+                f"The last step of an episode of {name_envs(list(itertools.compress(env_ids, ended)))} was "
+                "dropped: a partial reset had waited for it, and no recv() came before the next step."
             )
-
-    def _drop(self, env_ids: list[int]) -> Batch:
-        """Receive finished envs, for nobody."""
-        change = self.states.plan_receive(self.states.select(env_ids))
-        batch = Batch(self.rows, change)
-        batch.read()
-        return self._deliver(change, batch, lambda batch: batch, "step")
 
     # Receiving
 
@@ -183,26 +183,38 @@ class Pool:
         if self._shield.job is not None or self._errors:
             self.check_usable()
         done = states.all_finished if batch_size is None else self._until_finished(batch_size)
+        if not self.wait(done, timeout):
+            self._give_up(batch_size, timeout)
+        return self.take(None if batch_size is None else states.oldest_finished(batch_size), build)
+
+    def wait(self, done: Callable[[], bool], timeout: float | None) -> bool:
+        """Whether `done`, which looks at running steps, came to hold in time."""
         if self._waiter.yields_first:
             give_way()
-        if not done():
-            self._wait(done, batch_size, timeout)
+        in_time = done() or self._waiter.for_steps(done, _NEVER if timeout is None else monotonic() + timeout)
+        if self._errors:
+            self.check_usable()
+        return in_time
+
+    def take(self, selection: Selection | None, build: Callable[[Batch], Result]) -> Result:
+        """Receive these envs, or all that are pending. They have finished."""
         if REORDERS:
             fence()
-        change = states.plan_receive(None if batch_size is None else states.oldest_finished(batch_size))
-        batch = change.batch or self._new_batch(change)
+        change = self.states.plan_receive(selection)
+        if not change.selection.count:
+            raise ValueError(_NOTHING_PENDING)
+        batch = change.batch or Batch(self.rows, change)
         batch.read()
         return self._deliver(change, batch, build, "step")
 
-    def _new_batch(self, change: Change) -> Batch:
-        if not change.selection.count:
-            raise ValueError(_NOTHING_PENDING)
-        return Batch(self.rows, change)
-
-    def _wait(self, done: Callable[[], bool], wanted: int | None, timeout: float | None) -> None:
-        deadline = _NEVER if timeout is None else monotonic() + timeout
-        if not self._waiter.for_steps(done, deadline) or self._errors:
-            self._give_up(wanted, timeout)
+    def review(self, selection: Selection, build: Callable[[Batch], Result]) -> Result:
+        """What `build` makes of the rows that these envs have last delivered."""
+        batch = Batch(self.rows, self.states.as_they_stand(selection))
+        batch.read()
+        try:
+            return build(batch)
+        except Unreadable as error:
+            self._refuse_unreadable(batch, error, "step")
 
     def _until_finished(self, count: int) -> Callable[[], bool]:
         pending, count_running = self.states.count_pending(), self.states.count_running
@@ -227,13 +239,19 @@ class Pool:
         except Unreadable as error:
             self._refuse_unreadable(batch, error, phase)
         self.states.receive(change, batch.ended if self._manual else b"")
+        self.uses += 1
+        last_infos: dict[int, Any] = {}
+        for payload in batch.payloads.values():
+            last_infos.update(payload.get("last_infos", ()))
+            if "episodes" in payload:
+                self.episodes.add_agents_episodes(payload["episodes"])
+            payload.clear()  # it may be large, and the batch is kept
         if batch.ended:
-            self._counters.add_outcomes(batch.outcome_type, batch.outcomes)
-        if batch.payloads:
-            for row, payload in batch.payloads.items():
-                self.rows.sent_payloads.pop(row, None)
-                self._counters.add_episodes(payload.get("episodes", ()))
-                payload.clear()  # it may be large, and the batch is kept
+            self.episodes.add(
+                Delivered(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
+            )
+        if self.rows.sent_payloads:
+            self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
         return result
 
     def _refuse_unreadable(self, batch: Batch, error: Unreadable, phase: ErrorPhase) -> NoReturn:
@@ -256,6 +274,8 @@ class Pool:
     def begin_reset(self, requests: dict[int, Request]) -> None:
         """Start these resets, in place of whatever those envs were doing."""
         self.check_open()
+        self.uses += 1
+        self.episodes.unwatch()
         if unseen := [
             env.index for env in self._dispatcher.envs if not env.ran and env.index not in requests
         ]:
@@ -273,7 +293,7 @@ class Pool:
             return False
         self._counters.began = self._counters.began or monotonic()
         if finished := [env for env in requests if states.is_pending(env) and not states.is_running(env)]:
-            self._drop(finished)
+            self.take(states.select(finished), lambda batch: None)
         dispatcher.begin_resets(requests)
         return True
 
@@ -299,6 +319,10 @@ class Pool:
         Batch(self.rows, pending).read()  # which puts their objects in the buffers
         for env in set(pending.selection.env_ids) - were_reset:
             self.states.move(env, State.HELD)
+
+    def demand_reset(self) -> None:
+        """Of envs that are not pending."""
+        self._shield.run(self.states.withdraw_all)
 
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
@@ -338,9 +362,19 @@ class Pool:
         self._catch_up()
         return self._shield.run(self._counters.stats, self.num_workers)
 
+    def pop_episodes(self) -> list[Episode]:
+        return self._shield.run(self.episodes.pop)
+
+    def step_times(self) -> np.ndarray:
+        return self._counters.step_times(self.num_workers)
+
     @property
     def num_workers(self) -> int:
         return len(self._dispatcher.workers)
+
+    @property
+    def shares(self) -> list[range]:
+        return [worker.env_ids for worker in self._dispatcher.workers]
 
     def workers(self) -> list[WorkerStatus]:
         memory: dict[int, int] = {}

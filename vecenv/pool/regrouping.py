@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from vecenv.pool.admission import Admission
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.failures import Budget
@@ -28,6 +30,7 @@ def regroup(dispatcher: Dispatcher) -> None:
         env.worker.env_ids = range(env.index, env.index + 1)
         if env.index:
             states.move_instance(env.index, Instance.DOWN)
+    dispatcher.first_envs = np.arange(len(workers))
     for worker in workers:
         if worker.launch is None:
             group.schedule(worker, 0.0)

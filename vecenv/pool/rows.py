@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+from collections.abc import Container
 from typing import Any
 
 from vecenv.data.buffers import (
@@ -11,6 +12,7 @@ from vecenv.data.buffers import (
     ENDED,
     FINAL,
     PAYLOAD_SENT,
+    SLOTS,
     Buffers,
     Columns,
     buffers_size,
@@ -47,6 +49,14 @@ class Rows:
         if "objects" in payload:
             self.buffers.load_objects(row, payload["objects"])
         return payload
+
+    def forget_payloads(self, env_ids: list[int], but: Container[int]) -> None:
+        """An env's latest stay until its next are delivered, since a rollout may begin from them."""
+        count = self.buffers.num_envs
+        for env in env_ids:
+            for row in range(env, SLOTS * count, count):
+                if row not in but:
+                    self.sent_payloads.pop(row, None)
 
     def grow(self, needs: Columns, in_use: bool) -> bool:
         """Move to buffers that have these columns too. Returns whether that was needed."""
@@ -102,10 +112,15 @@ class Rows:
         """Whether a pending env was between episodes when it was sent its step."""
         return not self.same_step and bool(self.buffers.flags[self._states.last_good_row(env)] & ENDED)
 
-    def write_crash_row(self, env: int) -> None:
+    def write_crash_row(self, env: int, endless: bool) -> None:
+        row, arrays = self._states.row(env), self.buffers.arrays
         self._write_from_last_good(env, "on_crash")
+        if self.buffers.flags[self._states.last_good_row(env)] & ENDED:  # those were an earlier episode's
+            arrays["episode_return"][row] = arrays["episode_length"][row] = 0
+        if endless or self.had_ended(env):
+            arrays["episode_over"][row] = False
         if self.same_step:
-            self.buffers.copy_to_final(self._states.row(env))
+            self.buffers.copy_to_final(row)
 
     def write_skipped_row(self, env: int) -> None:
         self._write_from_last_good(env, "on_skip")

@@ -7,13 +7,14 @@ of the env object in its worker. They are apart because a result outlives the in
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vecenv.data.buffers import FINAL, Index, index_of
+from vecenv.data.buffers import Index, index_of
 from vecenv.transport.queues import (
     BY_MESSAGE,
     LAST_STEP,
@@ -68,20 +69,21 @@ INSTANCE_TRANSITIONS: dict[Instance, set[Instance]] = {
 
 _STATES, _INSTANCES = list(State), list(Instance)
 _IS_PENDING = bytes(state >= State.STEPPING for state in range(256))  # for `bytes.translate`
+_SOURCES = {new: bytes(old for old in State if new in TRANSITIONS[old]) for new in State}
 _STATE, _INSTANCE, _SLOT = range(3)
 _CACHE_BYTES = 1 << 20
+MOST_PARTS = 16
 
 
 class Selection:
     """Some envs in some order, with what it takes to index arrays by them."""
 
-    def __init__(self, env_ids: Sequence[int], num_envs: int) -> None:
-        self.env_ids = list(env_ids)
-        self.count = len(env_ids)
-        self.array = np.array(env_ids, np.int64)
-        self.index = index_of(env_ids)
-        self.final_rows = [FINAL * num_envs + env for env in env_ids]
-        self.zeros = bytes(self.count)
+    def __init__(self, env_ids: np.ndarray) -> None:
+        self.array, self.count, self.index = env_ids, len(env_ids), index_of(env_ids)
+
+    @functools.cached_property
+    def env_ids(self) -> list[int]:
+        return self.array.tolist()
 
 
 class Change:
@@ -92,10 +94,14 @@ class Change:
         self.after = after  # all states, once it is made
         self.batch: Any = None  # kept here by whoever reads its rows
         # The slots that its envs write or have written, and their rows there.
-        self.slots: int | np.ndarray = slots.astype(np.int64)
-        self.rows: Index = self.slots * num_envs + selection.array
-        if len(set(slots.tobytes())) == 1:
-            self.slots, self.rows = int(slots[0]), index_of(self.rows.tolist())
+        self.slots: int | np.ndarray
+        self.rows: Index
+        each, index = slots.tobytes(), selection.index
+        self.slots = each[0] if each and each == each[:1] * len(each) else slots.astype(np.int64)
+        if isinstance(self.slots, int) and isinstance(index, slice):
+            self.rows = slice(self.slots * num_envs + index.start, self.slots * num_envs + index.stop)
+        else:
+            self.rows = self.slots * num_envs + selection.array
 
 
 class EnvStates:
@@ -117,7 +123,7 @@ class EnvStates:
         self._receives: dict[tuple[bytes, Selection | None], Change] = {}
         self._seen: dict[tuple[bytes, Selection], Index] = {}
         self._most_cached = max(4, min(512, _CACHE_BYTES // count))
-        self.everyone = Selection(range(count), count)
+        self.everyone = self.select(np.arange(count))
 
     def _table(self) -> np.ndarray:
         return np.frombuffer(self._all, np.uint8).reshape(3, self._count)
@@ -136,22 +142,22 @@ class EnvStates:
 
     def select(self, env_ids: Sequence[int] | np.ndarray) -> Selection:
         """`env_ids` are in range, and all different."""
-        array = np.asarray(env_ids, np.int64)
-        known = self.known_selection(array)
-        return known or self._remember(
-            self._selections, array.tobytes(), Selection(array.tolist(), self._count)
-        )
+        key = np.asarray(env_ids, np.int64).tobytes()
+        known = self._selections.get(key)
+        return known or self._remember(self._selections, key, Selection(np.frombuffer(key, np.int64)))
 
     # Sending and receiving
 
     def _change(self, selection: Selection, state: State) -> Change:
         after, index = self._table().copy(), selection.index
-        for old in set(after[_STATE, index].tobytes()):
-            assert state in TRANSITIONS[_STATES[old]], f"from {_STATES[old].name} to {state.name}"
-        after[_STATE, index] = state
+        states, slots = after[_STATE], after[_SLOT]
+        barred = states[index].tobytes().translate(None, _SOURCES[state])
+        assert not barred, f"from {_STATES[barred[0]].name} to {state.name}"
+        states[index] = int(state)
+        own = slots[index]
         if state is State.STEPPING:
-            after[_SLOT, index] ^= 1
-        return Change(selection, after[_SLOT, index], after.tobytes(), self._count)
+            slots[index] = own = own ^ 1
+        return Change(selection, own, after.tobytes(), self._count)
 
     def plan_send(self, selection: Selection) -> Change:
         return self._change(selection, State.STEPPING)
@@ -167,12 +173,18 @@ class EnvStates:
         plain = idle_and_live and State.HELD not in self._all[: self._count]
         return self._remember(self._sends, key, self.plan_send(selection) if plain else None)
 
-    def send(self, change: Change, bits: int, now: float) -> None:
-        """The one way in which steps begin. `bits` are the command's format and flags."""
+    def send(self, change: Change, bits: int, now: float, parts: np.ndarray | None = None) -> None:
+        """The one way in which steps begin. `bits` are the command's format and flags.
+
+        `parts` has a number for every env. A worker commits those with one number before it begins the next.
+        """
         queues = self._queues
-        queues.sequence = sequence = queues.sequence + 1
-        queues.times[SENT_AT] = now
+        sequence = queues.sequence + 1
         command = (sequence << SEQUENCE_SHIFT) + bits + change.slots
+        if parts is not None:
+            command = command + (parts[change.selection.index] << SEQUENCE_SHIFT)
+            sequence += MOST_PARTS
+        queues.sequence, queues.times[SENT_AT] = sequence, now
         queues.commands[change.selection.index], self._all = command, change.after
         if REORDERS:
             fence()
@@ -223,16 +235,21 @@ class EnvStates:
     def all_finished(self) -> bool:
         return self._queues.commits.tobytes() == self._queues.commands.tobytes()
 
+    def have_finished(self, selection: Selection) -> Callable[[], bool]:
+        if selection.count == self._count:
+            return self.all_finished
+        return lambda: 0 not in self.finished()[selection.index].tobytes()
+
+    def finished(self) -> np.ndarray:
+        """For each env, whether it is not running."""
+        return self._queues.commits == self._queues.commands
+
     def count_running(self) -> int:
         return (self._queues.commits != self._queues.commands).tobytes().count(1)
 
-    def running(self) -> list[int]:
-        return (self._queues.commits != self._queues.commands).nonzero()[0].tolist()
-
     def oldest_finished(self, count: int) -> Selection:
-        queues = self._queues
-        env_ids = ((queues.commits == queues.commands) & self._pending()).nonzero()[0]
-        return self.select(env_ids[queues.finished[env_ids].argsort(kind="stable")[:count]])
+        env_ids = (self.finished() & self._pending()).nonzero()[0]
+        return self.select(env_ids[self._queues.finished[env_ids].argsort(kind="stable")[:count]])
 
     def those_in(self, state: State) -> list[int]:
         return np.flatnonzero(self._table()[_STATE] == state).tolist()
@@ -320,3 +337,7 @@ class EnvStates:
         self.move(env, State.UNRESET)
         if self.instance(env) is Instance.DOWN:
             self.move_instance(env, Instance.ABANDONED)
+
+    def withdraw_all(self) -> None:
+        for env in range(self._count):
+            self.withdraw(env)

@@ -50,6 +50,7 @@ class Block:
                 f"The system refused {format_size(size)} for the envs' buffers ({error.strerror}). "
                 f"Check `{limit}`, or use fewer envs."
             ) from None
+        self.memory = np.ndarray(size, np.uint8, memory)
         self.arrays: list[np.ndarray] = []
         offset = 0
         for dtype, shape in layout:

@@ -10,11 +10,10 @@ from gymnasium import spaces
 from numpy import ndarray
 
 from vecenv.data import pickling
-from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length
+from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, cast, length, to_numpy
 from vecenv.errors import BadData
 from vecenv.pool.states import Selection
 from vecenv.steps import Tensor
-from vecenv.vector.tensors import to_numpy
 
 Actions: TypeAlias = Tensor | np.ndarray | Sequence[Any] | Mapping[str, Any]
 _AS_GIVEN: dict[np.dtype, str] = {np.dtype(np.float32): "float32", np.dtype(np.float64): "float64"}
@@ -55,7 +54,7 @@ def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
 
 class SingleAgentActions:
     def __init__(self, tree: Tree) -> None:
-        self._tree = tree
+        self.tree = tree
         self._shape = tree.leaves[0].shape if tree.flat else ()
         # For the usual batch, which needs no cast: its column, by dtype.
         self._direct: dict[np.dtype, tuple[str]] = {}
@@ -75,9 +74,7 @@ class SingleAgentActions:
                 return names
         columns = {}
         try:
-            for i, (leaf, value) in enumerate(
-                zip(self._tree.leaves, split_batch(self._tree, actions, count))
-            ):
+            for i, (leaf, value) in enumerate(zip(self.tree.leaves, split_batch(self.tree, actions, count))):
                 if leaf.dtype is OBJECT:
                     columns[f"action{i}#object"] = pickled(value, leaf, count)
                 else:

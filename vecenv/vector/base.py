@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from vecenv.data.pickling import Pickled
+from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
+from vecenv.pool.batch import Batch
+from vecenv.pool.batch_sizes import BatchSizer
 from vecenv.pool.calls import Call
 from vecenv.pool.members import Request
-from vecenv.pool.pool import Pool
+from vecenv.pool.pool import ActionWriter, Pool
+from vecenv.pool.schedule import Schedule
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
+from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
-from vecenv.vector.tensors import Output, to_numpy
+from vecenv.vector.collecting import Recorder, collect, evaluate
+from vecenv.vector.policy import Policy, names_in
+from vecenv.vector.tables import Room
+from vecenv.vector.tensors import Output, without_gradients
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +36,13 @@ Self = TypeVar("Self", bound="BaseVectorEnv")
 Seed = int | Sequence[int | None] | None
 EnvIds: TypeAlias = int | Sequence[int] | np.ndarray | Tensor | None
 _INT64 = np.dtype(np.int64)
+
+
+def _close(pool: Pool, output: Output, hurry: bool) -> None:
+    try:
+        pool.close(hurry)
+    finally:
+        output.close()
 
 
 class BaseVectorEnv(Generic[ArrayT]):
@@ -39,7 +55,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._pool = pool = Pool(settings)
         self._everyone = pool.states.everyone
         # Runs when this object is collected, or at the latest when the interpreter exits.
-        weakref.finalize(self, pool.close, True)
+        weakref.finalize(self, _close, pool, output, True)
         self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
         try:
@@ -48,17 +64,75 @@ class BaseVectorEnv(Generic[ArrayT]):
             self.metadata = {**self._described[0].metadata, "autoreset_mode": settings.mode}
             self.render_mode = self._described[0].render_mode
             self._adopt_specs()
+            self._sizer = BatchSizer(pool)
             if settings.seed is not None:
                 self._warn_of_seed(
                     [i for i, factory in enumerate(settings.factories) if not factory.takes_ctx]
                 )
         except BaseException:
-            pool.close(hurry=True)
+            _close(pool, output, hurry=True)
             raise
 
     def _adopt_specs(self) -> None:
         """Set up what depends on the envs' spaces."""
         raise NotImplementedError
+
+    def _env_ids(self, batch: Batch, _: Any) -> Any:
+        return self._output.deliver([batch.selection.array.copy()])[0]
+
+    def _collect(
+        self,
+        recorder: Callable[..., Recorder],
+        policy: Policy,
+        steps: int,
+        infos: Iterable[Any],
+        batch_size: int | None,
+        reproducible: bool,
+    ) -> Any:
+        pool, steps = self._pool, check_count("steps", steps, 1)
+        if (
+            batch_size is not None
+            and (batch_size := check_count("batch_size", batch_size, 1)) > self.num_envs
+        ):
+            raise ValueError(f"batch_size is {batch_size}, but there are only {self.num_envs} envs")
+        if self.autoreset_mode == AutoresetMode.DISABLED:
+            raise ValueError("a rollout needs autoreset: make the pool with 'same_step' or 'next_step'")
+        keeper = recorder(
+            Room(steps, self.num_envs), self._output, pool.rows.same_step, names_in(infos, "infos")
+        )
+        pool.check_sendable(self._everyone)
+        with without_gradients():
+            return collect(pool, policy, Schedule(pool, steps, self._sizer, batch_size, reproducible), keeper)
+
+    def _evaluate(
+        self, policy: Policy, episodes: int, seed: Seed, observe: Callable[[Batch], Any], write: ActionWriter
+    ) -> list[Episode]:
+        episodes = check_count("episodes", episodes, 1)
+        if any(description.endless for description in self._described.values()):
+            raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
+
+        def reset(options: Any = None, seed: Seed = None) -> None:
+            self._pool.end_reset(lambda batch: None, self._begin_reset(seed, options), None)
+
+        reset(seed=seed)
+        manual = self.autoreset_mode == AutoresetMode.DISABLED
+        reset_ended = (lambda mask: reset({"reset_mask": mask})) if manual else None
+        with without_gradients():
+            return evaluate(self._pool, policy, episodes, observe, write, reset_ended)
+
+    def pop_episodes(self) -> list[Episode]:
+        """Take the episodes that have ended since the last call. The latest 10,000 are kept.
+
+        Returns:
+            The episodes, oldest first. Those that a failure truncated are marked as `crashed`.
+
+        Example:
+            >>> with vecenv.make("Pendulum-v1", 2) as envs:
+            ...     _ = envs.reset(), [envs.step(envs.sample_actions()) for _ in range(200)]
+            ...     [(episode.env_id, episode.length) for episode in envs.pop_episodes()]
+            [(0, 200), (1, 200)]
+        """
+        return self._pool.pop_episodes()
 
     def async_reset(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         """Start resetting envs, and return without their results. `recv` gives those.
@@ -331,7 +405,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             True
         """
         self.closed = True
-        self._pool.close()
+        _close(self._pool, self._output, hurry=False)
 
     def __enter__(self: Self) -> Self:
         return self

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from gymnasium import spaces
 from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
+from vecenv.rollouts import Episode, MultiAgentRollout
 from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
 from vecenv.vector.actions import Actions
 from vecenv.vector.agent_actions import Turn
+from vecenv.vector.agent_recording import MultiAgentRecorder
 from vecenv.vector.assembly import Assembly
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
+from vecenv.vector.policy import Policy, Source
 from vecenv.vector.roster import AgentRows, Roster
 
 
@@ -176,6 +180,84 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             tensor([True, True])
         """
         return self._pool.receive(self._step_of, self._check_recv(batch_size, timeout), timeout)
+
+    def rollout(
+        self,
+        policy: Callable[..., Any],
+        steps: int,
+        *,
+        inputs: Iterable[str] = (),
+        infos: Iterable[Any] = (),
+        batch_size: int | None = None,
+        reproducible: bool = False,
+    ) -> MultiAgentRollout[ArrayT]:
+        """Take exactly `steps` steps in every env, from where each stands, with actions from `policy`.
+
+        Args:
+            policy: Gets a `MultiAgentStep` of some envs, and returns their actions or a `PolicyOutput`. An
+                extra is `[envs, ...]`, or a dict by behavior of `[envs, agent slots, ...]`.
+            steps, inputs, infos, batch_size, reproducible: As in `VectorEnv.rollout`.
+
+        Returns:
+            The steps, as `[steps, envs, ...]`. Learn only from rows that are `valid`, and agents that
+            were `active`.
+
+        Raises:
+            ValueError: The policy's actions or extras do not fit, a space has no fixed shape, autoreset is
+                disabled, or an env has to be reset or received first. If the rollout had begun, call `reset`.
+            InsufficientMemoryError: The rollout does not fit in memory.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+
+        Example:
+            >>> def policy(step):
+            ...     return {"agent": step.behaviors["agent"].action_mask.float().argmax(dim=2)}
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     _ = envs.reset()
+            ...     envs.rollout(policy, 16).seen.behaviors["agent"].obs.shape
+            torch.Size([16, 2, 3, 10])
+        """
+        self._merge()
+        recorder = functools.partial(MultiAgentRecorder, self._assembly, self._step_of, self._write_actions)
+        return self._collect(recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible)
+
+    def evaluate(
+        self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
+    ) -> list[Episode]:
+        """Reset the envs, and play whole episodes, as `VectorEnv.evaluate` does. Call `reset` afterwards.
+
+        Args:
+            policy: As in `rollout`. Its extras are ignored.
+            episodes: How many, in all.
+            seed: As in `reset`.
+            inputs: As in `rollout`.
+
+        Returns:
+            The episodes, by env.
+
+        Raises:
+            ValueError: The policy's actions do not fit, or the env is Unity's, which has no episodes.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+
+        Example:
+            >>> def policy(step):
+            ...     return {"agent": step.behaviors["agent"].action_mask.float().argmax(dim=2)}
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2) as envs:
+            ...     [episode.info["battle_won"] for episode in envs.evaluate(policy, 2)]
+            [False, False]
+        """
+        return self._evaluate(
+            self._policy(policy, inputs), episodes, seed, self._step_of, self._write_actions
+        )
+
+    def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
+        sources: dict[str, Source] = {
+            "env_ids": self._env_ids,
+            "first": lambda _, step: step.first,
+            "info": lambda _, step: step.infos,
+        }
+        return Policy(policy, inputs, sources, self._pool)
 
     def sample_actions(self) -> dict[str, Nested[ArrayT]]:
         """Draw random actions that the latest masks allow, for every env. `make`'s seed makes the draws repeat.

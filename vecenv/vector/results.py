@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
-from itertools import starmap
+from itertools import repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -27,7 +26,7 @@ def _pick(array: np.ndarray, rows: Index) -> np.ndarray:
 
 class Results:
     def __init__(self, obs: Tree, output: Output, same_step: bool, reserves_crashed: bool) -> None:
-        self._obs, self._output = obs, output
+        self.obs, self._output = obs, output
         self._same_step, self._reserves_crashed = same_step, reserves_crashed
         self._on_device = output.device is not None
         # Columns, each with the dtype that it is delivered in.
@@ -40,72 +39,76 @@ class Results:
         if self._on_device:
             outcomes.append(("crashed", _BOOL))
         self._columns = outcomes + self._leaves
-        self._first_leaf, self._first_final = len(outcomes), len(self._columns)
+        self._first_leaf = len(outcomes)
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self._reward_shape: tuple[int, ...] = ()
 
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
-        return self.observations(batch), self._infos(batch) if batch.has_infos else {}
+        return self.observations(batch), self.infos(batch) if batch.has_infos else {}
+
+    def own_leaves(self, batch: Batch) -> list[Any]:
+        """The numeric leaves of the observations, and never views."""
+        if "leaves" not in batch.cache:
+            batch.cache["leaves"] = self._casts(batch, self._leaves, copy=not self._output.uploads)
+        values = self._output.deliver(starmap(_astype, batch.cache["leaves"]))
+        return list(map(self._output.finish_obs, values)) if self._output.casts_late else values
+
+    def own_observations(self, batch: Batch) -> Any:
+        return self._join(self.own_leaves(batch), batch, last=False)
+
+    def final_leaves(self, batch: Batch) -> list[np.ndarray]:
+        """Of those envs alone that were reset in this step."""
+        return [
+            batch.arrays[name].take(batch.final_rows, 0).astype(dtype, copy=False)
+            for name, dtype in self._leaves
+        ]
 
     def observations(self, batch: Batch) -> Any:
-        values = self._output.deliver(starmap(_astype, self._casts(batch, self._leaves)))
+        values = self._output.deliver(starmap(_astype, self._casts(batch, self._leaves, self._output.copy)))
         return self._join(values, batch, last=False)
 
-    def _casts(self, batch: Batch, columns: list[tuple[str, np.dtype]]) -> list[tuple[Any, ...]]:
+    def _casts(self, batch: Batch, columns: list[tuple[str, np.dtype]], copy: bool) -> list[tuple[Any, ...]]:
         """Arguments for `astype`, for each column. The result is a view only where that is allowed."""
         arrays, rows = batch.arrays, batch.rows
-        if self._output.copy and isinstance(rows, slice):
+        if copy and isinstance(rows, slice):
             return [(arrays[name][rows], dtype) for name, dtype in columns]
         return [(_pick(arrays[name], rows), dtype, "C", "unsafe", True, False) for name, dtype in columns]
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self not in batch.cache:
-            batch.cache[self] = self._casts(batch, self._columns)
-        arrays: Iterable[np.ndarray] = starmap(_astype, batch.cache[self])
-        info = self._infos(batch) if batch.has_infos else {}
-        first, last = self._first_leaf, self._first_final
-        if batch.finals:
+            batch.cache[self] = self._casts(batch, self._columns, self._output.copy)
+        info = self.infos(batch) if batch.has_infos else {}
+        first, resets = self._first_leaf, batch.ended and self._same_step
+        if resets:
             info["final_info"] = batch.merged_final_infos() if batch.has_final_infos else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
-            if self._on_device:
-                arrays = self._with_final_leaves(list(arrays), batch)
-        values = self._output.deliver(arrays)
-        obs = values[first] if self._is_one_array else self._join(values[first:last], batch, last=False)
+        values = self._output.deliver(starmap(_astype, batch.cache[self]))
+        obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
         if not self._on_device:
             if batch.ended:
                 self._add_numpy_keys(info, batch)
             return obs, self.rewards(values[0], batch), values[1], values[2], info
         info["crashed"] = values[3]
-        if batch.finals:
-            info["final_obs"] = (
-                values[last] if self._is_one_array else self._join(values[last:], batch, last=True)
-            )
+        if resets:
+            with_rows = self._output.with_rows
+            last = list(map(with_rows, values[first:], repeat(batch.finals), self.final_leaves(batch)))
+            info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
         elif self._same_step:
             info["final_obs"] = obs
         return obs, values[0], values[1], values[2], info
 
-    def _with_final_leaves(self, arrays: list[np.ndarray], batch: Batch) -> list[np.ndarray]:
-        final_rows, place = batch.selection.final_rows, self._first_leaf
-        for name, dtype in self._leaves:
-            array, source = arrays[place].astype(dtype), batch.arrays[name]
-            for position in batch.finals:
-                array[position] = source[final_rows[position]]
-            arrays.append(array)
-            place += 1
-        return arrays
-
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
         given, leaves = iter(numeric), []
-        for i, leaf in enumerate(self._obs.leaves):
+        for i, leaf in enumerate(self.obs.leaves):
             if leaf.dtype is OBJECT:
                 pickles = batch.arrays[f"obs{i}"][batch.rows_before_resets() if last else batch.rows]
                 leaves.append(tuple(pickling.loads(data, leaf.label) for data in pickles))
             else:
                 leaves.append(self._output.finish_obs(next(given)))
-        return self._obs.join(leaves)
+        return self.obs.join(leaves)
 
-    def _infos(self, batch: Batch) -> dict[str, Any]:
+    def infos(self, batch: Batch) -> dict[str, Any]:
         info = batch.merged_infos()
         # An env's own `crashed`, such as a driving simulator's, must not pass for a crash row.
         if self._reserves_crashed and "crashed" in info:
@@ -115,7 +118,7 @@ class Results:
 
     def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:
         """As in Gymnasium, these are there only in the steps that need them."""
-        if batch.finals:
+        if batch.finals.size:
             finals = {position: self.final_observation(batch, row) for position, row, _ in batch.last_steps()}
             info["final_obs"] = infos.objects(finals, batch.selection.count)
             info["_final_obs"] = info["_final_info"].copy()
@@ -129,10 +132,10 @@ class Results:
         if "obs" in batch.payloads.get(row, ()):
             return pickling.loads(batch.payloads[row]["obs"], "obs")
         values = []
-        for i, leaf in enumerate(self._obs.leaves):
+        for i, leaf in enumerate(self.obs.leaves):
             value = batch.arrays[f"obs{i}"][row]
             values.append(pickling.loads(value, leaf.label) if leaf.dtype is OBJECT else copy.copy(value))
-        return self._obs.join(values)
+        return self.obs.join(values)
 
     def rewards(self, scalars: np.ndarray, batch: Batch) -> np.ndarray:
         """`scalars`, unless the envs of a drop-in give vectors."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gymnasium
@@ -11,10 +12,13 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
+from vecenv.rollouts import Episode, Rollout
 from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
+from vecenv.vector.policy import Policy, Source
+from vecenv.vector.recording import SingleAgentRecorder, begins_episode
 from vecenv.vector.results import Results
 
 
@@ -51,6 +55,8 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         self._actions = SingleAgentActions(self._action_tree)
         obs = Tree(behavior.observation_space, "obs")
         self._results = Results(obs, self._output, self._pool.rows.same_step, self._reserves_crashed)
+        if (memory := self._pool.rows.buffers.shared_memory) is not None:
+            self._output.pin(memory)
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
@@ -173,6 +179,93 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
 
     def _with_env_ids(self, batch: Batch) -> Any:
         return *self._results.of_step(batch), batch.selection.array.copy()
+
+    def rollout(
+        self,
+        policy: Callable[..., Any],
+        steps: int,
+        *,
+        inputs: Iterable[str] = (),
+        infos: Iterable[Any] = (),
+        batch_size: int | None = None,
+        reproducible: bool = False,
+    ) -> Rollout[ArrayT]:
+        """Take exactly `steps` steps in every env, from where each stands, with actions from `policy`.
+
+        Envs go at their own pace: the policy is called on those that are ready while the others simulate.
+        When this returns nothing is running.
+
+        Args:
+            policy: Gets the observations of some envs, and returns their actions or a `PolicyOutput`. It
+                runs in this thread, without gradients.
+            steps: For each env.
+            inputs: Further keywords for the policy: "env_ids", "first" (the observation begins an episode)
+                and "info" (of the step or reset that gave it).
+            infos: Keys of numeric infos to keep for each step.
+            batch_size: How many envs a call waits for. By default the pool chooses from what it measures.
+            reproducible: Call the policy on fixed groups in a fixed order, so that a seeded one repeats.
+
+        Returns:
+            The steps, as `[steps, envs, ...]`. Learn only from the rows that are `valid`.
+
+        Raises:
+            ValueError: The policy's actions or extras do not fit, a space has no fixed shape, autoreset is
+                disabled, or an env has to be reset or received first. If the rollout had begun, call `reset`.
+            InsufficientMemoryError: The rollout does not fit in memory. Nothing was sent.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+
+        Example:
+            >>> def policy(obs):
+            ...     return vecenv.PolicyOutput((obs[:, 2] > 0).long(), angle=obs[:, 2])
+            >>> with vecenv.make("CartPole-v1", 4, seed=0) as envs:
+            ...     _ = envs.reset()
+            ...     batch = envs.rollout(policy, 128)
+            >>> batch.obs.shape, batch.extras["angle"].shape
+            (torch.Size([128, 4, 4]), torch.Size([128, 4]))
+        """
+        recorder = functools.partial(SingleAgentRecorder, self._results, self._actions)
+        return self._collect(recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible)
+
+    def evaluate(
+        self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
+    ) -> list[Episode]:
+        """Reset the envs, and play whole episodes. Call `reset` afterwards.
+
+        Each env plays its share of them, so short episodes are not favoured. One that a failure truncates
+        is played again. They reach neither `pop_episodes` nor the episodes in `stats`.
+
+        Args:
+            policy: As in `rollout`. Its extras are ignored.
+            episodes: How many, in all.
+            seed: As in `reset`.
+            inputs: As in `rollout`.
+
+        Returns:
+            The episodes, by env.
+
+        Raises:
+            ValueError: The policy's actions do not fit the space.
+            EnvError: An env has a bug, or gave data that does not fit its spaces.
+            RestartLimitError: An env failed too often.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     played = envs.evaluate(lambda obs: (obs[:, 2] > 0).long(), 3, seed=0)
+            >>> [episode.env_id for episode in played]
+            [0, 0, 1]
+        """
+        observe = self._results.own_observations
+        return self._evaluate(self._policy(policy, inputs), episodes, seed, observe, self._actions.write)
+
+    def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
+        output, same_step = self._output, self._pool.rows.same_step
+        sources: dict[str, Source] = {
+            "env_ids": self._env_ids,
+            "first": lambda batch, _: output.deliver([begins_episode(batch.records(), same_step)])[0],
+            "info": lambda batch, _: self._results.infos(batch) if batch.has_infos else {},
+        }
+        return Policy(policy, inputs, sources, self._pool)
 
     def sample_actions(self) -> Nested[ArrayT]:
         """Draw a random action for each env. `make`'s seed makes the draws repeat.

@@ -1,29 +1,32 @@
 """Turning the buffers' arrays into results: NumPy arrays, or tensors on a device.
 
-Outside `compat`, only this module imports torch, and only once a device is asked for.
+torch is imported only once a device is asked for.
 """
 
 from __future__ import annotations
 
-import functools
-import itertools
+import contextlib
 import re
+import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from vecenv.data.buffers import Index
+from vecenv.data.spaces import as_array, is_tensor
 from vecenv.errors import StartupError
+from vecenv.vector.links import link_to
 
 _FLOAT32 = np.dtype(np.float32)
-_ALIGNMENT = 64
 
 
 class Output:
     """NumPy arrays."""
 
     device: Any = None
+    uploads = False  # `deliver` copies
     casts_late = False  # `finish_obs` has work to do
     reward_dtype: np.dtype = np.dtype(np.float64)
 
@@ -41,6 +44,22 @@ class Output:
     def finish_obs(self, leaf: Any) -> Any:
         """The last cast of an observation leaf, for a dtype that NumPy lacks."""
         return leaf
+
+    def adopt(self, value: Any, label: str) -> Any:
+        """A user's tensor, array or list, as a result."""
+        return as_array(value, label)
+
+    def with_rows(self, result: Any, positions: np.ndarray, rows: np.ndarray) -> Any:
+        """A copy of a tensor that was delivered, with some of its rows replaced."""
+        result = result.clone()
+        put_rows(result, positions, *self.deliver([rows]))
+        return result
+
+    def pin(self, memory: np.ndarray) -> None:
+        """Results will come from this shared memory, until `close`."""
+
+    def close(self) -> None:
+        pass
 
 
 class CpuOutput(Output):
@@ -69,88 +88,70 @@ class CpuOutput(Output):
     def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
         return list(map(self._from_numpy, arrays))
 
+    def adopt(self, value: Any, label: str) -> Any:
+        if is_tensor(value):
+            return value.detach().to(self.device)
+        return self.deliver([as_array(value, label).copy()])[0]
+
+    def with_rows(self, result: Any, positions: np.ndarray, rows: np.ndarray) -> Any:
+        array = result.numpy().copy()
+        array[positions] = rows
+        return self._from_numpy(array)
+
     def finish_obs(self, leaf: Any) -> Any:
         return leaf.to(self._obs_dtype) if self.casts_late and leaf.is_floating_point() else leaf
 
 
-class Staging:
-    """Host buffers that take turns. One is handed out again only after its last copy has ended."""
+class DeviceOutput(CpuOutput):
+    """Each field goes to the device in one copy, straight from the buffers where it can."""
 
-    def __init__(self, allocate: Callable[[int], Any], record: Callable[[], Any], depth: int = 2) -> None:
-        self._allocate, self._record = allocate, record
-        self._slots = itertools.cycle([[None, None] for _ in range(depth)])
+    uploads = True
+    with_rows = Output.with_rows
 
-    def transfer(self, size: int, fill: Callable[[np.ndarray], None], upload: Callable[[Any], Any]) -> Any:
-        slot = next(self._slots)
-        buffer, copied = slot
-        if copied is not None:
-            copied.synchronize()
-        if buffer is None or len(buffer) < size:
-            buffer = slot[0] = self._allocate(size)
-        fill(buffer.numpy())
-        try:
-            return upload(buffer[:size])
-        finally:
-            slot[1] = self._record()
+    def __init__(self, copy: bool, device: Any, obs_dtype: Any) -> None:
+        super().__init__(False, device, obs_dtype)  # the way to the device is itself a copy
+        self._link = link_to(device)
 
+    def pin(self, memory: np.ndarray) -> None:
+        self._link.pin(memory)
 
-class StagedOutput(CpuOutput):
-    """All of a step's fields go to the device in one transfer."""
-
-    def __init__(self, copy: bool, device: Any, obs_dtype: Any, staging: Staging | None = None) -> None:
-        super().__init__(False, device, obs_dtype)  # staging is itself a copy
-        self._staging = staging or _staging_for(device)
+    def close(self) -> None:
+        self._link.unpin()
 
     def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
-        arrays = list(arrays)
-        sizes = [array.nbytes for array in arrays]
-        starts = [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
-
-        def fill(host: np.ndarray) -> None:
-            for array, start, size in zip(arrays, starts, sizes):
-                host[start : start + size].view(array.dtype).reshape(array.shape)[...] = array
-
-        block = self._staging.transfer(max(starts[-1], _ALIGNMENT), fill, self._upload)
-        # Views of one block would keep each other alive, and share autograd's check for in-place changes.
-        return [
-            block[start : start + size].view(_torch_dtype(array.dtype)).reshape(array.shape).clone()
-            for array, start, size in zip(arrays, starts, sizes)
-        ]
-
-    def _upload(self, host: Any) -> Any:
-        return host.to(self.device, non_blocking=self.device.type == "cuda", copy=True)
+        try:
+            return list(map(self._link.upload, arrays))
+        finally:
+            self._link.wait()  # from now on, workers may write there again
 
 
-def _staging_for(device: Any) -> Staging:
-    import torch
-
-    if device.type != "cuda":  # a blocking copy has ended when it returns
-        return Staging(lambda size: torch.empty(size, dtype=torch.uint8, device="cpu"), lambda: None, depth=1)
-    return Staging(
-        lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True),
-        lambda: torch.cuda.current_stream(device).record_event(),
-    )
-
-
-@functools.cache
-def _torch_dtype(dtype: np.dtype) -> Any:
-    import torch
-
-    return torch.from_numpy(np.empty(0, dtype)).dtype
-
-
-def to_numpy(value: Any) -> Any:
-    """A tensor as an array; anything else as it is."""
-    if not hasattr(type(value), "requires_grad"):
+def host_view(value: Any) -> np.ndarray | None:
+    """An array or tensor as an array on the same memory, if NumPy can see that."""
+    if isinstance(value, np.ndarray):
         return value
     try:
         return value.numpy()
-    except (RuntimeError, TypeError):  # it has a gradient, or is elsewhere
-        pass
-    try:
-        return value.numpy(force=True)
-    except TypeError:  # bfloat16, which NumPy lacks
-        return value.float().numpy(force=True)
+    except TypeError:  # another device, or a dtype that NumPy lacks
+        return None
+
+
+def copy_of(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value.clone()
+
+
+def put_rows(target: Any, places: Index, values: Any, rows: Index | None = None) -> None:
+    """`target[places] = values[rows]`, for arrays and for tensors on any device."""
+    if type(target) is np.ndarray:
+        values = values if type(values) is np.ndarray else values.numpy()
+    elif str(target.dtype).startswith("torch.uint"):  # torch cannot index most of those
+        signed = getattr(sys.modules["torch"], str(target.dtype).removeprefix("torch.u"))
+        target, values = target.view(signed), values.view(signed)
+    target[places] = values if rows is None else values[rows]
+
+
+def without_gradients() -> contextlib.AbstractContextManager[Any]:
+    """A pool with no device never imports torch, but its policy may have."""
+    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def exchange_problem() -> str | None:
@@ -190,7 +191,7 @@ def make_output(device: Any, obs_dtype: Any, copy: bool) -> Output:
             f"device {device!r} is not available to torch {torch.__version__} ({reason}). Use device='cpu', "
             "or install a build of torch for that device."
         ) from None
-    kind = CpuOutput if place.type == "cpu" else StagedOutput
+    kind = CpuOutput if place.type == "cpu" else DeviceOutput
     return kind(bool(copy), place, _float_dtype(obs_dtype))
 
 

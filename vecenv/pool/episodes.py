@@ -1,0 +1,119 @@
+"""The episodes that have ended, read from the outcomes of delivered rows."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.rollouts import Episode
+
+_RECENT, _KEPT = 100, 10_000
+_MOST_UNREAD = 1 << 16  # bytes
+_TABLE = np.dtype(
+    [("env_id", "i8"), ("total_reward", "f8"), ("length", "i8"), ("crashed", "?"), ("info", object)]
+)
+_SOURCES = {"total_reward": "episode_return", "length": "episode_length", "crashed": "crashed"}
+
+
+class Delivered(NamedTuple):
+    """Some rows, of which at least one ends an episode."""
+
+    env_ids: np.ndarray
+    outcome_type: np.dtype
+    outcomes: bytes
+    last_infos: dict[int, Any]  # by env
+
+
+def episodes_in(tables: Iterable[np.ndarray]) -> list[Episode]:
+    rows = itertools.chain.from_iterable(table.tolist() for table in tables)
+    return [Episode(env, total, length, crashed, info or {}) for env, total, length, crashed, info in rows]
+
+
+class EpisodeLog:
+    """Rows are read many at a time, into tables, so that an episode costs a step almost nothing."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT)
+        self._unread: list[Delivered] = []
+        self._unread_bytes = 0
+        self._kept: deque[np.ndarray] = deque()
+        self._kept_count = 0
+        self._watched: list[np.ndarray] | None = None
+        self._hidden = False
+
+    def add(self, rows: Delivered) -> None:
+        self._unread.append(rows)
+        self._unread_bytes += len(rows.outcomes)
+        if self._unread_bytes > _MOST_UNREAD:
+            self._read()
+
+    def add_agents_episodes(self, episodes: Sequence[tuple[float, int]]) -> None:
+        """Of an env that has none as a whole. They show only in the statistics."""
+        self._count += len(episodes)
+        self._recent.extend(episodes)
+
+    @contextlib.contextmanager
+    def watching(self, hidden: bool) -> Iterator[list[np.ndarray]]:
+        """Gives a list that gets the episodes of this block. `hidden` ones go nowhere else."""
+        self._read()
+        tables: list[np.ndarray] = []
+        self._watched, self._hidden = tables, hidden
+        try:
+            yield tables
+        finally:
+            if self._watched is tables:
+                self.unwatch()
+
+    def unwatch(self) -> None:
+        """Each reset calls this too, since an interrupt can skip the end of a block."""
+        if self._watched is not None:
+            self._read()
+        self._watched, self._hidden = None, False
+
+    def pop(self) -> list[Episode]:
+        self._read()
+        tables, self._kept, self._kept_count = self._kept, deque(), 0
+        return episodes_in([np.concatenate(tables)[-_KEPT:]]) if tables else []
+
+    def summary(self) -> tuple[int, list[tuple[float, int]]]:
+        """Of those that no failure truncated: how many, and the latest returns and lengths."""
+        self._read()
+        return self._count, list(self._recent)
+
+    def _read(self) -> None:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        for _, alike in itertools.groupby(unread, lambda rows: rows.outcome_type):
+            table = _table_of(list(alike))
+            if self._watched is not None:
+                self._watched.append(table)
+            if not self._hidden:
+                self._keep(table)
+
+    def _keep(self, table: np.ndarray) -> None:
+        whole = (~table["crashed"]).nonzero()[0]
+        self._count += len(whole)
+        self._recent.extend(table[whole[-_RECENT:]][["total_reward", "length"]].tolist())
+        self._kept.append(table)
+        self._kept_count += len(table)
+        while self._kept_count - len(self._kept[0]) >= _KEPT:
+            self._kept_count -= len(self._kept.popleft())
+
+
+def _table_of(delivered: list[Delivered]) -> np.ndarray:
+    env_ids, types, outcomes, infos = zip(*delivered)
+    records = np.frombuffer(b"".join(outcomes), types[0])
+    over = records["episode_over"].nonzero()[0]
+    table = np.empty(len(over), _TABLE)
+    table["env_id"] = np.concatenate(env_ids)[over]
+    for field, column in _SOURCES.items():
+        table[field] = records[column][over]
+    if any(infos):
+        owners = np.cumsum(list(map(len, env_ids))).searchsorted(over, side="right")
+        table["info"] = [infos[i].get(env) for i, env in zip(owners.tolist(), table["env_id"].tolist())]
+    return table

@@ -1,0 +1,127 @@
+"""What a policy gives a rollout, and what a rollout gives the learner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+from vecenv.steps import ArrayT, MultiAgentStep, Nested
+
+
+class PolicyOutput:
+    """A policy's actions, with further values for the rollout to keep.
+
+    Args:
+        actions: As for `step`, for the envs that the policy was given.
+        **extras: Tensors or arrays with a row for each of those envs, or dicts and tuples of them.
+    """
+
+    def __init__(self, actions: Any, **extras: Any) -> None:
+        self.actions = actions
+        self.extras = extras
+
+    def __repr__(self) -> str:
+        extras = "".join(f", {name}={value!r}" for name, value in self.extras.items())
+        return f"PolicyOutput({self.actions!r}{extras})"
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An episode that has ended.
+
+    Attributes:
+        env_id: The env that played it.
+        total_reward: As the pool saw it, after wrappers. With several agents it sums the team reward,
+            or else every agent's.
+        length: Its env steps. A crash row is none.
+        crashed: A failure truncated it.
+        info: The numbers of its last info, nested ones too.
+    """
+
+    env_id: int
+    total_reward: float
+    length: int
+    crashed: bool
+    info: dict[Any, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout(Generic[ArrayT]):
+    """Some steps of every env. Arrays begin with the axes `[steps, envs]`, and are the caller's own.
+
+    Attributes:
+        obs: What the policy saw.
+        first: That observation begins an episode.
+        actions: What the policy chose, in the dtype that the env got.
+        extras: Its other outputs, by name.
+        reward: What came of the action.
+        terminated: It reached a terminal state.
+        truncated: The episode ended for another reason.
+        crashed: That reason was a failure.
+        valid: The row is a real transition. It is not for a crash, nor in next-step mode for the step
+            whose action is ignored.
+        infos: The values of the keys that were asked for, or zero.
+        last_obs: `[envs, ...]`: where the next rollout begins.
+        last_first: `[envs]`: that observation begins an episode.
+    """
+
+    obs: Nested[ArrayT]
+    first: ArrayT
+    actions: Nested[ArrayT]
+    extras: dict[str, Any]
+    reward: ArrayT
+    terminated: ArrayT
+    truncated: ArrayT
+    crashed: ArrayT
+    valid: ArrayT
+    infos: dict[Any, ArrayT]
+    last_obs: Nested[ArrayT]
+    last_first: ArrayT
+    # The properties' values, or until their first use the functions that build them.
+    _later: dict[str, Any] = field(repr=False)
+
+    def _get(self, name: str) -> Any:
+        if callable(self._later[name]):
+            self._later[name] = self._later[name]()
+        return self._later[name]
+
+    @property
+    def next_obs(self) -> Nested[ArrayT]:
+        """The true successor of `obs`, never a reset's observation. It is built from `obs` on first use."""
+        return self._get("next_obs")
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """Those that ended in these steps, oldest first."""
+        return self._get("episodes")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds data alone, and so names nothing internal."""
+        return {**vars(self), "_later": {name: self._get(name) for name in self._later}}
+
+
+@dataclass(frozen=True, eq=False)
+class MultiAgentRollout(Generic[ArrayT]):
+    """Some steps of every multi-agent env. Arrays begin with the axes `[steps, envs]`.
+
+    Behaviors and slots that appeared meanwhile are not present in earlier rows.
+
+    Attributes:
+        seen: What the policy acted on.
+        result: What came back, before any reset.
+        last: Where the next rollout begins. It has no time axis.
+        actions: By behavior, what the policy chose.
+        extras: Its other outputs, by name.
+        valid: The row is a real transition. Also mask with `seen`'s `active`.
+        episodes: Those that ended in these steps, oldest first.
+        infos: The values of the keys that were asked for, or zero.
+    """
+
+    seen: MultiAgentStep[ArrayT]
+    result: MultiAgentStep[ArrayT]
+    last: MultiAgentStep[ArrayT]
+    actions: dict[str, Nested[ArrayT]]
+    extras: dict[str, Any]
+    valid: ArrayT
+    episodes: list[Episode]
+    infos: dict[Any, ArrayT]

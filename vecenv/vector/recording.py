@@ -1,0 +1,114 @@
+"""From a single-agent pool's rows to a `Rollout`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from vecenv.data.buffers import ENDED, Index
+from vecenv.data.spaces import Tree
+from vecenv.pool.batch import Batch
+from vecenv.pool.episodes import episodes_in
+from vecenv.pool.states import Selection
+from vecenv.rollouts import Rollout
+from vecenv.vector.actions import SingleAgentActions
+from vecenv.vector.collecting import Recorder, numeric_rows, require_fixed_shapes
+from vecenv.vector.results import Results
+from vecenv.vector.tables import Table
+from vecenv.vector.tensors import Output, copy_of, put_rows
+
+
+def begins_episode(outcomes: np.ndarray, same_step: bool) -> np.ndarray:
+    """Whether the observations that came with these outcomes do."""
+    return np.where(outcomes["flags"] & ENDED, same_step, outcomes["episode_length"] == 0)
+
+
+class SingleAgentRecorder(Recorder):
+    def __init__(self, results: Results, actions: SingleAgentActions, *common: Any) -> None:
+        super().__init__(*common)
+        require_fixed_shapes(results.obs, actions.tree)
+        self._results, self._writer = results, actions
+        self._obs: list[Table] = []
+        # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
+        self._finals: list[list[np.ndarray]] = []
+
+    def record(self, batch: Batch, places: Index, stepped: bool) -> Any:
+        leaves = self._results.own_leaves(batch)
+        if not stepped and not hasattr(self, "_outcomes"):
+            self._obs = [Table(self._room, leaf) for leaf in leaves]
+            self._outcomes, self._outcome_type = Table(self._room, batch.outcome_bytes), batch.outcome_type
+        for table, leaf in zip(self._obs, leaves):
+            table.put(places, leaf)
+        self._outcomes.flat[places] = batch.outcome_bytes
+        if stepped and batch.finals.size:
+            own = batch.finals + places.start if isinstance(places, slice) else places[batch.finals]
+            self._finals.append([own, *self._results.final_leaves(batch)])
+        if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):
+            self._record_infos(batch, places)
+        return self._results.obs.join(leaves)
+
+    def _record_infos(self, batch: Batch, places: Index) -> None:
+        infos = batch.merged_infos() if batch.has_infos else {}
+        last_infos = batch.merged_final_infos() if batch.has_final_infos else {}
+        for key in self._info_keys:
+            values, last = (numeric_rows(key, one.get(key)) for one in (infos, last_infos))
+            if values is not None:
+                values[batch.finals] = 0  # those are of resets
+                self._keep_info(key, places, values)
+            if last is not None:
+                own = np.r_[places][batch.finals]
+                self._keep_info(key, own, last[batch.finals])
+
+    def write_actions(
+        self, given: tuple[Any, Index], targets: dict[str, np.ndarray], selection: Selection
+    ) -> tuple[str, ...]:
+        columns = self._writer.write(given[0], targets, selection)
+        for name in columns:
+            if name not in self._actions:
+                self._actions[name] = Table(self._room, targets[name])
+            self._actions[name].flat[given[1]] = targets[name][selection.index]
+        return columns
+
+    def result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
+        output, tree, actions = self._output, self._results.obs, self._writer.tree
+        outcomes = self._outcomes.by_step().view(self._outcome_type)[..., 0]
+        first, after = begins_episode(outcomes, self._same_step), outcomes[1:]
+        # In next-step mode, a step from an episode's last observation is a reset.
+        ignored = (outcomes["flags"][:-1] & ENDED).astype(bool) & (not self._same_step)
+        fields = {
+            "first": first[:-1],
+            "last_first": first[-1].copy(),
+            "reward": after["reward"].astype(output.reward_dtype),
+            **{name: after[name].copy() for name in ("terminated", "truncated", "crashed")},
+            "valid": ~(after["crashed"] | ignored),
+        }
+        later = {
+            "next_obs": functools.partial(_successors, tree, self._obs, self._finals, ignored, output),
+            "episodes": functools.partial(episodes_in, episodes),
+        }
+        return Rollout(
+            obs=tree.join([table.by_step()[:-1] for table in self._obs]),
+            actions=actions.join([self._kept_actions(f"action{i}") for i in range(len(actions.leaves))]),
+            extras=self.extras.result({}),
+            infos=self._kept_infos(),
+            last_obs=last,
+            _later=later,
+            **dict(zip(fields, output.deliver(fields.values()))),
+        )
+
+
+def _successors(
+    tree: Tree, tables: list[Table], finals: list[list[np.ndarray]], ignored: np.ndarray, output: Output
+) -> Any:
+    """The next rows' observations, but for those that are a reset's."""
+    count, stayed, leaves = ignored.shape[1], np.flatnonzero(ignored), []
+    columns = [np.concatenate(column) for column in zip(*finals)]
+    for i, table in enumerate(tables):
+        successors = copy_of(table.flat[count:])
+        if finals:
+            put_rows(successors, columns[0] - count, output.finish_obs(*output.deliver([columns[i + 1]])))
+        put_rows(successors, stayed, table.flat, stayed)
+        leaves.append(successors.reshape(*ignored.shape, *table.shape))
+    return tree.join(leaves)
