@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import vecenv
 from tests.support import MARK, PORTABLE, marked_processes, wait_until
+from vecenv.vector.tensors import DeviceOutput
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -35,6 +36,17 @@ def transport(request):
 @pytest.fixture(params=["same_step", "next_step", "disabled"])
 def mode(request):
     return request.param
+
+
+@pytest.fixture(params=["cpu", "uploaded", "cuda"])
+def device(request, monkeypatch):
+    """The uploaded path is the one for GPUs, here with the CPU as its device."""
+    torch = pytest.importorskip("torch")
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if request.param == "uploaded":
+        monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", DeviceOutput)
+    return request.param.replace("uploaded", "cpu")
 
 
 def _maker(factory):

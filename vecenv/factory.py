@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         wrappers: Sequence[Callable[[Any], Any]] | None
         num_workers: int | Literal["auto"]
         obs_dtype: DType | None
-        autoreset_mode: AutoresetMode | str
+        autoreset_mode: AutoresetMode | str | None
         seed: int | None
         copy: bool
         restart: RestartPolicy | None
@@ -44,6 +44,9 @@ if TYPE_CHECKING:
         log_dir: str | os.PathLike[str] | None
         transport: Literal["auto", "shared_memory", "zmq"]
         cluster: RayCluster | None
+
+    class SingleAgentOptions(Options, total=False):
+        batched: bool
 
     class MultiAgentOptions(Options, total=False):
         behavior_of: Callable[[Any], str] | Mapping[Any, str] | None
@@ -75,13 +78,17 @@ def make(
     num_envs: int | None = None,
     *,
     device: Device = ...,
-    **options: Unpack[Options],
+    **options: Unpack[SingleAgentOptions],
 ) -> VectorEnv[torch.Tensor]: ...
 
 
 @overload
 def make(
-    env: Factory | Sequence[Factory], num_envs: int | None = None, *, device: None, **options: Unpack[Options]
+    env: Factory | Sequence[Factory],
+    num_envs: int | None = None,
+    *,
+    device: None,
+    **options: Unpack[SingleAgentOptions],
 ) -> VectorEnv[np.ndarray]: ...
 
 
@@ -91,7 +98,7 @@ def make(
     num_envs: int | None = None,
     *,
     device: Device | None,
-    **options: Unpack[Options],
+    **options: Unpack[SingleAgentOptions],
 ) -> VectorEnv[Any]: ...
 
 
@@ -105,7 +112,7 @@ def make(
     num_workers: int | Literal["auto"] = "auto",
     device: Device | None = "cpu",
     obs_dtype: DType | None = None,
-    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    autoreset_mode: AutoresetMode | str | None = None,
     seed: int | None = None,
     copy: bool = True,
     restart: RestartPolicy | None = None,
@@ -115,6 +122,7 @@ def make(
     log_dir: str | os.PathLike[str] | None = None,
     transport: Literal["auto", "shared_memory", "zmq"] = "auto",
     cluster: RayCluster | None = None,
+    batched: bool = False,
 ) -> VectorEnv[Any]:
     """Start single-agent envs in supervised worker processes.
 
@@ -128,7 +136,7 @@ def make(
             and else follows the cores. 0 runs the envs in this process, for a debugger.
         device: The torch device for results. `None` gives NumPy arrays, and torch is never imported.
         obs_dtype: With a device, the type of floating observations. By default float32.
-        autoreset_mode: "same_step", "next_step" or "disabled".
+        autoreset_mode: "same_step", "next_step" or "disabled". By default "same_step", or a batched env's own.
         seed: Env `i` gets `seed + i` as `ctx.seed`, and in its first reset if that has no seed.
         copy: With `False`, results may be views that last until those envs' next step or reset.
         restart: How often to restart failed envs, and when to recycle healthy ones.
@@ -138,6 +146,8 @@ def make(
         log_dir: A folder for each worker's output and for `events.jsonl`.
         transport: "shared_memory" or "zmq". "auto" takes the first wherever it works.
         cluster: A Ray cluster to place the workers on.
+        batched: The env is already vectorized. Each worker builds one, with its share as `num_envs=`. An id
+            needs a `vector_entry_point`, and `wrappers` are vector wrappers.
 
     Returns:
         The pool, with every env built. Call its `reset` next.
@@ -199,7 +209,7 @@ def make_multi_agent(
     num_workers: int | Literal["auto"] = "auto",
     device: Device | None = "cpu",
     obs_dtype: DType | None = None,
-    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
+    autoreset_mode: AutoresetMode | str | None = AutoresetMode.SAME_STEP,
     seed: int | None = None,
     copy: bool = True,
     restart: RestartPolicy | None = None,

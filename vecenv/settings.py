@@ -30,7 +30,8 @@ class Settings:
     shares: list[range]  # the envs of each worker
     most_workers: int  # more than there are shares, if envs that prove to be simulators are to get one each
     inline: bool
-    mode: AutoresetMode
+    batched: bool
+    mode: AutoresetMode | None  # None: a batched env's own
     seed: int | None
     restart: RestartPolicy
     timeouts: Timeouts
@@ -67,6 +68,7 @@ def resolve(
     cluster: Any,
     agents: dict[str, Any] | None,
     raw_finals: bool,
+    batched: Any = False,
 ) -> Settings:
     if num_envs is None:
         num_envs = next((len(given) for given in (env, env_kwargs) if isinstance(given, list | tuple)), 1)
@@ -76,25 +78,30 @@ def resolve(
     restart = _option("restart", restart, RestartPolicy)
     memory = _option("memory", memory, MemoryPolicy)
     cluster = None if cluster is None else _option("cluster", cluster, RayCluster)
-    count = _count_workers(num_workers, num_envs, restart, memory, cluster)
+    if not isinstance(batched, bool):
+        raise TypeError(f"batched must be True or False, not {batched!r}")
+    if autoreset_mode is None and not batched:
+        autoreset_mode = AutoresetMode.SAME_STEP
+    count = _count_workers(num_workers, num_envs, restart, memory, cluster, batched)
     inline = count == 0
     shares = split(num_envs, max(count, 1))
     if not inline:
         _check_descriptors(count)
     variables = [_env_vars(env_vars, worker) for worker in range(len(shares))]
     room = descriptor_room()
-    if isinstance(num_workers, str) and (room is None or num_envs <= room):
+    if isinstance(num_workers, str) and not batched and (room is None or num_envs <= room):
         # The envs may turn out to be separate simulators, unless `env_vars` knows of fewer workers.
         with contextlib.suppress(LookupError):
             variables += [_env_vars(env_vars, worker) for worker in range(len(shares), num_envs)]
     return Settings(
         title=title_of(env),
-        mode=parse_mode(autoreset_mode),
+        batched=batched,
+        mode=None if autoreset_mode is None else parse_mode(autoreset_mode),
         seed=None if seed is None else check_count("seed", seed, 0),
         timeouts=_option("timeouts", timeouts, Timeouts),
         zeromq=_uses_zeromq(transport, cluster),
         env_vars=variables,
-        factories=make_factories(env, num_envs, env_kwargs, wrappers, live=inline),
+        factories=make_factories(env, num_envs, env_kwargs, wrappers, live=inline, batched=batched),
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
         shares=shares,
@@ -132,12 +139,24 @@ def default_workers(num_envs: int) -> int:
 
 
 def _count_workers(
-    given: Any, num_envs: int, restart: RestartPolicy, memory: MemoryPolicy, cluster: RayCluster | None
+    given: Any,
+    num_envs: int,
+    restart: RestartPolicy,
+    memory: MemoryPolicy,
+    cluster: RayCluster | None,
+    batched: bool,
 ) -> int:
     recycling = restart.recycle_episodes is not None or memory.soft_limit is not None
+    if recycling and batched:
+        raise ValueError(
+            "soft_limit and recycle_episodes wait until a worker is between episodes, which with batched=True "
+            "it never is. Use hard_limit."
+        )
     if isinstance(given, str):
         if given != "auto":
             raise ValueError(f"num_workers must be a number or 'auto', not {given!r}")
+        if batched:
+            return min(num_envs, system.usable_cores())
         alone = recycling or memory.hard_limit is not None or cluster is not None
         return num_envs if alone else default_workers(num_envs)
     count = min(check_count("num_workers", given, 0), num_envs)

@@ -173,6 +173,25 @@ def test_bench_takes_envs_with_several_agents(vecenv, env):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "vecenv.testing:BattleEnv"])
+def test_bench_measures_rollouts(vecenv, env):
+    assert vecenv("bench", env, *QUICK, "--peers", "none", "--json")["rollout"]["steps_per_second"] > 0
+
+
+def test_the_commands_take_a_batched_config(vecenv, tmp_path):
+    pytest.importorskip("envpool")
+    (tmp_path / "b.yaml").write_text(
+        "env: CartPole-v1\nbatched: true\nnum_envs: 8\nnum_workers: 2\ndevice: none"
+    )
+    assert vecenv("run", "b.yaml", "--steps", 10, "--json")["steps"] == 12
+    report = vecenv("bench", "b.yaml", *QUICK[2:], "--json")
+    assert [result["name"] for result in report["results"]][2:] == ["EnvPool", "EnvPool, half batches"]
+    assert report["rollout"] and not report["skipped"]
+    assert vecenv("bench", "b.yaml", *QUICK[2:], "--tune", "--json")["best"]["batch_size"] <= 8
+    assert "200 random steps ran" in vecenv("doctor", "b.yaml").stdout
+    assert vecenv("stress", "b.yaml", "--seconds", 0.1, "--json")["sizes"][-1]["num_envs"] == 8
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "vecenv.testing:BattleEnv"])
 def test_tune_names_the_best_setting(vecenv, env):
     report = vecenv("bench", env, *QUICK, "--tune", "--json")
     best = max(report["results"][1:], key=lambda result: result["steps_per_second"])

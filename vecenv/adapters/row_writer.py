@@ -31,12 +31,13 @@ class RowWriter:
 
     Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
     ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
-    "info", "obs", "reward", "episodes", "last_infos" and "objects".
+    "info", "obs", "reward", "episodes", "last_infos", "objects" and a batched env's "infos" and "final_infos".
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
         self.vector_rewards = setup.vector_rewards
         self.env_ids = range(0)
+        self.batched = setup.batched
         self.action_columns: tuple[str, ...] = ()
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, until they are stored
         self.unsent: dict[int, bytes] = {}  # payloads that have to go in a message
@@ -45,6 +46,11 @@ class RowWriter:
         self._num_envs = setup.num_envs
         self._needs: Columns = dict(COMMON_COLUMNS)
         self.attach(Attach(0, COMMON_COLUMNS))
+
+    @property
+    def rows_each(self) -> int:
+        """That one env object fills."""
+        return len(self.env_ids) if self.batched else 1
 
     def attach(self, message: Attach) -> None:
         self._shared = message.shared is not None
@@ -100,9 +106,8 @@ class RowWriter:
             self._store_payload(final, self.payloads.pop(row, {}))
 
     def store_payloads(self, rows: Sequence[int]) -> None:
-        for row in rows:
-            if row in self.payloads or self.buffers.objects:
-                self._store_payload(row, self.payloads.pop(row, {}))
+        for row in rows if self.buffers.objects else list(self.payloads):
+            self._store_payload(row, self.payloads.pop(row, {}))
 
     def _store_payload(self, row: int, payload: dict[str, Any]) -> None:
         if self.buffers.objects:
@@ -110,7 +115,7 @@ class RowWriter:
                 name: a[row : row + 1].tolist()[0] for name, a in self.buffers.objects.items()
             }
         data = marshal.dumps(payload)
-        if self._queues is not None and len(data) <= self._queues.payload_size:
+        if self._queues is not None and len(data) <= self._queues.payload_size * self.rows_each:
             self._queues.payload_area(row)[: len(data)] = data
             self.cells["flags"][row] |= HAS_PAYLOAD
         else:

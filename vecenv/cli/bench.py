@@ -13,11 +13,11 @@ from typing import Any
 import psutil
 
 from vecenv.cli import contenders, screen
-from vecenv.cli.contenders import Contender, Meter
+from vecenv.cli.contenders import Meter
 from vecenv.cli.target import Target
 from vecenv.system.trees import system
 
-LIMIT = "limit"
+LIMIT, ROLLOUT = "limit", "vecenv, rollout"
 # A round is dropped if the host took more than this share of the processors during any measurement.
 _STOLEN = 0.05
 
@@ -52,19 +52,25 @@ def interleave(
 
 def bench(target: Target, rounds: int, seconds: float, peers: str, tune: bool) -> screen.Report:
     count, cores = target.count(default=4 * system.usable_cores()), system.usable_cores()
-    field: dict[str, Contender] = {LIMIT: functools.partial(contenders.limit, target, min(cores, count))}
-    settings = _settings_to_try(count, cores) if tune else {"vecenv": {}}
-    for name, setting in settings.items():
-        field[name] = functools.partial(contenders.ours, target, count, **setting)
-    rivals = contenders.peers(target, count, "none" if tune else peers)
+    limit = functools.partial(contenders.limit, target, count)
+    settings = _settings_to_try(count, cores, target.batched) if tune else {}
     skipped = {}
     with contextlib.ExitStack() as stack:
-        # Tuning has too many pools to keep alive at once.
-        meters = {
-            name: contenders.afresh(one) if tune else stack.enter_context(one())
-            for name, one in field.items()
-        }
-        for name, contender in () if target.multi_agent else rivals.items():
+        others = contenders.peers(target, count, "none" if tune else peers)
+        if tune:  # it has too many pools to keep alive at once
+            field = {
+                name: functools.partial(contenders.ours, target, count, **s) for name, s in settings.items()
+            }
+            meters = {name: contenders.afresh(one) for name, one in {LIMIT: limit, **field}.items()}
+        else:
+            meters = {LIMIT: stack.enter_context(limit())}
+            envs = stack.enter_context(target.make(**target.sized(count)))
+            meters["vecenv"] = contenders.stepping(envs)
+            others = {
+                ROLLOUT: functools.partial(contenders.rollouts, envs),
+                **({} if target.multi_agent else others),
+            }
+        for name, contender in others.items():
             screen.note(f"Starting {name}")
             try:
                 meter = stack.enter_context(contender())
@@ -73,7 +79,7 @@ def bench(target: Target, rounds: int, seconds: float, peers: str, tune: bool) -
             except Exception as error:
                 skipped[name] = f"{type(error).__name__}: {error}"[:200]
         rates, dropped = interleave(meters, rounds, seconds)
-    results = [{**_summary(name, rates), **settings.get(name, {})} for name in rates]
+    results = [{**_summary(name, rates), **settings.get(name, {})} for name in rates if name != ROLLOUT]
     report = {
         "env": target.title,
         "num_envs": count,
@@ -81,6 +87,7 @@ def bench(target: Target, rounds: int, seconds: float, peers: str, tune: bool) -
         "rounds": len(rates[LIMIT]),
         "dropped_rounds": dropped,
         "results": results,
+        "rollout": _summary(ROLLOUT, rates) if ROLLOUT in rates else None,
         "skipped": skipped,
     }
     if tune:
@@ -88,7 +95,7 @@ def bench(target: Target, rounds: int, seconds: float, peers: str, tune: bool) -
     return report
 
 
-def _settings_to_try(count: int, cores: int) -> dict[str, dict[str, int]]:
+def _settings_to_try(count: int, cores: int, batched: bool) -> dict[str, dict[str, int]]:
     counts = sorted({min(count, n) for n in (1, cores // 2 or 1, cores, 2 * cores, 4 * cores, 16 * cores)})
     return {
         f"{workers} workers, batches of {count // parts}": {
@@ -97,7 +104,7 @@ def _settings_to_try(count: int, cores: int) -> dict[str, dict[str, int]]:
         }
         for workers in counts
         for parts in (1, 2, 4)
-        if parts <= workers
+        if parts <= workers and (parts == 1 or not batched or count % workers == workers % parts == 0)
     }
 
 
@@ -115,7 +122,7 @@ def show(report: screen.Report) -> None:
             f"{min(r['rates']):,.0f} to {max(r['rates']):,.0f}",
             f"{r['share']:.2f}",
         )
-        for r in report["results"]
+        for r in filter(None, [*report["results"][:2], report["rollout"], *report["results"][2:]])
     ]
     title = f"{report['env']} x{report['num_envs']}: medians of {report['rounds']} rounds"
     screen.say(screen.table(title, ["", "Steps a second", "Spread", "Share of the limit"], rows))

@@ -21,14 +21,16 @@ from vecenv import adapters
 from vecenv.cli.plain_loops import plain_rate
 from vecenv.cli.target import Target, reset_finished, rows_of
 from vecenv.data.factories import make_factories
+from vecenv.data.spaces import Tree
 from vecenv.options import Timeouts
 from vecenv.records import EnvContext
 from vecenv.system.ports import claim_port
 from vecenv.system.trees import system
+from vecenv.vector.multi_agent import MultiAgentVectorEnv
 
 Meter = Callable[[float], float]  # runs for some seconds, and returns env steps a second
 Contender = Callable[[], contextlib.AbstractContextManager[Meter]]
-_BATCHES = 61
+_BATCHES, _ROLLOUT_STEPS = 61, 128
 # Fresh interpreters, each with torch loaded, would cost some peers minutes and gigabytes.
 _START = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
 
@@ -57,11 +59,11 @@ def timed(step: Callable[[Any], Any], batches: list[Any], count: int, warm_up: b
 
 
 @contextlib.contextmanager
-def limit(target: Target, loops: int) -> Iterator[Meter]:
+def limit(target: Target, count: int) -> Iterator[Meter]:
     timeouts = replace(target.arguments.get("timeouts") or Timeouts(), step=None)
-    with target.make(
-        **target.sized(loops), num_workers=loops, device=None, timeouts=timeouts, cluster=None
-    ) as envs:
+    loops = min(system.usable_cores(), count)
+    size = target.sized(count if target.batched else loops)
+    with target.make(**size, num_workers=loops, device=None, timeouts=timeouts, cluster=None) as envs:
         envs.reset()
         yield lambda seconds: sum(
             envs._ask("run", "a plain loop", functools.partial(plain_rate, seconds), None)
@@ -70,21 +72,51 @@ def limit(target: Target, loops: int) -> Iterator[Meter]:
 
 @contextlib.contextmanager
 def ours(target: Target, count: int, batch_size: int | None = None, **options: Any) -> Iterator[Meter]:
-    partial = batch_size is not None and batch_size < count
-    if partial:
+    if batch_size == count:
+        batch_size = None
+    if batch_size and not target.batched:
         options["autoreset_mode"] = "same_step"
     with target.make(**target.sized(count), **options) as envs:
-        envs.reset()
-        if target.multi_agent:
-            yield _with_masks(envs, batch_size if partial else None)
-        elif partial and batch_size:
-            envs.send(envs.sample_actions())
-            batches = [rows_of(envs, envs.sample_actions(), np.arange(batch_size)) for _ in range(_BATCHES)]
-            yield timed(lambda actions: envs.send(actions, envs.recv(batch_size)[5]), batches, batch_size)
-        else:
-            manual = envs.autoreset_mode == gymnasium.vector.AutoresetMode.DISABLED
-            step = (lambda actions: reset_finished(envs, envs.step(actions))) if manual else envs.step
-            yield timed(step, [envs.sample_actions() for _ in range(_BATCHES)], count)
+        yield stepping(envs, batch_size)
+
+
+def stepping(envs: Any, batch_size: int | None = None) -> Meter:
+    envs.reset()
+    if isinstance(envs, MultiAgentVectorEnv):
+        return _with_masks(envs, batch_size)
+    if batch_size:
+        envs.send(envs.sample_actions())
+        batches = [rows_of(envs, envs.sample_actions(), np.arange(batch_size)) for _ in range(_BATCHES)]
+        return timed(lambda actions: envs.send(actions, envs.recv(batch_size)[5]), batches, batch_size)
+    manual = envs.autoreset_mode == gymnasium.vector.AutoresetMode.DISABLED
+    step = (lambda actions: reset_finished(envs, envs.step(actions))) if manual else envs.step
+    return timed(step, [envs.sample_actions() for _ in range(_BATCHES)], envs.num_envs)
+
+
+@contextlib.contextmanager
+def rollouts(envs: Any) -> Iterator[Meter]:
+    """Of a pool that was reset. Legal actions for several agents are drawn in the policy, and so are timed."""
+    if isinstance(envs, MultiAgentVectorEnv):
+
+        def policy(seen: Any) -> Any:
+            return rows_of(envs, envs.sample_actions(), seen.env_ids)
+    else:
+        tree = Tree(envs.single_observation_space, "obs")
+        supply = itertools.cycle([envs.sample_actions() for _ in range(_BATCHES)])
+
+        def policy(seen: Any) -> Any:
+            return rows_of(envs, next(supply), slice(len(tree.split(seen)[0])))
+
+    steps = 1
+
+    def meter(seconds: float) -> float:
+        nonlocal steps
+        rate = timed(lambda _: envs.rollout(policy, steps), [None], steps * envs.num_envs, False)(seconds)
+        # A slow env's rollouts are shorter, so that one fits in a round.
+        steps = max(1, min(_ROLLOUT_STEPS, int(rate * seconds / envs.num_envs)))
+        return rate
+
+    yield meter
 
 
 def _with_masks(envs: Any, batch_size: int | None) -> Meter:
@@ -166,7 +198,7 @@ def _torchrl(target: Target, count: int) -> Iterator[Meter]:
 
 
 @contextlib.contextmanager
-def _envpool(target: Target, count: int) -> Iterator[Meter]:
+def _envpool(halves: bool, target: Target, count: int) -> Iterator[Meter]:
     import envpool
 
     name = target.arguments["env"]
@@ -175,13 +207,12 @@ def _envpool(target: Target, count: int) -> Iterator[Meter]:
     options = {}
     if "ALE/" in name:  # the frames that Gymnasium's env gives, not the usual preprocessing
         options = {"stack_num": 1, "gray_scale": False, "img_height": 210, "img_width": 160}
-    name = name.rpartition(":")[2].removeprefix("ALE/")
-    envs = envpool.make(name, env_type="gymnasium", num_envs=count, **options)
+    name, size = name.rpartition(":")[2].removeprefix("ALE/"), -(-count // 2) if halves else count
+    envs = envpool.make(name, env_type="gymnasium", num_envs=count, batch_size=size, **options)
     with contextlib.closing(envs):
-        envs.reset()
-        yield timed(
-            envs.step, _batches(getattr(envs, "single_action_space", envs.action_space), count), count
-        )
+        batches = _batches(getattr(envs, "single_action_space", envs.action_space), size)
+        envs.async_reset()
+        yield timed(lambda actions: envs.send(actions, envs.recv()[-1]["env_id"]), batches, size)
 
 
 @contextlib.contextmanager
@@ -210,7 +241,7 @@ def _pufferlib(workers: int, target: Target, count: int) -> Iterator[Meter]:
 
 
 def peers(target: Target, count: int, wanted: str) -> dict[str, Contender]:
-    """The peers among `wanted` that are installed. None of them steps several agents."""
+    """The peers among `wanted` that are installed. None of them steps several agents, or hosts a batched env."""
     known: dict[str, tuple[str, dict[str, Any]]] = {
         "gymnasium": (
             "gymnasium",
@@ -218,7 +249,13 @@ def peers(target: Target, count: int, wanted: str) -> dict[str, Contender]:
         ),
         "sb3": ("stable_baselines3", {"SB3 SubprocVecEnv": _sb3}),
         "torchrl": ("torchrl", {"TorchRL ParallelEnv": _torchrl}),
-        "envpool": ("envpool", {"EnvPool": _envpool}),
+        "envpool": (
+            "envpool",
+            {
+                "EnvPool": functools.partial(_envpool, False),
+                "EnvPool, half batches": functools.partial(_envpool, True),
+            },
+        ),
         "pufferlib": (
             "pufferlib",
             {
@@ -233,7 +270,7 @@ def peers(target: Target, count: int, wanted: str) -> dict[str, Contender]:
     return {
         label: functools.partial(contender, target, count)
         for module, entries in (known[name] for name in names)
-        if importlib.util.find_spec(module)
+        if importlib.util.find_spec(module) and (module == "envpool" or not target.batched)
         for label, contender in entries.items()
     }
 

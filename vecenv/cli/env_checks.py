@@ -66,7 +66,9 @@ def check_env(name: str) -> list[Finding]:
 
 def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[Any], list[Any]]:
     """What one env showed at each step, the actions that it got, and its events."""
-    options = {"num_workers": 1, "device": None, "seed": 0, "autoreset_mode": "next_step", "copy": True}
+    options: dict[str, Any] = {"num_workers": 1, "device": None, "seed": 0, "copy": True}
+    if not target.batched:
+        options["autoreset_mode"] = "next_step"
     with target.make(**target.sized(1), **options) as envs:
         seen, actions, began = [list(_values(envs, envs.reset()))], [], time.monotonic()
         for step in range(_STEPS if script is None else len(script)):

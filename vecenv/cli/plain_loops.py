@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
-from vecenv.adapters import Adapter, Parallel, Smac, TurnBased, Unity
+from vecenv.adapters import Adapter, Batched, Parallel, Smac, TurnBased, Unity
 from vecenv.adapters.agents import find_mask
 from vecenv.adapters.base import layers
 
@@ -28,6 +29,8 @@ def plain_rate(seconds: float, adapter: Adapter) -> float:
     }
     env = adapter.env
     env.reset()
+    if isinstance(adapter, Batched):
+        return _batched_rate(env, seconds)
     masks = next(
         (layer.get_avail_actions for layer in layers(env) if hasattr(layer, "get_avail_actions")), None
     )
@@ -54,6 +57,16 @@ def _gymnasium_rate(env: Any, seconds: float) -> float:
         if (elapsed := time.perf_counter() - began) >= seconds:
             return steps / elapsed
         batch = 1 + int(steps / elapsed * seconds / 100)
+
+
+def _batched_rate(env: Any, seconds: float) -> float:
+    """For one of its envs, since a call's result is repeated for each."""
+    space = batch_space(env.single_action_space, env.num_envs)
+    supply, steps, began = itertools.cycle([space.sample() for _ in range(7)]), 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - began) < seconds or not steps:
+        env.step(next(supply))
+        steps += 1
+    return steps / elapsed
 
 
 def _legal(masks: Any) -> list[int]:

@@ -43,7 +43,8 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
     while True:
         screen.note(f"Measuring {count} envs")
         try:
-            with target.make(**target.sized(count), num_workers=count, **options) as envs:
+            workers = {} if target.batched else {"num_workers": count}
+            with target.make(**target.sized(count), **workers, **options) as envs:
                 measured = _measure(envs, budget, seconds)
         except InsufficientMemoryError as error:
             if not sizes:
@@ -63,6 +64,8 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
         count = min(2 * count, most, fits)
     each, growth = _marginal(sizes), growth_of(samples)
     recommended = recommend(sizes, each, growth, budget)
+    if target.batched:  # it cannot be recycled, and a hard limit for one env would not hold a worker's
+        recommended["memory"] = {"total_limit": recommended["memory"]["total_limit"]}
     report = {
         "env": target.title,
         "budget": budget,

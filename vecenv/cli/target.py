@@ -39,6 +39,10 @@ class Target:
         return Config(self.arguments, self.multi_agent).make(**overrides)
 
     @property
+    def batched(self) -> bool:
+        return bool(self.arguments.get("batched"))
+
+    @property
     def title(self) -> str:
         return title_of(self.arguments["env"])
 
@@ -77,6 +81,8 @@ def load_target(name: str, **flags: Any) -> Target:
 
 def rows_of(envs: Any, actions: Any, rows: Any) -> Any:
     """Some envs' part of a batch of actions."""
+    if hasattr(actions, "shape"):
+        return actions[rows]
 
     def part(space: Any, batch: Any) -> Any:
         tree = Tree(space, "actions")
@@ -99,10 +105,11 @@ def reset_finished(envs: Any, result: Any) -> None:
 
 
 def random_step(envs: Any, count: int | None = None) -> Any:
-    """Step all envs, or as a run's last step only the first `count`."""
+    """Step all envs, or as a run's last step only the first `count`, and the rest of a batched worker's."""
     actions = envs.sample_actions()
     if count is not None and count < envs.num_envs:
-        envs.send(rows_of(envs, actions, np.arange(count)), np.arange(count))
+        env_ids = np.array(envs._pool.units.with_peers(range(count)))
+        envs.send(rows_of(envs, actions, env_ids), env_ids)
         return envs.recv()
     result = envs.step(actions)
     reset_finished(envs, result)

@@ -12,7 +12,7 @@ _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(ma
 
 def make_arguments(who: str, envs: list[Any], options: dict[str, Any], **fixed: Any) -> dict[str, Any]:
     """`fixed` are the options that the original's interface decides."""
-    fixed = {"env": envs, "num_envs": len(envs), "device": None, **fixed}
+    fixed = {"env": envs, "num_envs": len(envs), "device": None, "batched": False, **fixed}
     for name in options:
         if name in fixed:
             raise TypeError(

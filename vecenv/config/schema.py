@@ -119,6 +119,7 @@ class _File(_Section):
     log_dir: Annotated[str | None, _NONE] = None
     transport: Literal["auto", "shared_memory", "zmq"] = "auto"
     cluster: _Cluster | None = None
+    batched: bool = False
     behavior_of: str | dict[Any, str] | None = None
     max_agents: Whole | dict[str, Whole] | None = None
 
@@ -185,6 +186,8 @@ def _config_of(file: _File) -> Config:
     arguments = _arguments(file)
     if not file.multi_agent and (misplaced := arguments.keys() & {"behavior_of", "max_agents"}):
         raise ValueError(f"{min(misplaced)} needs `multi_agent: true`")
+    if file.multi_agent and arguments.pop("batched", False):
+        raise ValueError("batched is for envs with one agent, so it cannot go with `multi_agent: true`")
     if file.factory is not None:
         arguments["env"] = load_callable(file.factory)
         if arguments["env"] is unity_player:  # it makes a factory, not an env

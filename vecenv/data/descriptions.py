@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
 from vecenv.data.spaces import Tree
@@ -39,6 +40,7 @@ class Description:
     roster_key: int = 0  # with several agents: stands in each row for the rosters that it was written under
     takes_seed: bool = True
     endless: bool = False  # its agents have episodes, but it has none
+    mode: AutoresetMode | None = None  # of a batched env, which resets itself
     keeps_options: bool = False  # reset options stay in force until they are changed
 
 
@@ -51,7 +53,8 @@ class Descriptions:
         self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
         self._first: dict[str, tuple[int, Any]] = {}
 
-    def add(self, env: int, description: Description) -> None:
+    def add(self, peers: range, description: Description) -> None:
+        env = peers.start
         for name, behavior in description.behaviors.items():
             obs: Any = behavior.observation_space
             if not self._same_bounds:
@@ -60,9 +63,10 @@ class Descriptions:
             self._agree(env, f"the action space of behavior {name!r}", behavior.action_space)
             roster = "open" if behavior.roster is None else "fixed"
             self._agree(env, f"the roster of behavior {name!r}", roster)
+        self._agree(env, "the autoreset mode", description.mode)
         if description.state_space is not None:
             self._agree(env, "the state space", description.state_space)
-        self.of_env[env] = description
+        self.of_env.update(dict.fromkeys(peers, description))
         if description.roster_key:
             self.changes.append((env, description))
 

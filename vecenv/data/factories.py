@@ -26,11 +26,13 @@ class EnvFactory:
     takes_ctx: bool
     registry: dict[str, Pickled]  # the caller's ids, for a factory that calls gymnasium.make
 
-    def build(self, ctx: Any) -> Any:
-        """The env, before its wrappers."""
+    def build(self, ctx: Any, num_envs: int | None = None) -> Any:
+        """The env, before its wrappers. `num_envs` is for a batched one."""
         factory, kwargs = self.factory.open(), self.kwargs.open()
         if self.takes_ctx:
             kwargs = {**kwargs, "ctx": ctx}
+        if num_envs is not None:
+            kwargs = {**kwargs, "num_envs": num_envs}
         try:
             try:
                 return factory(**kwargs)
@@ -56,16 +58,22 @@ class EnvFactory:
         return bool(missing)
 
 
-def make_factories(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool) -> list[EnvFactory]:
+def make_factories(
+    env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool, batched: bool = False
+) -> list[EnvFactory]:
     """One factory for each env. `live` ones are for the caller's own process, and are not pickled."""
     if wrappers is not None and not (isinstance(wrappers, Sequence) and all(map(callable, wrappers))):
         raise TypeError(f"wrappers must be a list of callables, not {wrappers!r}")
+    if batched and any(isinstance(given, list | tuple) for given in (env, env_kwargs)):
+        raise ValueError(
+            "batched=True takes one factory and one env_kwargs, not a list with one for each env"
+        )
     packed_wrappers = Pickled(list(wrappers or ()), "wrappers", live=live)
     registry = {} if live or isinstance(env, str) else _pack_registry()
 
     def pack_factory(factory: Any) -> tuple[Pickled, bool]:
         if isinstance(factory, str):
-            factory = _factory_of_id(factory)
+            factory = _factory_of_id(factory, batched)
         if not callable(factory):
             raise TypeError(
                 f"env must be an id, a callable or a list of callables, not a {type(factory).__name__}. "
@@ -76,6 +84,10 @@ def make_factories(env: Any, count: int, env_kwargs: Any, wrappers: Any, live: b
     def pack_kwargs(kwargs: Any) -> Pickled:
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise TypeError(f"env_kwargs must be a dict, or a list with one for each env, not {kwargs!r}")
+        if batched and "num_envs" in (kwargs or {}):
+            raise ValueError(
+                "with batched=True each worker gets its share as num_envs: leave it out of env_kwargs"
+            )
         return Pickled(dict(kwargs or {}), "env_kwargs", live=live)
 
     return [
@@ -101,24 +113,31 @@ def _takes_ctx(factory: Callable[..., Any]) -> bool:
         return False
 
 
-def _factory_of_id(name: str) -> Callable[..., Any]:
+def _factory_of_id(name: str, batched: bool) -> Callable[..., Any]:
     if ":" in name and not name.startswith("__main__:"):
-        return functools.partial(_make_from_module, name)
+        return functools.partial(_make_from_module, name, batched)
     name = name.removeprefix("__main__:")
     namespace, base, version = _parse_id(name)
     if version is None:
         latest = gymnasium.envs.registration.find_highest_version(namespace, base)
         name = name if latest is None else f"{name}-v{latest}"
     try:
-        return functools.partial(gymnasium.make, _portable(gymnasium.spec(name)))
+        spec = _portable(gymnasium.spec(name))
     except gymnasium.error.Error as error:
-        if "gym" in sys.modules:
+        if "gym" in sys.modules and not batched:
             with contextlib.suppress(Exception):
                 return functools.partial(_make_old_gym, sys.modules["gym"].spec(name))
         raise ValueError(
             f"Gymnasium {gymnasium.__version__} does not know the env id {name!r}: {error} If a package "
             f"registers it, import that first, or write 'package:{name}'."
         ) from None
+    if not batched:
+        return functools.partial(gymnasium.make, spec)
+    if spec.vector_entry_point is None:
+        raise ValueError(
+            f"{name} has no vector_entry_point: leave batched=True out, or pass a vector env's factory"
+        )
+    return functools.partial(gymnasium.make_vec, spec, vectorization_mode="vector_entry_point")
 
 
 def _parse_id(name: str) -> tuple[str | None, str, int | None]:
@@ -130,8 +149,9 @@ def _parse_id(name: str) -> tuple[str | None, str, int | None]:
 
 def _portable(spec: Any) -> Any:
     """`spec`, with no reference to the caller's __main__, which workers do not have."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return replace(spec, entry_point=gymnasium.envs.registration.load_env_creator(spec.entry_point))
+    for field in ("entry_point", "vector_entry_point"):
+        if isinstance(name := getattr(spec, field, None), str) and name.startswith("__main__:"):
+            spec = replace(spec, **{field: gymnasium.envs.registration.load_env_creator(name)})
     return spec
 
 
@@ -143,11 +163,11 @@ def _pack_registry() -> dict[str, Pickled]:
     return registry
 
 
-def _make_from_module(name: str, /, **kwargs: Any) -> Any:
+def _make_from_module(name: str, batched: bool, /, **kwargs: Any) -> Any:
     module, _, env_id = name.partition(":")
     importlib.import_module(module)
     try:
-        factory = _factory_of_id(env_id)
+        factory = _factory_of_id(env_id, batched)
     except ValueError as error:
         raise BadEnv(str(error)) from None
     return factory(**kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.data import infos, pickling
+from vecenv.data import batched_infos, infos, pickling
 from vecenv.data.buffers import ENDED, FINAL, HAS_PAYLOAD, HAS_RECORD
 from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 from vecenv.errors import Unreadable
@@ -15,6 +15,7 @@ from vecenv.pool.rows import Rows
 from vecenv.pool.states import Change
 
 _MOST_CACHED = 64
+_BATCHED = {"infos", "final_infos"}  # in a payload
 _NOBODY = np.zeros(0, np.int64)
 _UNKNOWN = b""  # flags, until all that follows from them is in place
 # For `bytes.translate`: from a row's flags to whether it has that one.
@@ -43,6 +44,7 @@ class Batch:
         self.finals = self.final_rows = _NOBODY
         self.has_final_infos = False
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
+        self._batches: list[tuple[int, dict[str, Any]]] = []  # those with a batched env's infos, by position
         self._source, self.outcome_bytes, self._all_flags = (
             source,
             buffers.outcomes[rows],
@@ -67,7 +69,7 @@ class Batch:
         ended = flags.translate(_ENDED)
         self.flags, self.has_infos, self.ended = _UNKNOWN, ended != flags, ended if 1 in ended else b""
         self.finals = self.final_rows = _NOBODY
-        self.has_final_infos, self.payloads, final_flags = False, {}, b""
+        self.has_final_infos, self.payloads, self._batches, final_flags = False, {}, [], b""
         if self.ended and self._source.same_step:
             self.finals = np.frombuffer(ended, bool).nonzero()[0]
             self.final_rows = self.selection.array[self.finals] + self._first_final
@@ -80,6 +82,9 @@ class Batch:
                 rows = np.concatenate([self.row_array(), self.final_rows])[places]
                 for place, row in zip(places.tolist(), rows.tolist()):
                     self.payloads[row] = self._source.payload(row, all_flags[place])
+                    if not _BATCHED.isdisjoint(self.payloads[row]):
+                        self._batches.append((place, self.payloads[row]))
+                        self.has_final_infos = bool(final_flags)
         self.flags = flags
 
     def records(self) -> np.ndarray:
@@ -119,6 +124,8 @@ class Batch:
 
     def merged_infos(self) -> dict[Any, Any]:
         """In Gymnasium's format."""
+        if self._batches:
+            return self._joined("infos")
         if 0 not in self.flags.translate(_HAS_RECORD):
             kinds = self.arrays[INFO_KIND][self.rows].tobytes()
             if kinds == kinds[:8] * self.selection.count:
@@ -132,7 +139,13 @@ class Batch:
         self.cache[kinds] = record.columns(self.arrays[INFO_DATA][self.rows])
         return self.cache[kinds]
 
+    def _joined(self, key: str) -> dict[Any, Any]:
+        parts = [(position, payload[key]) for position, payload in self._batches if key in payload]
+        return batched_infos.merge(parts, self.selection.count)
+
     def merged_final_infos(self) -> dict[Any, Any]:
+        if self._batches:
+            return self._joined("final_infos")
         packed: list[Packed | None] = [None] * self.selection.count
         for position, row, flags in self.last_steps():
             packed[position] = self._packed_info(row, flags)
@@ -145,6 +158,8 @@ class Batch:
             payload = self.payloads.get(row, {})
             try:
                 infos.unpack(self._packed_info(row, flags))
+                for key in _BATCHED.intersection(payload):
+                    batched_infos.unpack(payload[key])
                 for entry in [payload.get("obs"), *payload.get("objects", {}).values()]:
                     for data in filter(None, entry if isinstance(entry, list) else [entry]):
                         pickling.loads(data, "an observation")

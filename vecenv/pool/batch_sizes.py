@@ -27,10 +27,10 @@ def halvings(size: int) -> list[int]:
 
 
 class BatchSizer:
-    """It keeps what it has learnt from one rollout to the next."""
+    """It keeps what it has learnt from one rollout to the next. Sizes count units."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._count = pool, pool.settings.num_envs
+        self._pool, self._count = pool, pool.units.count
         # With no workers there is nothing to overlap.
         self._sizes = [self._count] if pool.settings.inline else halvings(self._count)
         self.size = self._sizes[:2][-1]
@@ -45,8 +45,8 @@ class BatchSizer:
         now = time.perf_counter()
         return (now, time.thread_time()) if now >= self._review_at else None
 
-    def end_call(self, began: tuple[float, float], size: int) -> None:
-        now = time.perf_counter()
+    def end_call(self, began: tuple[float, float], num_envs: int) -> None:
+        now, size = time.perf_counter(), round(num_envs * self._count / self._pool.settings.num_envs)
         self._calls[size].append((now - began[0], time.thread_time() - began[1]))
         self._timed += 1
         if self._timed % _SAMPLES == 0 and (times := self._pool.step_times()).size:
@@ -68,7 +68,7 @@ class BatchSizer:
             calls, (seconds, processor) = self._count / size, self._call_cost(size, latest)
             if calls == 1:
                 return slowest + seconds
-            parts = min(calls, share)
+            parts = min(calls, share // self._pool.units.size)
             # A worker that has no other part to step also waits for its batch to fill.
             one_env = (usual / parts + seconds) * (1 + (parts == 1) / (2 * calls - 1))
             return max(max(one_env, usual) + burden * calls * processor, calls * seconds)

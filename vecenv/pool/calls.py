@@ -7,19 +7,23 @@ from typing import Any
 from vecenv.data.pickling import Pickled
 from vecenv.errors import EnvError, blamed
 from vecenv.pool.failures import Failure, also_of_class, cause_of, class_of
+from vecenv.pool.units import Units
 from vecenv.transport.messages import Fault
 
 
 class Call:
     """An env whose worker is lost for some other reason meanwhile is asked again."""
 
-    def __init__(self, verb: str, name: str, arguments: dict[int, Pickled]) -> None:
-        self.verb, self.name, self.arguments = verb, name, arguments
-        self.unasked = set(arguments)
+    def __init__(self, verb: str, name: str, arguments: dict[int, Pickled], units: Units) -> None:
+        self.verb, self.name = verb, name
+        self._askers = [units.peers(env).start for env in arguments]  # who answers for each env
+        self.arguments = {env: arguments[env] for env in self._askers}
+        self.unasked = set(self.arguments)
         self.results: dict[int, Pickled | Fault | Failure] = {}
 
     def values(self) -> tuple[Any, ...]:
-        return tuple(self._open(env) for env in self.arguments)
+        values = {env: self._open(env) for env in self.arguments}
+        return tuple(values[env] for env in self._askers)
 
     def _open(self, env: int) -> Any:
         result = self.results[env]

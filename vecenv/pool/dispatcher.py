@@ -22,6 +22,7 @@ from vecenv.pool.failures import Budget
 from vecenv.pool.members import Env, Request, Worker
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import EnvStates, Instance, Selection, State
+from vecenv.pool.units import Units
 from vecenv.pool.worker_group import WorkerGroup
 from vecenv.settings import Settings
 from vecenv.system.trees import system
@@ -43,8 +44,10 @@ class Dispatcher:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
         self.queues = Queues(settings.num_envs, settings.most_workers, shared=self.shared)
-        self.states = EnvStates(self.queues)
-        self.rows = Rows(self.queues, self.states, self.shared, settings.mode == AutoresetMode.SAME_STEP)
+        self.states, self.units = EnvStates(self.queues), Units(settings)
+        self.rows = Rows(
+            self.queues, self.states, self.shared, settings.mode in (AutoresetMode.SAME_STEP, None)
+        )
         self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
         first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
         self.envs: list[Env] = []
@@ -105,7 +108,7 @@ class Dispatcher:
         for env in skipped:
             self.rows.write_skipped_row(env)
             states.finish(env, now)
-        for env in lost:
+        for env in self.units.leaders_of(lost):
             self.answer_step(env)
         for worker in self.by_worker(lost):
             self.advance(worker)
@@ -132,15 +135,16 @@ class Dispatcher:
         commands = self.queues.commands[index].tolist()
         self.group.post(worker, m.Step(env_ids, commands, actions, now, self.queues.times[SPIN]))
 
-    def answer_step(self, env: int) -> None:
-        """Find a result for a step that the env's instance cannot take, or cannot finish."""
-        if self.states.has_last_step(env):
-            self.queue_reset(env, Request(resumes=True))
-        elif self.rows.had_ended(env):
-            self.queue_reset(env, Request())
-        else:
-            self.rows.write_crash_row(env, self.descriptions.of_env[env].endless)
-            if self.rows.same_step:
+    def answer_step(self, leader: int) -> None:
+        """Find a result for a step that a unit's instance cannot take, or cannot finish."""
+        peers, rows = self.units.peers(leader), self.rows
+        has_last_step, had_ended = self.states.has_last_step(leader), all(map(rows.had_ended, peers))
+        for env in peers:
+            if has_last_step or had_ended:
+                self.queue_reset(env, Request(resumes=has_last_step))
+                continue
+            rows.write_crash_row(env, self.descriptions.of_env[env].endless)
+            if rows.same_step:
                 self.queue_reset(env, Request(resumes=True))
             else:
                 self.states.finish(env, time.monotonic())
@@ -170,6 +174,7 @@ class Dispatcher:
             worker=worker.index,
             same_step=self.rows.same_step,
             agents=settings.agents,
+            batched=settings.batched,
             fatal=self._fatal,
             raw_finals=settings.raw_finals,
             vector_rewards=settings.vector_rewards,
@@ -188,7 +193,7 @@ class Dispatcher:
         crowded = self.shared and system.crowded(len(self.workers))
         # Pools begin at different cores, so that their spare workers do not all fall on the first.
         core = worker.index + os.getpid() if crowded else None
-        options = {env: self.envs[env].options for env in worker.env_ids}
+        options = {env: self.envs[env].options for env in self.units.leaders_of(worker.env_ids)}
         self.group.post(worker, m.Assign(worker.env_ids, core, options))
 
     def attach(self, worker: Worker) -> None:
@@ -198,7 +203,9 @@ class Dispatcher:
         for worker, env_ids in self.by_worker(options).items():
             for env in env_ids:
                 self.envs[env].options = options[env]
-            self.group.post(worker, m.SetOptions({env: options[env] for env in env_ids}))
+            self.group.post(
+                worker, m.SetOptions({env: options[env] for env in self.units.leaders_of(env_ids)})
+            )
 
     def begin_resets(self, requests: dict[int, Request]) -> None:
         """The caller's own, which also bring back envs and workers that were given up."""
@@ -232,7 +239,7 @@ class Dispatcher:
         if due and self._admit(worker, resetting=False):
             for env in due:
                 states.move_instance(env.index, Instance.BUILDING)
-            self.group.post(worker, m.Build({env.index: env.order() for env in due}, probe))
+            self.group.post(worker, m.Build({env.index: env.order() for env in self._leaders(due)}, probe))
         queued = [env for env in worker.env_ids if states.state(env) is State.QUEUED and self.is_built(env)]
         # A call may yet find fault with an env, in the reset that prepares it.
         if queued and not launch.calls and self._admit(worker, resetting=True):
@@ -244,9 +251,13 @@ class Dispatcher:
             self.states.move(env.index, State.RESETTING)
             if env.request.seed is not None:
                 env.given_seed = env.request.seed
-        env_ids = [env.index for env in envs]
-        requests = [(env.request.seed, env.request.options) for env in envs]
+        leaders = self._leaders(envs)
+        env_ids = [env.index for env in leaders]
+        requests = [(env.request.seed, env.request.options) for env in leaders]
         self.group.post(worker, m.Reset(env_ids, list(map(self.states.command, env_ids)), requests, probe))
+
+    def _leaders(self, envs: list[Env]) -> list[Env]:
+        return [self.envs[env] for env in self.units.leaders_of(env.index for env in envs)]
 
     def is_built(self, env: int) -> bool:
         return self.states.instance(env) in (Instance.LIVE, Instance.FRESH)
@@ -291,7 +302,7 @@ class Dispatcher:
 
     def fail(self, env_ids: Iterable[int], error: VecEnvError) -> None:
         """Take envs out of use until the caller, who gets `error`, resets them."""
-        env_ids = list(env_ids)
+        env_ids = self.units.with_peers(env_ids)
         for env in env_ids:
             self.rows.fetch_left_behind(env)
             self.states.withdraw(env)

@@ -108,13 +108,13 @@ class Failure:
     fault: Fault | None = None
 
     @classmethod
-    def of_fault(cls, fault: Fault, worker: int, found: Inspected) -> Failure:
+    def of_fault(cls, fault: Fault, worker: int, env_ids: tuple[int, ...], found: Inspected) -> Failure:
         after = f" (after {plain_text(found.dead_child, LINE_LIMIT)})" if found.dead_child else ""
         return cls(
             kind="simulator_exit" if fault.kind == "relaunched" else "exception",
             worker=worker,
-            env_ids=(fault.env,),
-            culprit=fault.env,
+            env_ids=env_ids,
+            culprit=fault.env if len(env_ids) == 1 else None,
             phase=fault.phase,
             reason=fault.summary + after,
             traceback=fault.traceback,

@@ -24,6 +24,7 @@ class Handler:
     def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
+        self._units = dispatcher.units
         self._restarts = Restarts(dispatcher, event_log, counters)
         self._latest: tuple[bytes, Description] | None = None
 
@@ -83,10 +84,12 @@ class Handler:
         for env in completion.proven:
             self._envs[env].budget.succeeded()
             worker.budget.succeeded()
-        unfinished = {fault.env for fault in completion.faults}.union(completion.paused)
-        finished = [env for env in completion.env_ids if env not in unfinished]
+        unfinished = {*self._units.with_peers(fault.env for fault in completion.faults), *completion.paused}
+        finished = (
+            [env for env in completion.env_ids if env not in unfinished] if unfinished else completion.env_ids
+        )
         if completion.is_reset:
-            for env in finished:
+            for env in self._units.with_peers(finished):
                 if states.state(env) is State.RESETTING:
                     self._was_reset(env)
         else:
@@ -127,7 +130,7 @@ class Handler:
 
     def _built(self, worker: Worker, built: m.Built) -> None:
         dispatcher, states = self._dispatcher, self._states
-        for env in built.env_ids:
+        for env in self._units.with_peers(built.env_ids):
             states.move_instance(env, Instance.FRESH)
         self._restarts.faulted(worker, built.faults)
         if built.has_simulator:
@@ -145,7 +148,7 @@ class Handler:
             self._latest = reply.description, pickle.loads(reply.description)
         description = self._latest[1]
         try:
-            self._dispatcher.descriptions.add(reply.env, description)
+            self._dispatcher.descriptions.add(self._units.peers(reply.env), description)
             if self._rows.grow(description.columns, in_use=self._counters.began is not None):
                 for worker in self._dispatcher.workers:
                     self._dispatcher.attach(worker)

@@ -74,14 +74,13 @@ class Pool:
         self.settings = settings
         self.closed = False
         self._owner = os.getpid()
-        self._manual = settings.mode == AutoresetMode.DISABLED
         self._launcher = open_launcher(settings)
         try:
             self._dispatcher = dispatcher = Dispatcher(settings, self._launcher)
         except BaseException:
             self._launcher.close()
             raise
-        self.states, self.rows = dispatcher.states, dispatcher.rows
+        self.states, self.rows, self.units = dispatcher.states, dispatcher.rows, dispatcher.units
         self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
         self._event_log, self._counters = EventLog(settings.log_dir), Counters(self._queues)
         self._group.listener = Handler(dispatcher, self._event_log, self._counters)
@@ -98,6 +97,17 @@ class Pool:
     def start(self) -> None:
         self._waiter.for_messages(self._dispatcher.start)
         self.check_usable()
+        given, own = self.settings.mode, self.descriptions.of_env[0].mode
+        if given and own and given != own:
+            raise ValueError(
+                f"a batched env resets itself, and this one does so in {own.name.lower()} mode, not in "
+                f"{given.name.lower()}. Leave autoreset_mode out, or set the env's own through env_kwargs."
+            )
+        self.mode = given or own or AutoresetMode.SAME_STEP
+        self.rows.same_step, self._manual = (
+            self.mode == AutoresetMode.SAME_STEP,
+            self.mode == AutoresetMode.DISABLED,
+        )
 
     # Errors
 
@@ -182,10 +192,21 @@ class Pool:
         states = self.states
         if self._shield.job is not None or self._errors:
             self.check_usable()
-        done = states.all_finished if batch_size is None else self._until_finished(batch_size)
-        if not self.wait(done, timeout):
+        if batch_size is None:
+            if not self.wait(states.all_finished, timeout):
+                self._give_up(None, timeout)
+            return self.take(None, build)
+        units, pending = self.units, states.count_pending()
+        if batch_size > pending:
+            raise ValueError(
+                f"batch_size is {batch_size}, but only {pending} envs are running"
+                if pending
+                else _NOTHING_PENDING
+            )
+        count, spare = units.in_a_batch_of(batch_size), (pending - batch_size) // units.size
+        if not self.wait(lambda: states.count_running(units.leaders) <= spare, timeout):
             self._give_up(batch_size, timeout)
-        return self.take(None if batch_size is None else states.oldest_finished(batch_size), build)
+        return self.take(states.select(units.env_ids(states.oldest_finished(count, units.leaders))), build)
 
     def wait(self, done: Callable[[], bool], timeout: float | None) -> bool:
         """Whether `done`, which looks at running steps, came to hold in time."""
@@ -215,14 +236,6 @@ class Pool:
             return build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "step")
-
-    def _until_finished(self, count: int) -> Callable[[], bool]:
-        pending, count_running = self.states.count_pending(), self.states.count_running
-        if not pending:
-            raise ValueError(_NOTHING_PENDING)
-        if count > pending:
-            raise ValueError(f"batch_size is {count}, but only {pending} envs are running")
-        return lambda: count_running() <= pending - count
 
     def _give_up(self, wanted: int | None, timeout: float | None) -> NoReturn:
         self.check_usable()
@@ -261,8 +274,9 @@ class Pool:
                 f"Env {env} gave a value that cannot be used: {plain_text(str(found), LINE_LIMIT)}. Correct the "
                 "env and reset it; recv() gives the other envs' results."
             )
+            peers = self.units.peers(env)
             self._shield.run(
-                self._dispatcher.fail, [env], blamed(EnvError(text), [env], phase, found.__cause__)
+                self._dispatcher.fail, peers, blamed(EnvError(text), peers, phase, found.__cause__)
             )
         self.check_usable()
         raise EnvError(

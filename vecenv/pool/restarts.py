@@ -21,6 +21,7 @@ class Restarts:
     def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._group, self._envs = dispatcher.states, dispatcher.group, dispatcher.envs
+        self._units = dispatcher.units
 
     def faulted(self, worker: Worker, faults: Sequence[m.Fault]) -> None:
         """Envs have raised. Their worker lives on."""
@@ -32,23 +33,28 @@ class Restarts:
                 found = (
                     self._group.ask(worker.node, m.Inspect(worker.launch.number, hopeless)) or m.Inspected()
                 )
-            failure = Failure.of_fault(fault, worker.index, found)
+            peers = self._units.peers(env.index)
+            failure = Failure.of_fault(fault, worker.index, tuple(peers), found)
             # What looks like a bug may be the work of a simulator that has just died.
             if hopeless and not (found.dead_child and fault.kind != "unusable"):
                 if fault.phase == m.Phase.BUILD:
-                    self._take_down(env)
+                    self._take_down(peers)
                 self._dispatcher.fail([env.index], fatal_error(failure, fault.kind))
                 continue
             if fault.kind == "relaunched":
                 self._states.move_instance(env.index, Instance.FRESH)
             else:
-                self._take_down(env)
+                self._take_down(peers)
             delay = self._charge(env, failure, env.ran)
             if delay is not None:
-                env.build_at = time.monotonic() + delay
-                self._redo_work([env.index])
+                build_at = time.monotonic() + delay
+                for peer in peers:
+                    self._envs[peer].build_at = build_at
+                self._redo_work(peers)
 
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
+        if self._units.size > 1:  # no one of its envs is at fault
+            end = end._replace(env=None)
         failure = Failure.of_exit(end, worker.index, tuple(worker.env_ids))
         for call, env_ids in launch.calls:
             if end.phase == m.Phase.CALL and call is launch.calls[0][0] and not launch.leaving:
@@ -59,8 +65,7 @@ class Restarts:
             self._group.schedule(worker, 0.0)
             return
         envs = [self._envs[env] for env in worker.env_ids]
-        for env in envs:
-            self._take_down(env)
+        self._take_down(worker.env_ids)
         ran = any(env.ran for env in envs) if failure.culprit is None else self._envs[failure.culprit].ran
         delay = self._charge(worker, failure, ran)
         if delay is not None:
@@ -76,27 +81,33 @@ class Restarts:
         self._counters.recycles += 1
         worker.launch.leaving = True
         self._group.post(worker, m.Close())
-        self._take_down(env)
+        self._take_down([env.index])
         self._redo_work([env.index])
 
-    def _take_down(self, env: Env) -> None:
-        self._dispatcher.rows.fetch_left_behind(env.index)
-        if self._states.instance(env.index) is not Instance.ABANDONED:
-            self._states.move_instance(env.index, Instance.DOWN)
-        env.count_restart()
+    def _take_down(self, env_ids: Sequence[int]) -> None:
+        for env in env_ids:
+            self._dispatcher.rows.fetch_left_behind(env)
+            if self._states.instance(env) is not Instance.ABANDONED:
+                self._states.move_instance(env, Instance.DOWN)
+        for env in self._units.leaders_of(env_ids):
+            self._envs[env].count_restart()
 
     def _redo_work(self, env_ids: Iterable[int]) -> None:
         """For envs whose instances are gone. A step that was committed stands."""
-        for env in env_ids:
-            state = self._states.state(env)
+        states = self._states
+        for leader in self._units.leaders_of(env_ids):
+            state, peers = states.state(leader), self._units.peers(leader)
             if state is State.RESETTING:
-                self._states.move(env, State.QUEUED)
-            elif state is State.STEPPING and self._states.is_running(env):
-                self._dispatcher.answer_step(env)
+                for env in peers:
+                    states.move(env, State.QUEUED)
+            elif state is State.STEPPING and all(running := list(map(states.is_running, peers))):
+                self._dispatcher.answer_step(leader)
+            elif state is State.STEPPING and any(running):  # it died in the middle of its commit
+                states.commit(peers, time.monotonic())
 
     def _charge(self, member: Env | Worker, failure: Failure, ran: bool) -> float | None:
         """Seconds until the restart, or `None` if there will be none."""
-        culprit = failure.env_ids[0] if len(failure.env_ids) == 1 else failure.culprit
+        culprit = failure.env_ids[0] if len(self._units.leaders_of(failure.env_ids)) == 1 else failure.culprit
         self._record(failure.event(), culprit, failure.progress)
         outcome = member.budget.charge(failure, time.monotonic(), ran)
         if isinstance(outcome, VecEnvError):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from vecenv.data.buffers import Index
+from vecenv.data.buffers import Index, index_of
 from vecenv.pool.batch_sizes import BatchSizer, halvings
 from vecenv.pool.pool import Pool
 from vecenv.pool.states import MOST_PARTS, Selection
@@ -17,20 +17,27 @@ Turn = tuple[Selection, Index, bool]
 
 
 class Schedule:
-    """Yields turns until every env has had `steps` steps. The caller sends each its step, in `parts`."""
+    """Yields turns until every env has had `steps` steps. The caller sends each its step, in `parts`.
+
+    Sizes count units, which are envs unless the pool is batched.
+    """
 
     def __init__(
         self, pool: Pool, steps: int, sizer: BatchSizer, batch_size: int | None, reproducible: bool
     ) -> None:
         self._pool, self._states, self._steps = pool, pool.states, steps
-        self._count = count = pool.settings.num_envs
-        self._reproducible = reproducible
-        if reproducible and batch_size is None:
-            batch_size = -(-count // 2)
+        self._units = units = pool.units
+        self._count, self._num_envs, self._reproducible = units.count, pool.settings.num_envs, reproducible
+        if batch_size is not None:
+            batch_size = -(-batch_size * units.count // self._num_envs)
+        elif reproducible:
+            batch_size = -(-units.count // 2)
         self.sizer = sizer if batch_size is None else None
-        self.last_places = slice(steps * count, (steps + 1) * count)
+        self.last_places = slice(steps * self._num_envs, (steps + 1) * self._num_envs)
         # How far along its worker's envs each one is, from 0 to 1.
-        self._depth = np.concatenate([np.arange(len(share)) / len(share) for share in pool.shares])
+        self._depth = np.concatenate([np.arange(len(share)) / len(share) for share in pool.shares])[
+            units.leaders
+        ]
         self._resize(batch_size or sizer.size)
 
     def _resize(self, size: int) -> None:
@@ -50,7 +57,7 @@ class Schedule:
         for step in range(self._steps):
             if step and not self._reproducible and (len(groups) > 1 or (sizer and sizer.size < count)):
                 return (yield from self._as_ready(step))
-            start = step * count
+            start = step * self._num_envs
             for group, done in groups:
                 if step and not wait(done, sizer.patience if sizer else None):
                     return (yield from self._as_ready(step))
@@ -65,13 +72,16 @@ class Schedule:
         left = self._depth.argsort(kind="stable")
         while len(left):
             size = self._size if self._reproducible else self._fit(len(left))
-            yield self._states.select(np.sort(left[:size]))
+            yield self._states.select(self._units.env_ids(np.sort(left[:size])))
             left = left[size:]
 
     def _as_ready(self, step: int) -> Iterator[Turn]:
-        pool, sizer, finished, count = self._pool, self.sizer, self._states.finished, self._count
-        places, end = step * count + np.arange(count), self._steps * count
+        pool, sizer, states, count = self._pool, self.sizer, self._states, self._count
+        units, sent = self._units, np.full(count, step)
         late: np.ndarray | None = None  # envs that are not waited for, since they have taken too long
+
+        def finished() -> np.ndarray:
+            return states.finished()[units.leaders]
 
         def ready() -> np.ndarray:
             return finished() & unfinished
@@ -79,7 +89,7 @@ class Schedule:
         def enough() -> bool:
             return ready().tobytes().count(1) >= needed
 
-        while left := (unfinished := places < end).tobytes().count(1):
+        while left := (unfinished := sent < self._steps).tobytes().count(1):
             if late is not None:
                 late &= ~finished()
                 left, late = left - late.tobytes().count(1), late if late.any() else None
@@ -90,10 +100,14 @@ class Schedule:
             if not pool.wait(enough, None if sizer is None or needed == 1 else sizer.patience):
                 late = unfinished & ~finished()
                 continue
-            env_ids = ready().nonzero()[0]
-            if len(env_ids) > (size := self._fit(len(env_ids))):
+            chosen = ready().nonzero()[0]
+            if len(chosen) > (size := self._fit(len(chosen))):
                 # The rollout ends with its last env, so those that are behind go first.
-                env_ids = np.sort(env_ids[places[env_ids].argsort()[:size]])
-            own = places[env_ids]
-            yield self._states.select(env_ids), own, True
-            places[env_ids] = own + count
+                chosen = np.sort(chosen[sent[chosen].argsort(kind="stable")[:size]])
+            selection, own = states.select(units.env_ids(chosen)), sent[chosen]
+            yield (
+                selection,
+                index_of(units.for_each_env(own, chosen) * self._num_envs + selection.array),
+                True,
+            )
+            sent[chosen] = own + 1

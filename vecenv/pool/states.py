@@ -244,12 +244,13 @@ class EnvStates:
         """For each env, whether it is not running."""
         return self._queues.commits == self._queues.commands
 
-    def count_running(self) -> int:
-        return (self._queues.commits != self._queues.commands).tobytes().count(1)
+    def count_running(self, among: Index = slice(None)) -> int:
+        return (self._queues.commits != self._queues.commands)[among].tobytes().count(1)
 
-    def oldest_finished(self, count: int) -> Selection:
-        env_ids = (self.finished() & self._pending()).nonzero()[0]
-        return self.select(env_ids[self._queues.finished[env_ids].argsort(kind="stable")[:count]])
+    def oldest_finished(self, count: int, among: Index) -> np.ndarray:
+        """Their places among those envs."""
+        places = (self.finished() & self._pending())[among].nonzero()[0]
+        return places[self._queues.finished[among][places].argsort(kind="stable")[:count]]
 
     def those_in(self, state: State) -> list[int]:
         return np.flatnonzero(self._table()[_STATE] == state).tolist()
@@ -313,7 +314,7 @@ class EnvStates:
         self._queues.sequence += 1
         self._queues.commands[env] = (self._queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slot(env)
 
-    def commit(self, env_ids: list[int], when: float) -> None:
+    def commit(self, env_ids: Sequence[int], when: float) -> None:
         """Steps, for a worker that has completed them by message."""
         index = index_of(env_ids)
         self._queues.finished[index], self._queues.commits[index] = when, self._queues.commands[index]

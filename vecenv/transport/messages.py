@@ -45,6 +45,7 @@ class Setup(NamedTuple):
     worker: int
     same_step: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
+    batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages
     fatal: Pickled
     raw_finals: bool  # final observations are wanted just as the env gave them
     vector_rewards: bool

@@ -99,7 +99,8 @@ class Queues:
         return [] if self._block.fd is None or self.wakeup is None else [self._block.fd, self.wakeup]
 
     def payload_area(self, row: int) -> memoryview:
-        return self._payloads[row * self.payload_size : (row + 1) * self.payload_size]
+        """With those of the rows that follow, which a batched env uses too."""
+        return self._payloads[row * self.payload_size :]
 
     def wake_trainer(self) -> None:
         if self.wakeup is not None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
+from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.pickling import Pickled
@@ -48,7 +49,6 @@ def _close(pool: Pool, output: Output, hurry: bool) -> None:
 class BaseVectorEnv(Generic[ArrayT]):
     def __init__(self, settings: Settings, output: Output) -> None:
         self.num_envs = settings.num_envs
-        self.autoreset_mode = settings.mode
         self.device: torch.device | None = output.device
         self.closed = False
         self._output = output
@@ -60,12 +60,14 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._warned_of_seed = False
         try:
             pool.start()
+            self.autoreset_mode = pool.mode
             self._described = pool.descriptions.of_env
-            self.metadata = {**self._described[0].metadata, "autoreset_mode": settings.mode}
+            self.metadata = {**self._described[0].metadata, "autoreset_mode": pool.mode}
             self.render_mode = self._described[0].render_mode
             self._adopt_specs()
             self._sizer = BatchSizer(pool)
-            if settings.seed is not None:
+            # Such batched envs have a default seed, so all workers would play the same episodes.
+            if settings.seed is not None or (settings.batched and pool.num_workers > 1):
                 self._warn_of_seed(
                     [i for i, factory in enumerate(settings.factories) if not factory.takes_ctx]
                 )
@@ -164,6 +166,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             options = dict(options)
             if "reset_mask" in options:
                 env_ids = self._masked(options.pop("reset_mask"))
+                self._pool.units.check_whole(env_ids, "reset_mask")
         pickled = self._request(None, options).options
         self._warn_of_seed([env for env in env_ids if seeds[env] is not None])
         if options:
@@ -180,6 +183,8 @@ class BaseVectorEnv(Generic[ArrayT]):
         if not isinstance(seed, list | tuple | range):
             first = check_count("seed", seed, 0)
             return list(range(first, first + self.num_envs))
+        if self._pool.settings.batched:
+            raise ValueError("with batched=True each worker's env takes one seed: give a number, not a list")
         if len(seed) != self.num_envs:
             raise ValueError(f"there are {len(seed)} seeds for {self.num_envs} envs")
         return [None if one is None else check_count("a seed", one, 0) for one in seed]
@@ -225,6 +230,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             raise ValueError(f"env_ids must lie between 0 and {self.num_envs - 1}, not {ids}")
         if len(set(ids)) != len(ids):
             raise ValueError(f"env_ids must not repeat: {ids}")
+        self._pool.units.check_whole(ids, "env_ids")
         return ids
 
     def _pickled(self, value: Any, name: str) -> Pickled:
@@ -232,7 +238,7 @@ class BaseVectorEnv(Generic[ArrayT]):
 
     def _call_of(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> Call:
         pickled = self._pickled(argument, f"the arguments of {name}")
-        return Call(verb, name, dict.fromkeys(self._ids(env_ids), pickled))
+        return Call(verb, name, dict.fromkeys(self._ids(env_ids), pickled), self._pool.units)
 
     def _ask(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> tuple[Any, ...]:
         """Run the adapter's method `verb` in each env's worker."""
@@ -312,9 +318,13 @@ class BaseVectorEnv(Generic[ArrayT]):
             pickled = [self._pickled(values, "the value")] * len(ids)
         elif len(values) == len(ids):
             pickled = [self._pickled(value, "the value") for value in values]
+            by_env, peers = dict(zip(ids, values)), self._pool.units.peers
+            for env, value in by_env.items():
+                if not (value is (first := by_env[peers(env).start]) or data_equivalence(value, first, True)):
+                    raise ValueError("with batched=True the envs of one worker must all get the same value")
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled))))
+        self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled)), self._pool.units))
 
     def render(self) -> tuple[Any, ...]:
         """Render each env, in the `render_mode` that `env_kwargs` gave it.

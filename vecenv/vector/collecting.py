@@ -131,7 +131,7 @@ def evaluate(
         return seen, policy.inputs(batch, seen)
 
     while owed.any():
-        selection = pool.states.select(owed.nonzero()[0])
+        selection = pool.states.select(pool.units.with_peers(owed.nonzero()[0].tolist()))
         actions, _ = policy.act(*pool.review(selection, look))
         pool.send(selection, write, actions)
         with pool.episodes.watching(hidden=True) as tables:

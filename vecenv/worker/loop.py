@@ -11,7 +11,7 @@ from typing import Any
 
 from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data.buffers import FINAL, index_of
+from vecenv.data.buffers import ENDED, FINAL, index_of
 from vecenv.data.pickling import Pickled
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, progress_of
@@ -205,14 +205,15 @@ class Worker:
         rows = [
             (command & SLOT_MASK) * num_envs + env for env, command in zip(message.env_ids, message.commands)
         ]
-        self._writer.buffers.outcomes[index_of(rows)] = 0
+        each = self._writer.rows_each
+        self._writer.buffers.outcomes[index_of([row + i for row in rows for i in range(each)])] = 0
         tried, has_simulator = [], False
         for runner, row, (seed, options) in zip(runners, rows, message.requests):
             self._begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
             if has_simulator := message.probe and runner.has_simulator:
                 break
-        rows = rows[: len(tried)]
+        rows = [row + i for row in rows[: len(tried)] for i in range(each)]
         self._writer.store_payloads(rows)
         self._complete(
             rows, between_episodes=False, env_ids=tried, is_reset=True, has_simulator=has_simulator
@@ -284,7 +285,7 @@ class Worker:
         self.busy_for = took = now - began
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
-        seconds = took / plan.count if len(no_step) < plan.count else 0.0
+        seconds = took / plan.count if len(no_step) < len(plan.members) else 0.0
         unusual = self._announced or retiring or writer.unsent or not writer.in_place
         # An env that has just failed is unproven too.
         if unusual or (self._unproven and not self._unproven.isdisjoint(env_ids)):
@@ -324,13 +325,14 @@ class Worker:
     ) -> None:
         proven = sorted(self._unproven.intersection(plan.env_ids).difference(no_step))
         self._unproven -= set(proven).difference(fault.env for fault in self._faults)
-        finals = [env for _, env, _, _ in ended] if self._setup.same_step else []
+        flags, first_final = self._writer.buffers.flags, FINAL * self._setup.num_envs
+        finals = [first_final + env for env, row in zip(plan.env_ids, plan.rows) if flags[row] & ENDED]
         self._complete(
-            plan.rows + [FINAL * self._setup.num_envs + env for env in finals],
+            plan.rows + finals * self._setup.same_step,
             between_episodes=retiring,
             env_ids=tuple(plan.env_ids),
             proven=proven,
-            paused=finals if paused else (),
+            paused=[env for _, env, _, _ in ended] if paused else (),
             finished=self._finished,
             seconds=seconds,
         )

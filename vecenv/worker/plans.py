@@ -47,7 +47,7 @@ class StepPlan:
         self.rows = [(code & SLOT_MASK) * buffers.num_envs + env for env, code in zip(env_ids, each)]
         self.members: list[Member] = [
             (runners[env].adapter, env, row, Phase.STEP * PHASE_UNIT + env)
-            for env, row in zip(env_ids, self.rows)
+            for env, row in list(zip(env_ids, self.rows))[:: writer.rows_each]
         ]
         self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
         self._sources = [buffers.actions[name] for name in self._columns]
@@ -74,14 +74,16 @@ class StepPlan:
         writer.action_columns = self._columns
         if self._whole and writer.in_place:
             self._outcomes[:] = self._zeros
-            if len(self._views) == 1:
+            if len(self._views) == 1 and not writer.batched:
                 return self._views[0].copy()
         else:
             writer.buffers.outcomes[self._rows] = 0
         if sent is None:
-            values = [source[self._envs].copy() for source in self._sources]
+            values: list[Any] = [source[self._envs].copy() for source in self._sources]
         else:
             values = list(map(self._decode, self._sources, sent))
+        if writer.batched:  # its one member gets them all
+            values = [[column] for column in values]
         if len(values) == 1:
             return values[0]
         return zip(*values) if values else repeat(())

@@ -65,10 +65,10 @@ class EnvRunner:
             ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir)
         before = self._look()
         try:
-            self._env = order.factory.build(ctx)
+            self._env = order.factory.build(ctx, writer.rows_each if setup.batched else None)
             for wrapper in order.factory.wrappers.open():
                 self._env = adapters.wrap(self._env, wrapper)
-            self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup.agents)
+            self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup)
         finally:
             self._adopt(before)
         for name, value in order.attributes.items():

@@ -1,0 +1,142 @@
+"""Envs that are already vectorized, for `make(..., batched=True)`. One fills all of its worker's rows."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv.adapters import base
+from vecenv.adapters.row_writer import RowWriter
+from vecenv.data import batched_infos
+from vecenv.data.buffers import COMMON_COLUMNS, ENDED, FINAL, OUTCOME, Column
+from vecenv.data.descriptions import Behavior
+from vecenv.data.spaces import OBJECT, Tree, cast
+from vecenv.errors import BadData, BadEnv
+
+_BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float64)
+_FINAL_KEYS = "final_obs", "_final_obs", "final_info", "_final_info"
+
+
+class Batched(base.Adapter):
+    """The env resets its own rows, so to its worker a step never ends an episode."""
+
+    KIND = "a vector env"
+    METHODS = ("reset", "step", "num_envs", "single_observation_space", "single_action_space")
+
+    def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
+        super().__init__(env, index, writer, progress)
+        self._count = len(writer.env_ids)
+        if env.num_envs != self._count:
+            raise BadEnv(f"the factory was given num_envs={self._count}, but its env has {env.num_envs}")
+        self._obs = Tree(env.single_observation_space, "obs")
+        self._actions = Tree(env.single_action_space, "action")
+        for leaf in self._obs.leaves + self._actions.leaves:
+            if leaf.dtype is OBJECT:
+                raise BadEnv(f"batched=True needs spaces with fixed shapes, but {leaf.label} is {leaf.space}")
+        described = self.description
+        described.mode = AutoresetMode(described.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        described.takes_seed = _takes_seed(env)
+        described.behaviors = {"agent": Behavior(self._obs.space, self._actions.space, 1, ["agent"])}
+        described.columns = {
+            **base.view_columns("obs", self._obs),
+            "reward": Column(OUTCOME, "float64", on_crash=0),
+            **COMMON_COLUMNS,
+            **base.action_columns("action", self._actions),
+        }
+        self._same_step = described.mode == AutoresetMode.SAME_STEP
+        # An episode's length after the step that follows the end of the one before.
+        self._first_length = int(described.mode != AutoresetMode.NEXT_STEP)
+        writer.declare(index, described)
+
+    def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
+        given = {"seed": seed if self.description.takes_seed else None, "options": options}
+        result = self.env.reset(**{name: value for name, value in given.items() if value is not None})
+        self._start = base.unpack_result(result, "reset", base.RESET_FIELDS)
+        self._returns, self._lengths = np.zeros(self._count), np.zeros(self._count, np.int64)
+        self._over = np.zeros(0, np.int64)  # the rows that ended in the last step
+
+    def write_start(self, row: int) -> None:
+        obs, info = self._start
+        self._write_obs(obs, row)
+        self._add_info(row, "infos", info)
+
+    def _add_info(self, row: int, key: str, info: Any) -> None:
+        if info:
+            self.writer.add_payload(row, key, batched_infos.pack(self._count, _checked(info)))
+
+    def step(self, action: Any, row: int) -> bool:
+        leaves = [action] if len(self._actions.leaves) == 1 else action
+        result = self.env.step(self._actions.join(leaves))
+        obs, reward, terminated, truncated, info = base.unpack_result(result, "step", base.STEP_FIELDS)
+        arrays, rows, shape = self.writer.arrays, slice(row, row + self._count), (self._count,)
+        self._write_obs(obs, row)
+        arrays["reward"][rows] = reward = cast(reward, _FLOAT, shape, "the reward")
+        terminated, truncated = (
+            cast(terminated, _BOOL, shape, "terminated"),
+            cast(truncated, _BOOL, shape, "truncated"),
+        )
+        if len(self._over):
+            self._returns[self._over], self._lengths[self._over] = 0, self._first_length - 1
+        self._returns += reward
+        self._lengths += 1
+        arrays["episode_return"][rows], arrays["episode_length"][rows] = self._returns, self._lengths
+        self._over = over = (terminated | truncated).nonzero()[0]
+        if len(over):
+            ended = over + row
+            arrays["terminated"][ended], arrays["truncated"][ended] = terminated[over], truncated[over]
+            arrays["flags"][ended], arrays["episode_over"][ended] = ENDED, True
+        self._write_infos(info or {}, row)
+        self.progress[base.STEPS] += self._count
+        self.progress[base.EPISODES] += len(over)
+        return False
+
+    def _write_obs(self, obs: Any, row: int) -> None:
+        for i, (leaf, value) in enumerate(zip(self._obs.leaves, self._obs.split(obs, extra_keys=True))):
+            batch = cast(value, leaf.dtype, (self._count, *leaf.shape), leaf.label)
+            self.writer.arrays[f"obs{i}"][row : row + self._count] = batch
+
+    def _write_infos(self, info: Any, row: int) -> None:
+        last = _checked(info)
+        if self._same_step:
+            if len(self._over):
+                self._write_final_obs(info.get("final_obs"))
+            self._add_info(row, "final_infos", last := info.get("final_info"))
+            info = {key: value for key, value in info.items() if key not in _FINAL_KEYS}
+        self._add_info(row, "infos", info)
+        if last and len(self._over):
+            found = {
+                self.index + i: batched_infos.numbers_of(last, i, self._count) for i in self._over.tolist()
+            }
+            self.writer.add_payload(row, "last_infos", found)
+
+    def _write_final_obs(self, finals: Any) -> None:
+        """Gymnasium gives an object for each env, and ALE a whole batch."""
+        if finals is None:
+            raise BadData("an episode ended in same-step mode, but the info has no 'final_obs'")
+        first = FINAL * self.writer.buffers.num_envs + self.index
+        if not (isinstance(finals, np.ndarray) and finals.dtype == OBJECT):
+            self._write_obs(finals, first)
+            return
+        for position in self._over.tolist():
+            values = self._obs.split(finals[position], extra_keys=True)
+            for i, (leaf, value) in enumerate(zip(self._obs.leaves, values)):
+                self.writer.arrays[f"obs{i}"][first + position] = base.encode(value, leaf)
+
+
+def _checked(info: Any) -> Any:
+    if type(info) is not dict and not isinstance(info, Mapping):
+        raise BadData(f"a vector env's info must be one dict, not a {type(info).__name__}")
+    return info
+
+
+def _takes_seed(env: Any) -> bool:
+    # EnvPool's reset has the parameter, and ignores it.
+    kinds = type(getattr(env, "unwrapped", env)).__mro__
+    if any(kind.__module__.startswith("envpool.") for kind in kinds):
+        return False
+    parameters = inspect.signature(env.reset).parameters.values()
+    return any(one.name == "seed" or one.kind is one.VAR_KEYWORD for one in parameters)

@@ -1,0 +1,145 @@
+"""The infos of vector envs, which are batches already: packed by each worker, and joined by the trainer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from vecenv.data import infos, pickling
+from vecenv.data.spaces import to_numpy
+from vecenv.errors import BadData
+
+# For each key: its name, and a dtype with a shape, or `None` with a layout.
+Layout = tuple[tuple[str, Any, Any], ...]
+# The number of envs; and a layout with a record for each env, or `None` with a pickle. Right after a
+# simulator's own code, pickling a few arrays takes as long as all the rest of a step's handling.
+Packed = tuple[int, Layout | None, bytes]
+
+
+def pack(count: int, info: Mapping[Any, Any]) -> Packed:
+    arrays: list[np.ndarray] = []
+    if layout := _layout_of(info, count, arrays):
+        records = np.empty(count, _record_type(layout))
+        for name, array in zip(records.dtype.names or (), arrays):
+            records[name] = array
+        return count, layout, records.tobytes()
+    try:
+        return count, None, pickling.dumps(_on_the_host(info))
+    except Exception as error:
+        raise BadData(f"{pickling.culprit(info, 'info')} cannot be pickled: {error}") from None
+
+
+def _layout_of(info: Mapping[Any, Any], count: int, arrays: list[np.ndarray]) -> Layout | None:
+    """`None` unless all values are numbers for each env. Those are added to `arrays`."""
+    layout: list[tuple[str, Any, Any]] = []
+    for key, value in info.items():
+        if type(key) is not str:
+            return None
+        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.shape[:1] == (count,):
+            layout.append((key, value.dtype.str, value.shape[1:]))
+            arrays.append(value)
+        elif type(value) is dict and (inner := _layout_of(value, count, arrays)):
+            layout.append((key, None, inner))
+        else:
+            return None
+    return tuple(layout)
+
+
+def _leaves(layout: Layout) -> list[tuple[str, tuple[int, ...]]]:
+    return [leaf for _, dtype, rest in layout for leaf in ([(dtype, rest)] if dtype else _leaves(rest))]
+
+
+@functools.lru_cache(maxsize=64)
+def _record_type(layout: Layout) -> np.dtype:
+    return np.dtype([(f"f{i}", *leaf) for i, leaf in enumerate(_leaves(layout))])
+
+
+def unpack(packed: Packed) -> dict[Any, Any]:
+    count, layout, data = packed
+    if layout is None:
+        return pickling.loads(data, "info")
+    records = np.frombuffer(data, _record_type(layout))
+    columns = map(np.ndarray.copy, map(records.__getitem__, records.dtype.names or ()))
+    everyone = np.ones(count, bool)
+
+    def build(layout: Layout) -> dict[Any, Any]:
+        info = {key: next(columns) if dtype else build(rest) for key, dtype, rest in layout}
+        return {**{f"_{key}": everyone.copy() for key, _, has in _entries(info) if has is True}, **info}
+
+    return build(layout)
+
+
+def merge(parts: list[tuple[int, Packed]], count: int) -> dict[Any, Any]:
+    """In Gymnasium's format, from the infos that begin at these positions."""
+    counts, layouts, data = zip(*[packed for _, packed in parts]) if parts else ((), (None,), ())
+    if layouts[0] is not None and layouts.count(layouts[0]) == len(parts) and sum(counts) == count:
+        return unpack((count, layouts[0], b"".join(data)))
+    return _join([(slice(start, start + packed[0]), unpack(packed)) for start, packed in parts], count)
+
+
+def _on_the_host(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _on_the_host(part) for key, part in value.items()}
+    return to_numpy(value)
+
+
+def _entries(info: Mapping[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Each key, its values, and its mask. Without one, every env has the key."""
+    for key, values in info.items():
+        if not (isinstance(key, str) and key.startswith("_") and key[1:] in info):
+            yield key, values, info.get(f"_{key}", True)
+
+
+def _by_env(values: Any, count: int) -> np.ndarray:
+    """What has no entry for each env holds for all of them."""
+    if isinstance(values, np.ndarray) and values.shape[:1] == (count,):
+        return values
+    if isinstance(values, int | float | np.number | np.bool_):
+        return np.full(count, values)
+    each = values if isinstance(values, list | tuple) and len(values) == count else [values] * count
+    return infos.objects(dict(enumerate(each)), count)
+
+
+def numbers_of(info: Mapping[Any, Any], position: int, count: int) -> dict[Any, Any]:
+    """Those of one env."""
+    own = {}
+    for key, values, has in _entries(info):
+        if has is True or has[position]:
+            nested = isinstance(values, Mapping)
+            own[key] = (
+                numbers_of(values, position, count) if nested else _by_env(to_numpy(values), count)[position]
+            )
+    return infos.numbers(own)
+
+
+def _join(parts: list[tuple[slice, Any]], count: int) -> dict[Any, Any]:
+    columns: dict[Any, list[tuple[slice, Any]]] = {}
+    masks: dict[Any, np.ndarray] = {}
+    for rows, info in parts:
+        for key, values, has in _entries(info):
+            if key not in columns:
+                columns[key], masks[key] = [], np.zeros(count, bool)
+            columns[key].append((rows, values))
+            masks[key][rows] = has
+    result: dict[Any, Any] = {}
+    for key, column in columns.items():
+        nested = all(isinstance(values, dict) for _, values in column)
+        result[key], result[f"_{key}"] = (_join if nested else _join_arrays)(column, count), masks[key]
+    return result
+
+
+def _join_arrays(parts: list[tuple[slice, Any]], count: int) -> np.ndarray:
+    arrays = [_by_env(values, rows.stop - rows.start) for rows, values in parts]
+    shape = arrays[0].shape[1:]
+    if not all(array.dtype.kind in "biuf" and array.shape[1:] == shape for array in arrays):
+        each = {
+            rows.start + i: value for (rows, _), array in zip(parts, arrays) for i, value in enumerate(array)
+        }
+        return infos.objects(each, count)
+    joined = np.zeros((count, *shape), np.result_type(*arrays))
+    for (rows, _), array in zip(parts, arrays):
+        joined[rows] = array
+    return joined
