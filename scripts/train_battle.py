@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from statistics import fmean
 
 import psutil
 import torch
@@ -18,51 +19,45 @@ def mlp(inputs, outputs):
     return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, outputs))
 
 
-def mean_return(envs):
-    returns = envs.stats()["recent_returns"]
-    return sum(returns) / max(len(returns), 1)
+def odds(actor, step):
+    agents = step.behaviors["agent"]
+    return Categorical(logits=actor(agents.obs).masked_fill(~agents.action_mask, -1e9))
 
 
 def random_play(seed=0):
-    with vecenv.make_multi_agent(BattleEnv, ENVS, seed=seed, device=None) as envs:
-        envs.reset()
-        while envs.stats()["episodes"] < 100:
-            envs.step(envs.sample_actions())
-        return mean_return(envs)
+    with vecenv.make_multi_agent(BattleEnv, ENVS, seed=seed) as envs:
+        played = envs.evaluate(lambda step: {"agent": envs.sample_actions()["agent"][step.env_ids]}, 100)
+    return fmean(episode.total_reward for episode in played)
 
 
 def train(kill_every=0, seed=0, device="cpu", updates=300):
     """Yields the steps taken, the mean return of the last 100 episodes, and the restarts."""
     torch.manual_seed(seed)
     random.seed(seed)
-    restart = vecenv.RestartPolicy(max_restarts=updates)
-    with vecenv.make_multi_agent(
-        BattleEnv, ENVS, num_workers=4, device=device, seed=seed, restart=restart
-    ) as envs:
+    options = {"device": device, "seed": seed, "restart": vecenv.RestartPolicy(max_restarts=updates)}
+    with vecenv.make_multi_agent(BattleEnv, ENVS, num_workers=4, **options) as envs:
         # All agents share one actor. The critic sees the global state.
         spec = envs.behavior_specs["agent"]
         actor = mlp(spec.observation_space.shape[0], spec.action_space.n).to(device)
         critic = mlp(envs.state_space.shape[0], 1).to(device)
         optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-2)
-        step = envs.reset()
+        envs.reset()
         for update in range(1, updates + 1):
             if kill_every and update % kill_every == 0:
                 psutil.Process(random.choice(envs.workers).pid).kill()
-            losses = []
-            for _ in range(HORIZON):
-                agents, value = step.behaviors["agent"], critic(step.state)[:, 0]
-                policy = Categorical(logits=actor(agents.obs).masked_fill(~agents.action_mask, -1e9))
-                actions = policy.sample()
-                step = envs.step({"agent": actions})
-                next_value = critic((step.final or step).state)[:, 0].detach()
-                error = 0.1 * step.team_reward + GAMMA * next_value * ~step.terminated - value
-                gain = policy.log_prob(actions) * error.detach()[:, None] + 0.002 * policy.entropy()
-                loss = error.square() - (gain * agents.active).sum(dim=1)
-                losses.append(loss[~step.crashed])  # a crash row is no real transition
+            batch = envs.rollout(lambda step: {"agent": odds(actor, step).sample()}, HORIZON, batch_size=ENVS)
+            seen, result, policy = batch.seen, batch.result, odds(actor, batch.seen)
+            target = 0.1 * result.team_reward + GAMMA * critic(result.state)[..., 0] * ~result.terminated
+            error = target.detach() - critic(seen.state)[..., 0]
+            gain = (
+                policy.log_prob(batch.actions["agent"]) * error.detach()[..., None] + 0.002 * policy.entropy()
+            )
+            loss = error.square() - (gain * seen.behaviors["agent"].active).sum(dim=2)
             optimizer.zero_grad()
-            torch.cat(losses).mean().backward()
+            loss[batch.valid].mean().backward()
             optimizer.step()
-            yield envs.stats()["steps"], mean_return(envs), envs.stats()["restarts"]
+            stats = envs.stats()
+            yield stats["steps"], fmean(stats["recent_returns"] or [0]), stats["restarts"]
 
 
 if __name__ == "__main__":

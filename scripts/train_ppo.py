@@ -21,24 +21,20 @@ def mlp(inputs, outputs):
 
 
 @torch.no_grad()
-def collect(envs, obs, actor, critic, kill_at):
-    rows = []
-    for step in range(HORIZON):
-        if step == kill_at:
-            psutil.Process(random.choice(envs.workers).pid).kill()
-        policy = Categorical(logits=actor(obs))
-        action = policy.sample()
-        next_obs, reward, terminated, truncated, info = envs.step(action)
-        value, next_value = critic(obs)[:, 0], critic(info["final_obs"])[:, 0]
-        error = 0.1 * reward + GAMMA * next_value * ~terminated - value
-        # A crash row is no real transition. With no error of its own, it only ends the trace.
-        real = ~info["crashed"]
-        rows.append((obs, action, policy.log_prob(action), value, error * real, terminated | truncated, real))
-        obs = next_obs
-    seen, actions, log_probs, values, advantages, done, real = map(torch.stack, zip(*rows))
+def collect(envs, actor, critic):
+    def policy(obs):
+        odds = Categorical(logits=actor(obs))
+        action = odds.sample()
+        return vecenv.PolicyOutput(action, log_prob=odds.log_prob(action))
+
+    batch = envs.rollout(policy, HORIZON, reproducible=True)
+    values, next_values = critic(batch.obs)[..., 0], critic(batch.next_obs)[..., 0]
+    # A crash row is no real transition. With no error of its own, it only ends the trace.
+    advantages = (0.1 * batch.reward + GAMMA * next_values * ~batch.terminated - values) * batch.valid
     for step in reversed(range(HORIZON - 1)):
-        advantages[step] += GAMMA * LAMBDA * ~done[step] * advantages[step + 1]
-    return obs, [field[real] for field in (seen, actions, log_probs, advantages, advantages + values)]
+        advantages[step] += GAMMA * LAMBDA * ~batch.first[step + 1] * advantages[step + 1]
+    fields = batch.obs, batch.actions, batch.extras["log_prob"], advantages, advantages + values
+    return [field[batch.valid] for field in fields]
 
 
 def improve(batch, actor, critic, optimizer):
@@ -61,11 +57,11 @@ def train(kill_every=0, seed=0, device="cpu", updates=400):
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
     restart = vecenv.RestartPolicy(max_restarts=updates)
     with vecenv.make("CartPole-v1", ENVS, num_workers=4, device=device, seed=seed, restart=restart) as envs:
-        obs, _ = envs.reset()
+        envs.reset()
         for update in range(1, updates + 1):
-            kill_at = random.randrange(HORIZON) if kill_every and update % kill_every == 0 else None
-            obs, batch = collect(envs, obs, actor, critic, kill_at)
-            improve(batch, actor, critic, optimizer)
+            if kill_every and update % kill_every == 0:
+                psutil.Process(random.choice(envs.workers).pid).kill()
+            improve(collect(envs, actor, critic), actor, critic, optimizer)
             stats = envs.stats()
             mean = sum(stats["recent_returns"]) / len(stats["recent_returns"])
             yield stats["steps"], mean, stats["restarts"]

@@ -8,7 +8,7 @@ import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.engine import many_cores, protocol, release
-from scripts.benchmark.rollouts import rollouts
+from scripts.benchmark.rollouts import batched, rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
 from scripts.benchmark.supervision import failures, starting
 
@@ -19,6 +19,7 @@ SECTIONS = {
         release,
         protocol,
         rollouts,
+        batched,
         many_cores,
         agents,
         starting,

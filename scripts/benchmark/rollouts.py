@@ -1,6 +1,7 @@
 """Filling a `[steps, envs, ...]` batch: `rollout` beside a `step` loop, and batched envs beside EnvPool."""
 
 import contextlib
+import functools
 import time
 
 import gymnasium
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import vecenv
-from scripts.benchmark.measuring import CHEETAH, WORKLOADS, compare, report
+from scripts.benchmark.measuring import CARTPOLE, CHEETAH, WORKLOADS, compare, report
 from vecenv.cli import contenders
 
 STEPS = 128
@@ -101,3 +102,31 @@ def rollouts():
     measure(f"{CHEETAH} x32 in one worker, a waiting policy", "1.45", 15, CHEETAH, 32, waiting, num_workers=1)
     for env, count in WORKLOADS:
         measure(f"{env} x{count}, a network", "1", 25, env, count, network, num_workers=2)
+
+
+@contextlib.contextmanager
+def _alone(make):
+    with contextlib.closing(make()) as envs:
+        envs.reset()
+        space = gymnasium.vector.utils.batch_space(envs.single_action_space, envs.num_envs)
+        yield contenders.timed(envs.step, [space.sample() for _ in range(61)], envs.num_envs)
+
+
+def batched():
+    import envpool
+
+    def pong(num_envs, ctx):
+        import envpool
+
+        return envpool.make_gymnasium("Pong-v5", num_envs=num_envs, seed=ctx.seed)
+
+    cases = [
+        ("EnvPool's Pong", pong, "Pong-v5", 8, "0.85"),
+        ("NumPy CartPole", CARTPOLE, CARTPOLE, 16384, "3"),
+    ]
+    for name, env, theirs, count, target in cases:
+        field = {
+            "ours": _alone(functools.partial(vecenv.make, env, count, batched=True)),
+            "theirs": _alone(functools.partial(envpool.make_gymnasium, theirs, num_envs=count)),
+        }
+        report(f"{name} x{count}, batched over EnvPool", f"{compare(field)('ours', 'theirs'):.2f}", target)
