@@ -49,9 +49,8 @@ def train(kill_every=0, seed=0, device="cpu", updates=300):
             seen, result, policy = batch.seen, batch.result, odds(actor, batch.seen)
             target = 0.1 * result.team_reward + GAMMA * critic(result.state)[..., 0] * ~result.terminated
             error = target.detach() - critic(seen.state)[..., 0]
-            gain = (
-                policy.log_prob(batch.actions["agent"]) * error.detach()[..., None] + 0.002 * policy.entropy()
-            )
+            gain = policy.log_prob(batch.actions["agent"]) * error.detach()[..., None]
+            gain += 0.002 * policy.entropy()
             loss = error.square() - (gain * seen.behaviors["agent"].active).sum(dim=2)
             optimizer.zero_grad()
             loss[batch.valid].mean().backward()

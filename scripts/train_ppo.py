@@ -27,7 +27,7 @@ def collect(envs, actor, critic):
         action = odds.sample()
         return vecenv.PolicyOutput(action, log_prob=odds.log_prob(action))
 
-    batch = envs.rollout(policy, HORIZON, reproducible=True)
+    batch = envs.rollout(policy, HORIZON, batch_size=ENVS)  # one batch, so that a seeded run repeats
     values, next_values = critic(batch.obs)[..., 0], critic(batch.next_obs)[..., 0]
     # A crash row is no real transition. With no error of its own, it only ends the trace.
     advantages = (0.1 * batch.reward + GAMMA * next_values * ~batch.terminated - values) * batch.valid

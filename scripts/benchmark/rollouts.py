@@ -121,12 +121,13 @@ def batched():
         return envpool.make_gymnasium("Pong-v5", num_envs=num_envs, seed=ctx.seed)
 
     cases = [
-        ("EnvPool's Pong", pong, "Pong-v5", 8, "0.85"),
-        ("NumPy CartPole", CARTPOLE, CARTPOLE, 16384, "3"),
+        ("EnvPool's Pong x8", pong, "Pong-v5", 8, "auto", "0.85"),
+        ("EnvPool's Pong x8 in one worker", pong, "Pong-v5", 8, 1, "0.85"),
+        ("NumPy CartPole x16384", CARTPOLE, CARTPOLE, 16384, "auto", "3"),
     ]
-    for name, env, theirs, count, target in cases:
+    for name, env, theirs, count, workers, target in cases:
         field = {
-            "ours": _alone(functools.partial(vecenv.make, env, count, batched=True)),
+            "ours": _alone(functools.partial(vecenv.make, env, count, batched=True, num_workers=workers)),
             "theirs": _alone(functools.partial(envpool.make_gymnasium, theirs, num_envs=count)),
         }
-        report(f"{name} x{count}, batched over EnvPool", f"{compare(field)('ours', 'theirs'):.2f}", target)
+        report(f"{name}, batched over EnvPool", f"{compare(field)('ours', 'theirs'):.2f}", target)

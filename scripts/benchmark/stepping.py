@@ -39,7 +39,7 @@ def speed():
         reports.append(
             bench.bench(load_target(env, num_envs=count, num_workers="2"), ROUNDS, SECONDS, "all", False)
         )
-        results = {result["name"]: result for result in reports[-1]["results"]}
+        results = {result["name"]: result for result in [*reports[-1]["results"], reports[-1]["rollout"]]}
         for name, result in results.items():
             share = f"{result['steps_per_second']:,.0f}/s {result['share']:.2f}"
             report(f"{env} x{count}, {name}", share)

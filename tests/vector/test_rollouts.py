@@ -297,6 +297,26 @@ def test_everything_is_the_callers_own(make, device):
     assert b"vecenv.vector" not in pickle.dumps(batch) and torch.is_grad_enabled()
 
 
+@pytest.mark.parametrize("on", [None, "cpu"])
+def test_a_large_table_is_used_again_only_once_nothing_shows_it(make, on):
+    if on:
+        pytest.importorskip("torch")
+    envs = make(FaultyEnv, 2, env_kwargs={"padding": 20_000, "episode_length": 999}, device=on)
+    envs.reset()
+
+    def one_row():
+        return envs.rollout(lambda obs: zeros(len(obs)), 4).obs[3, 1, :2]
+
+    def address(row):
+        return to_numpy(row).ctypes.data
+
+    rows = [one_row() for _ in range(3)]
+    assert [int(row[1]) for row in rows] == [3, 7, 11]
+    free = address(rows.pop())
+    other = np.ones(5 * 2 * 20_004, np.int64)  # which would get that memory, had it been freed
+    assert address(row := one_row()) == free and row[1] == 15 and other.all()
+
+
 def test_dtypes_that_numpy_or_torchs_indexing_lack(make, device):
     import torch
 

@@ -38,21 +38,18 @@ class BatchSizer:
         self._cores = system.usable_cores()
         # By batch size, the latest calls' seconds on the clock and on the processor.
         self._calls: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        self._timed, self._review_at = 0, 0.0
+        self.review_at = 0.0  # calls are to be timed from then on
+        self._timed = 0
 
-    def begin_call(self) -> tuple[float, float] | None:
-        """What `end_call` needs, if this call is to be timed."""
-        now = time.perf_counter()
-        return (now, time.thread_time()) if now >= self._review_at else None
-
-    def end_call(self, began: tuple[float, float], num_envs: int) -> None:
+    def add_call(self, began: tuple[float, float], num_envs: int) -> None:
+        """`began` is from `perf_counter` and `thread_time`."""
         now, size = time.perf_counter(), round(num_envs * self._count / self._pool.settings.num_envs)
         self._calls[size].append((now - began[0], time.thread_time() - began[1]))
         self._timed += 1
         if self._timed % _SAMPLES == 0 and (times := self._pool.step_times()).size:
             self._review(times, size)
             # The first calls are the least like the rest.
-            self._review_at = now + _REVIEW_EVERY * (self._timed > 4 * _SAMPLES)
+            self.review_at = now + _REVIEW_EVERY * (self._timed > 4 * _SAMPLES)
 
     def _review(self, step_times: np.ndarray, latest: int) -> None:
         shares = self._pool.shares

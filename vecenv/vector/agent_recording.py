@@ -56,8 +56,8 @@ class MultiAgentRecorder(Recorder):
     def slots(self) -> Mapping[str, int]:
         return self._slots
 
-    def record(self, batch: Batch, places: Index, stepped: bool) -> MultiAgentStep[Any]:
-        step = self._step_of(batch)
+    def record(self, batch: Batch) -> MultiAgentStep[Any]:
+        step, places = self._step_of(batch), self.places
         if step.new_behaviors:
             self._check_spaces()
             self._new += step.new_behaviors
@@ -66,7 +66,7 @@ class MultiAgentRecorder(Recorder):
         # A rollout's first rows are no results, but their tables must fit before anything is sent.
         self._put(self._seen, places, step)
         self._put(self._results, places, result)
-        for key in self._info_keys if stepped else ():
+        for key in self._info_keys if self.stepped else ():
             if (values := numeric_rows(key, [info.get(key) for info in result.infos])) is not None:
                 self._keep_info(key, places, values)
         return step
@@ -76,9 +76,8 @@ class MultiAgentRecorder(Recorder):
         tables.put("infos", places, infos.objects(dict(enumerate(map(dict, step.infos))), len(step.infos)))
 
     def write_actions(
-        self, given: tuple[Any, Index], targets: dict[str, np.ndarray], selection: Selection
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
     ) -> tuple[str, ...]:
-        actions, places = given
         columns = self._write(actions, targets, selection)
         values = (
             value
@@ -89,7 +88,7 @@ class MultiAgentRecorder(Recorder):
         for column, value in zip(columns, values):
             with np.errstate(invalid="ignore"):  # an inactive slot may hold anything
                 self._actions.put(
-                    column, places, as_array(plain(value), column).astype(targets[column].dtype)
+                    column, self.places, as_array(plain(value), column).astype(targets[column].dtype)
                 )
         return columns
 

@@ -27,7 +27,7 @@ from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
 from vecenv.vector.collecting import Recorder, collect, evaluate
 from vecenv.vector.policy import Policy, names_in
-from vecenv.vector.tables import Room
+from vecenv.vector.tables import Room, UsedTables
 from vecenv.vector.tensors import Output, without_gradients
 
 if TYPE_CHECKING:
@@ -58,6 +58,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         weakref.finalize(self, _close, pool, output, True)
         self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
+        self._used_tables = UsedTables()
         try:
             pool.start()
             self.autoreset_mode = pool.mode
@@ -100,7 +101,10 @@ class BaseVectorEnv(Generic[ArrayT]):
         if self.autoreset_mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout needs autoreset: make the pool with 'same_step' or 'next_step'")
         keeper = recorder(
-            Room(steps, self.num_envs), self._output, pool.rows.same_step, names_in(infos, "infos")
+            Room(steps, self.num_envs, self._used_tables),
+            self._output,
+            pool.rows.same_step,
+            names_in(infos, "infos"),
         )
         pool.check_sendable(self._everyone)
         with without_gradients():
@@ -414,7 +418,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             >>> envs.closed
             True
         """
-        self.closed = True
+        self.closed, self._used_tables = True, UsedTables()
         _close(self._pool, self._output, hurry=False)
 
     def __enter__(self: Self) -> Self:

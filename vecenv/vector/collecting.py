@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Mapping
+from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
@@ -33,19 +34,22 @@ def require_fixed_shapes(*trees: Tree) -> None:
 class Recorder(abc.ABC):
     """Keeps one rollout. An env's row at step `t` has what it delivered after `t` steps, and its next action."""
 
+    places: Index  # of the envs whose turn it is
+    stepped: bool  # false for the rows that the rollout begins from
+
     def __init__(self, room: Room, output: Output, same_step: bool, info_keys: list[Any]) -> None:
         self._room, self._output, self._same_step, self._info_keys = room, output, same_step, info_keys
         self._actions, self._infos, self.extras = Tables(room), Tables(room), Extras(room, output)
 
     @abc.abstractmethod
-    def record(self, batch: Batch, places: Index, stepped: bool) -> Any:
-        """Returns what the policy sees. The rows have not `stepped` if the rollout begins from them."""
+    def record(self, batch: Batch) -> Any:
+        """Returns what the policy sees."""
 
     @abc.abstractmethod
     def write_actions(
-        self, given: tuple[Any, Index], targets: dict[str, np.ndarray], selection: Selection
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
     ) -> tuple[str, ...]:
-        """An `ActionWriter` for actions and their places, which also keeps them."""
+        """An `ActionWriter` that also keeps them."""
 
     @abc.abstractmethod
     def result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...
@@ -95,21 +99,18 @@ def numeric_rows(key: Any, values: Any) -> np.ndarray | None:
 
 def collect(pool: Pool, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:
     sizer, extras = schedule.sizer, recorder.extras
-
-    def record(batch: Batch) -> tuple[Any, dict[str, Any]]:
-        seen = recorder.record(batch, places, pending)
-        return seen, policy.inputs(batch, seen)
-
+    observe, act, write = policy.observing(recorder.record), policy.act, recorder.write_actions
     with pool.episodes.watching(hidden=False) as episodes:
-        for selection, places, pending in schedule:
-            began = sizer and sizer.begin_call()
-            actions, given = policy.act(*(pool.take if pending else pool.review)(selection, record))
+        for selection, recorder.places, recorder.stepped in schedule:
+            began = sizer and (now := perf_counter()) >= sizer.review_at and (now, thread_time())
+            actions, given = act((pool.take if recorder.stepped else pool.review)(selection, observe))
             if given or extras.expected:
-                extras.keep(given, places, selection.count, recorder.slots())
+                extras.keep(given, recorder.places, selection.count, recorder.slots())
             if sizer and began:
-                sizer.end_call(began, selection.count)
-            pool.send(selection, recorder.write_actions, (actions, places), schedule.parts)
-        last = pool.receive(lambda batch: recorder.record(batch, schedule.last_places, True))
+                sizer.add_call(began, selection.count)
+            pool.send(selection, write, actions, schedule.parts)
+        recorder.places, recorder.stepped = schedule.last_places, True
+        last = pool.receive(recorder.record)
     return recorder.result(last, episodes)
 
 
@@ -125,14 +126,10 @@ def evaluate(
     num_envs = pool.settings.num_envs
     owed = count // num_envs + (np.arange(num_envs) < count % num_envs)
     played: list[Episode] = []
-
-    def look(batch: Batch) -> tuple[Any, dict[str, Any]]:
-        seen = observe(batch)
-        return seen, policy.inputs(batch, seen)
-
+    look = policy.observing(observe)
     while owed.any():
         selection = pool.states.select(pool.units.with_peers(owed.nonzero()[0].tolist()))
-        actions, _ = policy.act(*pool.review(selection, look))
+        actions, _ = policy.act(pool.review(selection, look))
         pool.send(selection, write, actions)
         with pool.episodes.watching(hidden=True) as tables:
             pool.receive(lambda batch: None)

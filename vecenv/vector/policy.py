@@ -33,13 +33,19 @@ class Policy:
         self._function, self._pool = function, pool
         self._sources = [(name, sources[name]) for name in names]
 
-    def inputs(self, batch: Batch, seen: Any) -> dict[str, Any]:
-        return {name: source(batch, seen) for name, source in self._sources} if self._sources else {}
+    def observing(self, observe: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
+        """A function that gives what `act` takes: what is observed, with any further inputs."""
 
-    def act(self, seen: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        def with_inputs(batch: Batch) -> tuple[Any, dict[str, Any]]:
+            seen = observe(batch)
+            return seen, {name: source(batch, seen) for name, source in self._sources}
+
+        return with_inputs if self._sources else observe
+
+    def act(self, given: Any) -> tuple[Any, dict[str, Any]]:
         """Its actions and extras."""
         uses = self._pool.uses
-        output = self._function(seen, **inputs)
+        output = self._function(given[0], **given[1]) if self._sources else self._function(given)
         if self._pool.uses != uses:
             raise ValueError("the policy must not step or reset the pool that calls it; now call reset()")
         return (output.actions, output.extras) if isinstance(output, PolicyOutput) else (output, {})

@@ -29,15 +29,15 @@ class SingleAgentRecorder(Recorder):
     def __init__(self, results: Results, actions: SingleAgentActions, *common: Any) -> None:
         super().__init__(*common)
         require_fixed_shapes(results.obs, actions.tree)
-        self._results, self._writer = results, actions
+        self._results, self._writer, self._flat = results, actions, results.obs.flat
         self._obs: list[Table] = []
         # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
         self._finals: list[list[np.ndarray]] = []
 
-    def record(self, batch: Batch, places: Index, stepped: bool) -> Any:
-        leaves = self._results.own_leaves(batch)
+    def record(self, batch: Batch) -> Any:
+        leaves, places, stepped = self._results.own_leaves(batch), self.places, self.stepped
         if not stepped and not hasattr(self, "_outcomes"):
-            self._obs = [Table(self._room, leaf) for leaf in leaves]
+            self._obs = [Table(self._room, leaf, padding=None) for leaf in leaves]
             self._outcomes, self._outcome_type = Table(self._room, batch.outcome_bytes), batch.outcome_type
         for table, leaf in zip(self._obs, leaves):
             table.put(places, leaf)
@@ -47,7 +47,7 @@ class SingleAgentRecorder(Recorder):
             self._finals.append([own, *self._results.final_leaves(batch)])
         if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):
             self._record_infos(batch, places)
-        return self._results.obs.join(leaves)
+        return leaves[0] if self._flat else self._results.obs.join(leaves)
 
     def _record_infos(self, batch: Batch, places: Index) -> None:
         infos = batch.merged_infos() if batch.has_infos else {}
@@ -62,13 +62,13 @@ class SingleAgentRecorder(Recorder):
                 self._keep_info(key, own, last[batch.finals])
 
     def write_actions(
-        self, given: tuple[Any, Index], targets: dict[str, np.ndarray], selection: Selection
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
     ) -> tuple[str, ...]:
-        columns = self._writer.write(given[0], targets, selection)
+        columns = self._writer.write(actions, targets, selection)
         for name in columns:
             if name not in self._actions:
                 self._actions[name] = Table(self._room, targets[name])
-            self._actions[name].flat[given[1]] = targets[name][selection.index]
+            self._actions[name].flat[self.places] = targets[name][selection.index]
         return columns
 
     def result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:

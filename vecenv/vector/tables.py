@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +18,7 @@ from vecenv.system.trees import system
 from vecenv.vector.tensors import host_view, put_rows
 
 Path = tuple[Any, ...]
+_LARGE = 1 << 20  # bytes
 _ALWAYS_FITS = 1 << 24  # bytes: asking would cost a small rollout more than filling them does
 
 
@@ -28,28 +32,53 @@ def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()
     return None if value is None else function(path, value)
 
 
+class UsedTables:
+    """Large tables that their rollouts have let go of. Fresh pages take longer to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, np.ndarray] = {}  # by their number in a rollout, so one rollout's worth at most
+
+    def take(self, number: int, size: int) -> np.ndarray | None:
+        block = self._free.pop(number, None)
+        return block if block is not None and len(block) == size else None
+
+    def lend(self, number: int, block: np.ndarray) -> np.ndarray:
+        """It comes back once no array or tensor shows any of it."""
+        lent = np.frombuffer(block.data, np.uint8)  # NumPy makes this one the base of all further views
+        weakref.finalize(lent, self._free.__setitem__, number, block).atexit = False
+        return lent
+
+
 class Room:
     """The memory that one rollout takes. Pages count only once written, so the system would not refuse it."""
 
-    def __init__(self, steps: int, num_envs: int) -> None:
+    def __init__(self, steps: int, num_envs: int, used: UsedTables) -> None:
         self.steps, self.num_envs = steps, num_envs
+        self._used, self._numbers = used, itertools.count()
         self._taken = self._available = 0
 
-    def zeros(self, like: Any, shape: tuple[int, ...]) -> Any:
+    def allocate(self, like: Any, shape: tuple[int, ...], zeroed: bool) -> Any:
         host = host_view(like)
         size = math.prod(shape) * (like.element_size() if host is None else host.itemsize)
-        if host is not None or like.device.type == "cpu":
+        if host is not None:
+            array = self._array(size, shape, host.dtype, zeroed)
+            return array if host is like else sys.modules["torch"].from_numpy(array)
+        if like.device.type == "cpu":
             self._take(size)
-        if isinstance(like, np.ndarray):
-            return np.zeros(shape, like.dtype)
-        import torch
-
-        if host is not None:  # torch would write the zeros
-            return torch.from_numpy(np.zeros(shape, host.dtype))
         try:
             return like.new_zeros(shape)
-        except torch.cuda.OutOfMemoryError:
+        except sys.modules["torch"].cuda.OutOfMemoryError:
             raise self._refusal(f"{format_size(size)} for one field, which {like.device} lacks", 0) from None
+
+    def _array(self, size: int, shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> np.ndarray:
+        if zeroed or size < _LARGE:
+            self._take(size)
+            return np.zeros(shape, dtype)
+        number = next(self._numbers)
+        if (block := self._used.take(number, size)) is None:
+            self._take(size)
+            block = np.empty(size, np.uint8)
+        return self._used.lend(number, block).view(dtype).reshape(shape)
 
     def _take(self, size: int) -> None:
         self._taken += size
@@ -69,13 +98,15 @@ class Room:
 class Table:
     """`[steps + 1, envs, ...]`, laid flat. Its first axis after those may grow, as agent slots do."""
 
-    def __init__(self, room: Room, like: Any, padding: int = 0) -> None:
+    def __init__(self, room: Room, like: Any, padding: int | None = 0) -> None:
+        """With no `padding`, every row must come to be written."""
         self._room, self._padding = room, padding
         self._allocate(like, tuple(like.shape[1:]))
 
     def _allocate(self, like: Any, shape: tuple[int, ...]) -> None:
         self.shape = shape  # of a row
-        self.flat = self._room.zeros(like, ((self._room.steps + 1) * self._room.num_envs, *shape))
+        rows = (self._room.steps + 1) * self._room.num_envs
+        self.flat = self._room.allocate(like, (rows, *shape), zeroed=self._padding is not None)
         if self._padding:
             self.flat[...] = self._padding
         self._host = host_view(self.flat)  # NumPy indexes a few rows several times faster
