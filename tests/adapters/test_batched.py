@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import vecenv
 from tests.envs import Echo
-from tests.support import assert_same, kill, kinds, marked_processes, zeros
+from tests.support import ROOT, assert_same, examples, kill, kinds, marked_processes, run_python, zeros
 from tests.vector.test_rollouts import CHOICES, NESTED, assert_equals_step_loop
 from vecenv.system.trees import system
 from vecenv.testing import FaultyEnv
@@ -199,6 +199,11 @@ def test_workers_that_would_all_play_alike_give_a_warning(make):
     factory = envpool_cartpole()
     with pytest.warns(UserWarning, match="ctx.seed"):
         make(lambda num_envs: factory(num_envs), 2, batched=True, num_workers=2)
+
+
+def test_the_example_with_envpool_runs():
+    pytest.importorskip("envpool")
+    run_python(*examples(ROOT / "docs/batched.md", needs="envpool"))
 
 
 def test_infos_with_no_entry_for_each_env_hold_for_all(make):
