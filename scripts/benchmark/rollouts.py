@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import vecenv
-from scripts.benchmark.measuring import CARTPOLE, CHEETAH, WORKLOADS, compare, report
+from scripts.benchmark.measuring import CARTPOLE, CHEETAH, WORKLOADS, compare, ours, report
 from vecenv.cli import contenders
 
 STEPS = 128
@@ -99,7 +99,14 @@ def rollouts():
         report(f"{name}, rollout over the step loop", f"{ratio:.2f}", target)
 
     measure("Simulator x32, a network", "3.3", 5, simulator(), 32, network, num_workers=32)
-    measure(f"{CHEETAH} x32 in one worker, a waiting policy", "1.45", 15, CHEETAH, 32, waiting, num_workers=1)
+    loops = {"step": step_loop, "rollout": rollout_loop}
+    field = {name: loop(CHEETAH, 32, waiting, num_workers=1) for name, loop in loops.items()}
+    ratio, name = (
+        compare({**field, "no policy": ours(CHEETAH, 32, num_workers=1)}),
+        f"{CHEETAH} x32 in one worker",
+    )
+    report(f"{name}, a waiting policy, rollout over the step loop", f"{ratio('rollout', 'step'):.2f}", "1.45")
+    report(f"{name}, that rollout over steps with no policy", f"{ratio('rollout', 'no policy'):.2f}")
     for env, count in WORKLOADS:
         measure(f"{env} x{count}, a network", "1", 25, env, count, network, num_workers=2)
 

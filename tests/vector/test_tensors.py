@@ -198,7 +198,7 @@ def test_an_env_may_return_tensors(make, device):
     envs.reset()
     _, reward, terminated, truncated, info = envs.step([0])
     assert (reward[0], terminated[0], truncated[0]) == (3, True, False)
-    assert_same(info["final_obs"][0], np.array([1, 2], np.float32))
+    assert info["final_obs"][0].tolist() == [1, 2] and not getattr(info["final_obs"][0], "is_cuda", False)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -133,7 +133,10 @@ class SingleAgent(base.Adapter):
         obs = self._latest
         if type(obs) is ndarray and obs.dtype is self._dtype:
             return None
-        if any(map(is_tensor, self._obs.split(obs, extra_keys=True))):  # the trainer may lack their device
+        # The trainer may lack a tensor's device.
+        if any(
+            is_tensor(leaf) and leaf.device.type != "cpu" for leaf in self._obs.split(obs, extra_keys=True)
+        ):
             return None
         try:
             return pickling.dumps(obs)

@@ -92,7 +92,7 @@ class EpisodeLog:
             table = _table_of(list(alike))
             if self._watched is not None:
                 self._watched.append(table)
-            if not self._hidden:
+            if len(table) and not self._hidden:
                 self._keep(table)
 
     def _keep(self, table: np.ndarray) -> None:

@@ -140,7 +140,8 @@ class Results:
     def rewards(self, scalars: np.ndarray, batch: Batch) -> np.ndarray:
         """`scalars`, unless the envs of a drop-in give vectors."""
         vectors = {}
-        for position, row in enumerate(batch.rows_before_resets().tolist() if batch.payloads else ()):
+        given = batch.payloads and any("reward" in payload for payload in batch.payloads.values())
+        for position, row in enumerate(batch.rows_before_resets().tolist() if given else ()):
             if "reward" in batch.payloads.get(row, ()):
                 vectors[position] = pickling.loads(batch.payloads[row]["reward"], "the reward")
                 self._reward_shape = vectors[position].shape
