@@ -188,6 +188,14 @@ def test_the_policy_gets_the_info_that_came_with_its_observation(make, transport
     assert not kept[0]["text"].any()
 
 
+def test_an_envs_own_crashed_is_kept_under_the_name_that_step_gives_it(make):
+    envs = make(Scripted, num_workers=0)
+    envs.set_attr("result", {"info": {"crashed": True}})
+    envs.reset()
+    batch = envs.rollout(lambda obs: [0], 2, infos=("env_crashed",))
+    assert batch.infos["env_crashed"].all() and batch.valid.all()
+
+
 def test_a_slow_env_holds_up_nobody(make, transport, tmp_path):
     envs = make(lambda: Gated(FaultyEnv()), 4, transport=transport)
     envs.reset()

@@ -35,9 +35,8 @@ class Schedule:
         self.sizer = sizer if batch_size is None else None
         self.last_places = slice(steps * self._num_envs, (steps + 1) * self._num_envs)
         # How far along its worker's envs each one is, from 0 to 1.
-        self._depth = np.concatenate([np.arange(len(share)) / len(share) for share in pool.shares])[
-            units.leaders
-        ]
+        depths = [np.arange(len(share)) / len(share) for share in pool.shares]
+        self._depth = np.concatenate(depths)[units.leaders]
         self._resize(batch_size or sizer.size)
 
     def _resize(self, size: int) -> None:
@@ -105,9 +104,6 @@ class Schedule:
                 # The rollout ends with its last env, so those that are behind go first.
                 chosen = np.sort(chosen[sent[chosen].argsort(kind="stable")[:size]])
             selection, own = states.select(units.env_ids(chosen)), sent[chosen]
-            yield (
-                selection,
-                index_of(units.for_each_env(own, chosen) * self._num_envs + selection.array),
-                True,
-            )
+            places = units.for_each_env(own, chosen) * self._num_envs + selection.array
+            yield selection, index_of(places), True
             sent[chosen] = own + 1

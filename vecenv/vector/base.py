@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AutoresetMode
 
 from vecenv.data.pickling import Pickled
 from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
 from vecenv.pool.batch import Batch
-from vecenv.pool.batch_sizes import BatchSizer
 from vecenv.pool.calls import Call
 from vecenv.pool.members import Request
-from vecenv.pool.pool import ActionWriter, Pool
-from vecenv.pool.schedule import Schedule
+from vecenv.pool.pool import Pool
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
-from vecenv.vector.collecting import Recorder, collect, evaluate
-from vecenv.vector.policy import Policy, names_in
-from vecenv.vector.tables import Room, UsedTables
-from vecenv.vector.tensors import Output, without_gradients
+from vecenv.vector.collecting import Collector
+from vecenv.vector.tensors import Output
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +53,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         weakref.finalize(self, _close, pool, output, True)
         self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
-        self._used_tables = UsedTables()
+        self._collector = Collector(pool, output)
         try:
             pool.start()
             self.autoreset_mode = pool.mode
@@ -66,7 +61,6 @@ class BaseVectorEnv(Generic[ArrayT]):
             self.metadata = {**self._described[0].metadata, "autoreset_mode": pool.mode}
             self.render_mode = self._described[0].render_mode
             self._adopt_specs()
-            self._sizer = BatchSizer(pool)
             # Such batched envs have a default seed, so all workers would play the same episodes.
             if settings.seed is not None or (settings.batched and pool.num_workers > 1):
                 self._warn_of_seed(
@@ -82,49 +76,6 @@ class BaseVectorEnv(Generic[ArrayT]):
 
     def _env_ids(self, batch: Batch, _: Any) -> Any:
         return self._output.deliver([batch.selection.array.copy()])[0]
-
-    def _collect(
-        self,
-        recorder: Callable[..., Recorder],
-        policy: Policy,
-        steps: int,
-        infos: Iterable[Any],
-        batch_size: int | None,
-        reproducible: bool,
-    ) -> Any:
-        pool, steps = self._pool, check_count("steps", steps, 1)
-        if (
-            batch_size is not None
-            and (batch_size := check_count("batch_size", batch_size, 1)) > self.num_envs
-        ):
-            raise ValueError(f"batch_size is {batch_size}, but there are only {self.num_envs} envs")
-        if self.autoreset_mode == AutoresetMode.DISABLED:
-            raise ValueError("a rollout needs autoreset: make the pool with 'same_step' or 'next_step'")
-        keeper = recorder(
-            Room(steps, self.num_envs, self._used_tables),
-            self._output,
-            pool.rows.same_step,
-            names_in(infos, "infos"),
-        )
-        pool.check_sendable(self._everyone)
-        with without_gradients():
-            return collect(pool, policy, Schedule(pool, steps, self._sizer, batch_size, reproducible), keeper)
-
-    def _evaluate(
-        self, policy: Policy, episodes: int, seed: Seed, observe: Callable[[Batch], Any], write: ActionWriter
-    ) -> list[Episode]:
-        episodes = check_count("episodes", episodes, 1)
-        if any(description.endless for description in self._described.values()):
-            raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
-
-        def reset(options: Any = None, seed: Seed = None) -> None:
-            self._pool.end_reset(lambda batch: None, self._begin_reset(seed, options), None)
-
-        reset(seed=seed)
-        manual = self.autoreset_mode == AutoresetMode.DISABLED
-        reset_ended = (lambda mask: reset({"reset_mask": mask})) if manual else None
-        with without_gradients():
-            return evaluate(self._pool, policy, episodes, observe, write, reset_ended)
 
     def pop_episodes(self) -> list[Episode]:
         """Take the episodes that have ended since the last call. The latest 10,000 are kept.
@@ -418,7 +369,8 @@ class BaseVectorEnv(Generic[ArrayT]):
             >>> envs.closed
             True
         """
-        self.closed, self._used_tables = True, UsedTables()
+        self.closed = True
+        self._collector.release()
         _close(self._pool, self._output, hurry=False)
 
     def __enter__(self: Self) -> Self:

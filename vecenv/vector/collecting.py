@@ -2,105 +2,62 @@
 
 from __future__ import annotations
 
-import abc
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from time import perf_counter, thread_time
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from vecenv.data.buffers import Index
-from vecenv.data.spaces import OBJECT, Tree
+from vecenv.options import check_count
 from vecenv.pool.batch import Batch
+from vecenv.pool.batch_sizes import BatchSizer
 from vecenv.pool.episodes import episodes_in
 from vecenv.pool.pool import ActionWriter, Pool
 from vecenv.pool.schedule import Schedule
-from vecenv.pool.states import Selection
 from vecenv.rollouts import Episode
-from vecenv.vector.policy import Extras, Policy
-from vecenv.vector.tables import Room, Tables
-from vecenv.vector.tensors import Output
+from vecenv.vector.policy import Policy, names_in
+from vecenv.vector.recorder import Recorder
+from vecenv.vector.tables import Room, UsedTables
+from vecenv.vector.tensors import Output, without_gradients
 
 
-def require_fixed_shapes(*trees: Tree) -> None:
-    for leaf in (leaf for tree in trees for leaf in tree.leaves if leaf.dtype is OBJECT):
-        raise ValueError(
-            f"a rollout needs spaces with fixed shapes, but {leaf.label} is {leaf.space}: use step, or a "
-            "wrapper that encodes it"
-        )
+class Collector:
+    """It keeps what one rollout can use of those before."""
 
+    def __init__(self, pool: Pool, output: Output) -> None:
+        self._pool, self._output = pool, output
+        self._sizer, self._used_tables = BatchSizer(pool), UsedTables()
 
-class Recorder(abc.ABC):
-    """Keeps one rollout. An env's row at step `t` has what it delivered after `t` steps, and its next action."""
+    def release(self) -> None:
+        self._used_tables = UsedTables()
 
-    places: Index  # of the envs whose turn it is
-    stepped: bool  # false for the rows that the rollout begins from
+    def rollout(
+        self,
+        make_recorder: Callable[..., Recorder],
+        policy: Policy,
+        steps: int,
+        infos: Iterable[Any],
+        batch_size: int | None,
+        reproducible: bool,
+    ) -> Any:
+        pool, num_envs, steps = self._pool, self._pool.settings.num_envs, check_count("steps", steps, 1)
+        if batch_size is not None and (batch_size := check_count("batch_size", batch_size, 1)) > num_envs:
+            raise ValueError(f"batch_size is {batch_size}, but there are only {num_envs} envs")
+        if pool.mode == AutoresetMode.DISABLED:
+            raise ValueError("a rollout needs autoreset: make the pool with 'same_step' or 'next_step'")
+        room = Room(steps, num_envs, self._used_tables)
+        recorder = make_recorder(room, self._output, pool.rows.same_step, names_in(infos, "infos"))
+        pool.check_sendable(pool.states.everyone)
+        schedule = Schedule(pool, steps, self._sizer, batch_size, reproducible)
+        with without_gradients(), pool.episodes.watching(hidden=False) as episodes:
+            last = self._play(policy, schedule, recorder)
+        return recorder.result(last, episodes)
 
-    def __init__(self, room: Room, output: Output, same_step: bool, info_keys: list[Any]) -> None:
-        self._room, self._output, self._same_step, self._info_keys = room, output, same_step, info_keys
-        self._actions, self._infos, self.extras = Tables(room), Tables(room), Extras(room, output)
-
-    @abc.abstractmethod
-    def record(self, batch: Batch) -> Any:
-        """Returns what the policy sees."""
-
-    @abc.abstractmethod
-    def write_actions(
-        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
-    ) -> tuple[str, ...]:
-        """An `ActionWriter` that also keeps them."""
-
-    @abc.abstractmethod
-    def result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...
-
-    def slots(self) -> Mapping[str, int]:
-        """For each behavior, in the latest rows."""
-        return {}
-
-    def _kept_actions(self, leaf: str) -> Any:
-        """A float leaf has a column for each precision, and each row was written in one of them."""
-        tables = [table for column, table in self._actions.items() if column.rpartition("#")[0] == leaf]
-        return self._output.deliver([functools.reduce(np.add, [table.by_step()[:-1] for table in tables])])[0]
-
-    def _keep_info(self, key: Any, places: Index, values: np.ndarray) -> None:
-        known = self._infos.get(key)
-        if known is not None and known.shape != values.shape[1:]:
-            raise ValueError(f"info[{key!r}] has had the shapes {known.shape} and {values.shape[1:]}")
-        self._infos.put(key, places, values.astype(self._output.reward_dtype))
-
-    def _kept_infos(self) -> dict[Any, Any]:
-        absent = (self._room.steps, self._room.num_envs), self._output.reward_dtype
-        arrays = [
-            self._infos[k].by_step()[1:] if k in self._infos else np.zeros(*absent) for k in self._info_keys
-        ]
-        return dict(zip(self._info_keys, self._output.deliver(arrays)))
-
-
-def numeric_rows(key: Any, values: Any) -> np.ndarray | None:
-    """An info's values as one array, with zero for those that are no numbers. `None` if none is."""
-    if isinstance(values, np.ndarray) and values.dtype != OBJECT:
-        return values if values.dtype.kind in "biuf" else None
-    found = {
-        row: array
-        for row, value in enumerate(values if isinstance(values, list | np.ndarray) else ())
-        if isinstance(value, int | float | np.generic | np.ndarray)
-        and (array := np.asarray(value)).dtype.kind in "biuf"
-    }
-    shapes = {array.shape for array in found.values()}
-    if len(shapes) > 1:
-        raise ValueError(f"info[{key!r}] has had the shapes {' and '.join(map(str, sorted(shapes)))}")
-    if not found:
-        return None
-    rows = np.zeros((len(values), *shapes.pop()))
-    rows[list(found)] = list(found.values())
-    return rows
-
-
-def collect(pool: Pool, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:
-    sizer, extras = schedule.sizer, recorder.extras
-    observe, act, write = policy.observing(recorder.record), policy.act, recorder.write_actions
-    with pool.episodes.watching(hidden=False) as episodes:
+    def _play(self, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:
+        """Returns what the policy would see next."""
+        pool, sizer, extras = self._pool, schedule.sizer, recorder.extras
+        observe, act, write = policy.observing(recorder.record), policy.act, recorder.write_actions
         for selection, recorder.places, recorder.stepped in schedule:
             began = sizer and (now := perf_counter()) >= sizer.review_at and (now, thread_time())
             actions, given = act((pool.take if recorder.stepped else pool.review)(selection, observe))
@@ -110,36 +67,38 @@ def collect(pool: Pool, policy: Policy, schedule: Schedule, recorder: Recorder) 
                 sizer.add_call(began, selection.count)
             pool.send(selection, write, actions, schedule.parts)
         recorder.places, recorder.stepped = schedule.last_places, True
-        last = pool.receive(recorder.record)
-    return recorder.result(last, episodes)
+        return pool.receive(recorder.record)
 
-
-def evaluate(
-    pool: Pool,
-    policy: Policy,
-    count: int,
-    observe: Callable[[Batch], Any],
-    write: ActionWriter,
-    reset_ended: Callable[[np.ndarray], Any] | None,
-) -> list[Episode]:
-    """In lock-step, so that a seeded policy repeats. `reset_ended` is for a pool that does not do that."""
-    num_envs = pool.settings.num_envs
-    owed = count // num_envs + (np.arange(num_envs) < count % num_envs)
-    played: list[Episode] = []
-    look = policy.observing(observe)
-    while owed.any():
-        selection = pool.states.select(pool.units.with_peers(owed.nonzero()[0].tolist()))
-        actions, _ = policy.act(pool.review(selection, look))
-        pool.send(selection, write, actions)
-        with pool.episodes.watching(hidden=True) as tables:
-            pool.receive(lambda batch: None)
-        ended = episodes_in(tables)
-        for episode in ended:
-            if owed[episode.env_id] and not episode.crashed:
-                owed[episode.env_id] -= 1
-                played.append(episode)
-        again = [episode.env_id for episode in ended if owed[episode.env_id]]
-        if again and reset_ended is not None:
-            reset_ended(np.isin(np.arange(num_envs), again))
-    pool.demand_reset()
-    return sorted(played, key=lambda episode: episode.env_id)
+    def evaluate(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: Any,
+        reset: Callable[..., Any],
+        observe: Callable[[Batch], Any],
+        write: ActionWriter,
+    ) -> list[Episode]:
+        """In lock-step, so that a seeded policy repeats. `reset` is the public method."""
+        pool, num_envs, count = self._pool, self._pool.settings.num_envs, check_count("episodes", episodes, 1)
+        if any(description.endless for description in pool.descriptions.of_env.values()):
+            raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
+        owed = count // num_envs + (np.arange(num_envs) < count % num_envs)
+        played: list[Episode] = []
+        observe = policy.observing(observe)
+        reset(seed=seed)
+        while owed.any():
+            selection = pool.states.select(pool.units.with_peers(owed.nonzero()[0].tolist()))
+            with without_gradients():
+                pool.send(selection, write, policy.act(pool.review(selection, observe))[0])
+            with pool.episodes.watching(hidden=True) as tables:
+                pool.receive(lambda batch: None)
+            ended = episodes_in(tables)
+            for episode in ended:
+                if owed[episode.env_id] and not episode.crashed:
+                    owed[episode.env_id] -= 1
+                    played.append(episode)
+            again = [episode.env_id for episode in ended if owed[episode.env_id]]
+            if again and pool.mode == AutoresetMode.DISABLED:
+                reset(options={"reset_mask": np.isin(np.arange(num_envs), again)})
+        pool.demand_reset()
+        return sorted(played, key=lambda episode: episode.env_id)

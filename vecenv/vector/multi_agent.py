@@ -18,7 +18,7 @@ from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
 from vecenv.vector.actions import Actions
 from vecenv.vector.agent_actions import Turn
-from vecenv.vector.agent_recording import MultiAgentRecorder
+from vecenv.vector.agent_recorder import MultiAgentRecorder
 from vecenv.vector.assembly import Assembly
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
 from vecenv.vector.policy import Policy, Source
@@ -219,7 +219,9 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         self._merge()
         recorder = functools.partial(MultiAgentRecorder, self._assembly, self._step_of, self._write_actions)
-        return self._collect(recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible)
+        return self._collector.rollout(
+            recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
+        )
 
     def evaluate(
         self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
@@ -247,8 +249,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     [episode.info["battle_won"] for episode in envs.evaluate(policy, 2)]
             [False, False]
         """
-        return self._evaluate(
-            self._policy(policy, inputs), episodes, seed, self._step_of, self._write_actions
+        return self._collector.evaluate(
+            self._policy(policy, inputs), episodes, seed, self.reset, self._step_of, self._write_actions
         )
 
     def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:

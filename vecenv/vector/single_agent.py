@@ -18,8 +18,8 @@ from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
 from vecenv.vector.policy import Policy, Source
-from vecenv.vector.recording import SingleAgentRecorder, begins_episode
 from vecenv.vector.results import Results
+from vecenv.vector.single_recorder import SingleAgentRecorder, begins_episode
 
 
 class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
@@ -225,7 +225,9 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             (torch.Size([128, 4, 4]), torch.Size([128, 4]))
         """
         recorder = functools.partial(SingleAgentRecorder, self._results, self._actions)
-        return self._collect(recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible)
+        return self._collector.rollout(
+            recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
+        )
 
     def evaluate(
         self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
@@ -255,8 +257,10 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             >>> [episode.env_id for episode in played]
             [0, 0, 1]
         """
-        observe = self._results.own_observations
-        return self._evaluate(self._policy(policy, inputs), episodes, seed, observe, self._actions.write)
+        observe, write = self._results.own_observations, self._actions.write
+        return self._collector.evaluate(
+            self._policy(policy, inputs), episodes, seed, self.reset, observe, write
+        )
 
     def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
         output, same_step = self._output, self._pool.rows.same_step

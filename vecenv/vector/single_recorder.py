@@ -14,7 +14,7 @@ from vecenv.pool.episodes import episodes_in
 from vecenv.pool.states import Selection
 from vecenv.rollouts import Rollout
 from vecenv.vector.actions import SingleAgentActions
-from vecenv.vector.collecting import Recorder, numeric_rows, require_fixed_shapes
+from vecenv.vector.recorder import Recorder, numeric_rows, require_fixed_shapes
 from vecenv.vector.results import Results
 from vecenv.vector.tables import Table
 from vecenv.vector.tensors import Output, copy_of, put_rows
@@ -53,7 +53,8 @@ class SingleAgentRecorder(Recorder):
         infos = batch.merged_infos() if batch.has_infos else {}
         last_infos = batch.merged_final_infos() if batch.has_final_infos else {}
         for key in self._info_keys:
-            values, last = (numeric_rows(key, one.get(key)) for one in (infos, last_infos))
+            own_key = "crashed" if key == "env_crashed" else key  # as `step` renames it
+            values, last = (numeric_rows(key, one.get(key, one.get(own_key))) for one in (infos, last_infos))
             if values is not None:
                 values[batch.finals] = 0  # those are of resets
                 self._keep_info(key, places, values)

@@ -19,7 +19,7 @@ from vecenv.rollouts import MultiAgentRollout
 from vecenv.steps import AgentBatch, MultiAgentStep
 from vecenv.vector.actions import plain
 from vecenv.vector.assembly import Assembly
-from vecenv.vector.collecting import Recorder, numeric_rows, require_fixed_shapes
+from vecenv.vector.recorder import Recorder, numeric_rows, require_fixed_shapes
 from vecenv.vector.tables import Path, Tables, map_leaves
 
 # What a slot that is not present holds, where that is not zero.
