@@ -6,6 +6,7 @@ With --model, it runs random uses of a pool against a serial model instead, unti
 
 import argparse
 import contextlib
+import ctypes
 import gc
 import json
 import logging
@@ -138,6 +139,8 @@ def _name(process):
 
 def _holdings(process):
     gc.collect()
+    # Or what the allocator has kept of large messages would pass for growth, by some megabytes.
+    ctypes.CDLL(None).malloc_trim(0)
     return np.array([process.memory_info().rss, process.num_fds()])
 
 

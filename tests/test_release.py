@@ -79,7 +79,5 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
         assert stats.keys() == ours[4].keys() and all(stats[key] == ours[4][key] for key in counts)
     assert options[:-1] == our_options[:-1] and isinstance(options[-1], vecenv.InsufficientMemoryError)
     assert (options[-1].fits, options[-1].env_ids) == (3, ())
-    # Its default is now None, which still means same-step mode unless the env is batched.
-    calls["make", ""] = [(*p[:2], "None") if p[0] == "autoreset_mode" else p for p in calls["make", ""]]
     for name, parameters in calls.items():
         assert our_calls[name][: len(parameters)] == parameters, name

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
         wrappers: Sequence[Callable[[Any], Any]] | None
         num_workers: int | Literal["auto"]
         obs_dtype: DType | None
-        autoreset_mode: AutoresetMode | str | None
+        autoreset_mode: AutoresetMode | str
         seed: int | None
         copy: bool
         restart: RestartPolicy | None
@@ -55,8 +55,8 @@ else:
     Device = DType = object  # annotations must resolve where torch is never imported
 
 
-def _pointing_to_env_kwargs(maker: Maker) -> Maker:
-    """`gymnasium.make` passes unknown keywords to the env, so people try that here."""
+def _checking_keywords(maker: Maker) -> Maker:
+    """For what depends on the keywords that were given. `gymnasium.make` passes unknown ones to the env."""
     known = inspect.signature(maker).parameters
 
     @functools.wraps(maker)
@@ -67,6 +67,8 @@ def _pointing_to_env_kwargs(maker: Maker) -> Maker:
                     f"{maker.__name__}() got an unexpected keyword argument {name!r}. If it is for the env, "
                     f"pass env_kwargs={{{name!r}: ...}}."
                 )
+        if kwargs.get("batched"):
+            kwargs.setdefault("autoreset_mode", None)  # the env's own
         return maker(*args, **kwargs)
 
     return cast(Maker, checked)
@@ -102,7 +104,7 @@ def make(
 ) -> VectorEnv[Any]: ...
 
 
-@_pointing_to_env_kwargs
+@_checking_keywords
 def make(
     env: Factory | Sequence[Factory],
     num_envs: int | None = None,
@@ -112,7 +114,7 @@ def make(
     num_workers: int | Literal["auto"] = "auto",
     device: Device | None = "cpu",
     obs_dtype: DType | None = None,
-    autoreset_mode: AutoresetMode | str | None = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
     seed: int | None = None,
     copy: bool = True,
     restart: RestartPolicy | None = None,
@@ -136,7 +138,7 @@ def make(
             and else follows the cores. 0 runs the envs in this process, for a debugger.
         device: The torch device for results. `None` gives NumPy arrays, and torch is never imported.
         obs_dtype: With a device, the type of floating observations. By default float32.
-        autoreset_mode: "same_step", "next_step" or "disabled". By default "same_step", or a batched env's own.
+        autoreset_mode: "same_step", "next_step" or "disabled". Left out for a batched env, it is its own.
         seed: Env `i` gets `seed + i` as `ctx.seed`, and in its first reset if that has no seed.
         copy: With `False`, results may be views that last until those envs' next step or reset.
         restart: How often to restart failed envs, and when to recycle healthy ones.
@@ -199,7 +201,7 @@ def make_multi_agent(
 ) -> MultiAgentVectorEnv[Any]: ...
 
 
-@_pointing_to_env_kwargs
+@_checking_keywords
 def make_multi_agent(
     env: Factory | Sequence[Factory],
     num_envs: int | None = None,
@@ -209,7 +211,7 @@ def make_multi_agent(
     num_workers: int | Literal["auto"] = "auto",
     device: Device | None = "cpu",
     obs_dtype: DType | None = None,
-    autoreset_mode: AutoresetMode | str | None = AutoresetMode.SAME_STEP,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
     seed: int | None = None,
     copy: bool = True,
     restart: RestartPolicy | None = None,

@@ -80,8 +80,6 @@ def resolve(
     cluster = None if cluster is None else _option("cluster", cluster, RayCluster)
     if not isinstance(batched, bool):
         raise TypeError(f"batched must be True or False, not {batched!r}")
-    if autoreset_mode is None and not batched:
-        autoreset_mode = AutoresetMode.SAME_STEP
     count = _count_workers(num_workers, num_envs, restart, memory, cluster, batched)
     inline = count == 0
     shares = split(num_envs, max(count, 1))
@@ -96,7 +94,7 @@ def resolve(
     return Settings(
         title=title_of(env),
         batched=batched,
-        mode=None if autoreset_mode is None else parse_mode(autoreset_mode),
+        mode=None if batched and autoreset_mode is None else parse_mode(autoreset_mode),
         seed=None if seed is None else check_count("seed", seed, 0),
         timeouts=_option("timeouts", timeouts, Timeouts),
         zeromq=_uses_zeromq(transport, cluster),

@@ -8,11 +8,12 @@ from typing import Any
 from vecenv.factory import make
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
+del _DEFAULTS["batched"]  # an original takes one factory for each env
 
 
 def make_arguments(who: str, envs: list[Any], options: dict[str, Any], **fixed: Any) -> dict[str, Any]:
     """`fixed` are the options that the original's interface decides."""
-    fixed = {"env": envs, "num_envs": len(envs), "device": None, "batched": False, **fixed}
+    fixed = {"env": envs, "num_envs": len(envs), "device": None, **fixed}
     for name in options:
         if name in fixed:
             raise TypeError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from vecenv.rollouts import Episode
 
-_RECENT, _KEPT = 100, 10_000
+_RECENT, _KEPT, _MOST_TABLES = 100, 10_000, 16
 _MOST_UNREAD = 1 << 16  # bytes
 _TABLE = np.dtype(
     [("env_id", "i8"), ("total_reward", "f8"), ("length", "i8"), ("crashed", "?"), ("info", object)]
@@ -42,8 +42,7 @@ class EpisodeLog:
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT)
         self._unread: list[Delivered] = []
         self._unread_bytes = 0
-        self._kept: deque[np.ndarray] = deque()
-        self._kept_count = 0
+        self._kept: list[np.ndarray] = []
         self._watched: list[np.ndarray] | None = None
         self._hidden = False
 
@@ -78,7 +77,7 @@ class EpisodeLog:
 
     def pop(self) -> list[Episode]:
         self._read()
-        tables, self._kept, self._kept_count = self._kept, deque(), 0
+        tables, self._kept = self._kept, []
         return episodes_in([np.concatenate(tables)[-_KEPT:]]) if tables else []
 
     def summary(self) -> tuple[int, list[tuple[float, int]]]:
@@ -92,17 +91,16 @@ class EpisodeLog:
             table = _table_of(list(alike))
             if self._watched is not None:
                 self._watched.append(table)
-            if len(table) and not self._hidden:
+            if not self._hidden:
                 self._keep(table)
 
     def _keep(self, table: np.ndarray) -> None:
         whole = (~table["crashed"]).nonzero()[0]
         self._count += len(whole)
         self._recent.extend(table[whole[-_RECENT:]][["total_reward", "length"]].tolist())
-        self._kept.append(table)
-        self._kept_count += len(table)
-        while self._kept_count - len(self._kept[0]) >= _KEPT:
-            self._kept_count -= len(self._kept.popleft())
+        self._kept.append(table[-_KEPT:].copy())
+        if len(self._kept) > _MOST_TABLES:
+            self._kept = [np.concatenate(self._kept)[-_KEPT:]]
 
 
 def _table_of(delivered: list[Delivered]) -> np.ndarray:
