@@ -107,7 +107,7 @@ class SubprocVecEnv(VecEnv):
         )
         for info, timed_out in zip(infos, (truncated & ~terminated).tolist()):
             info["TimeLimit.truncated"] = timed_out
-        reset_infos = batch.info_dicts() if batch.finals.size else []
+        reset_infos = batch.info_dicts() if batch.ended else []
         for env, row, _ in batch.last_steps():
             self.reset_infos[env] = reset_infos[env]
             infos[env]["terminal_observation"] = results.final_observation(batch, row)

@@ -14,6 +14,7 @@ from vecenv.errors import BadData
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 OBJECT = np.dtype(object)
+_OF_TENSORS = "requires_grad"  # by which one is known without importing torch
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,12 @@ def _brief(value: Any) -> str:
 
 
 def is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "requires_grad")
+    return hasattr(type(value), _OF_TENSORS)
 
 
 def to_numpy(value: Any) -> Any:
     """A tensor as an array; anything else as it is."""
-    if not is_tensor(value):
+    if not hasattr(type(value), _OF_TENSORS):
         return value
     try:
         return value.numpy()

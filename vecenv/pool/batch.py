@@ -16,7 +16,7 @@ from vecenv.pool.states import Change
 
 _MOST_CACHED = 64
 _BATCHED = {"infos", "final_infos"}  # in a payload
-_NOBODY = np.zeros(0, np.int64)
+_NO_INFO = bytes([0, ENDED])
 _UNKNOWN = b""  # flags, until all that follows from them is in place
 # For `bytes.translate`: from a row's flags to whether it has that one.
 _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
@@ -40,8 +40,7 @@ class Batch:
         self.flags = bytes(selection.count)  # a byte for each position
         self.ended = b""  # likewise, unless no row ends an episode
         self.has_infos = False
-        # The positions of envs that were reset in this step, and their final rows.
-        self.finals = self.final_rows = _NOBODY
+        self.has_finals = False  # some envs were reset in this step
         self.has_final_infos = False
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
         self._batches: list[tuple[int, dict[str, Any]]] = []  # those with a batched env's infos, by position
@@ -51,6 +50,7 @@ class Batch:
             self.arrays["flags"],
         )
         self._flag_bytes, self._first_final = buffers.flag_bytes, FINAL * buffers.num_envs
+        self._final_flags = buffers.flags[self._first_final :]
         if isinstance(rows, slice):
             change.batch = self
 
@@ -68,15 +68,13 @@ class Batch:
     def _follow(self, flags: bytes) -> None:
         ended = flags.translate(_ENDED)
         self.flags, self.has_infos, self.ended = _UNKNOWN, ended != flags, ended if 1 in ended else b""
-        self.finals = self.final_rows = _NOBODY
-        self.has_final_infos, self.payloads, self._batches, final_flags = False, {}, [], b""
-        if self.ended and self._source.same_step:
-            self.finals = np.frombuffer(ended, bool).nonzero()[0]
-            self.final_rows = self.selection.array[self.finals] + self._first_final
-            final_flags = self._all_flags[self.final_rows].tobytes()
-            self.has_final_infos = final_flags.translate(_ENDED) != final_flags
+        self.has_final_infos, self.payloads, self._batches = False, {}, []
+        self.has_finals = resets = bool(self.ended) and self._source.same_step
+        # Most envs never leave an info in a final row, which one look at all of them shows.
+        if resets and self._final_flags.tobytes().translate(None, _NO_INFO):
+            self.has_final_infos = bool(self._all_flags[self.final_rows].tobytes().translate(None, _NO_INFO))
         if self.has_infos or self.has_final_infos:
-            all_flags = flags + final_flags
+            all_flags = flags + (self._all_flags[self.final_rows].tobytes() if resets else b"")
             if 1 in (marks := all_flags.translate(_HAS_PAYLOAD)):
                 places = np.frombuffer(marks, bool).nonzero()[0]
                 rows = np.concatenate([self.row_array(), self.final_rows])[places]
@@ -84,8 +82,24 @@ class Batch:
                     self.payloads[row] = self._source.payload(row, all_flags[place])
                     if not _BATCHED.isdisjoint(self.payloads[row]):
                         self._batches.append((place, self.payloads[row]))
-                        self.has_final_infos = bool(final_flags)
+                        self.has_final_infos = resets
         self.flags = flags
+
+    @property
+    def finals(self) -> np.ndarray:
+        """The positions of envs that were reset in this step."""
+        return np.frombuffer(self.ended if self.has_finals else b"", bool).nonzero()[0]
+
+    @property
+    def final_rows(self) -> np.ndarray:
+        return self.selection.array[self.finals] + self._first_final
+
+    def final_rows_by_position(self) -> dict[int, int]:
+        rows, position = {}, self.ended.find(1) if self.has_finals else -1
+        while position >= 0:
+            rows[position] = self._first_final + self.selection.env_ids[position]
+            position = self.ended.find(1, position + 1)
+        return rows
 
     def records(self) -> np.ndarray:
         """The outcomes, with a field for each column."""
@@ -107,8 +121,8 @@ class Batch:
 
     def last_steps(self) -> list[tuple[int, int, int]]:
         """The position, final row and its flags, of each env that was reset in this step."""
-        rows = self.final_rows
-        return list(zip(self.finals.tolist(), rows.tolist(), self._all_flags[rows].tobytes()))
+        rows = self.final_rows_by_position().items()
+        return [(position, row, self._final_flags[row - self._first_final]) for position, row in rows]
 
     def _packed_info(self, row: int, flags: int) -> Packed | None:
         if flags & HAS_RECORD:

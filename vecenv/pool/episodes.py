@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,13 +21,8 @@ _TABLE = np.dtype(
 _SOURCES = {"total_reward": "episode_return", "length": "episode_length", "crashed": "crashed"}
 
 
-class Delivered(NamedTuple):
-    """Some rows, of which at least one ends an episode."""
-
-    env_ids: np.ndarray
-    outcome_type: np.dtype
-    outcomes: bytes
-    last_infos: dict[int, Any]  # by env
+# The arguments of `EpisodeLog.add`.
+Delivered = tuple[np.ndarray, np.dtype, bytes, dict[int, Any]]
 
 
 def episodes_in(tables: Iterable[np.ndarray]) -> list[Episode]:
@@ -46,9 +42,12 @@ class EpisodeLog:
         self._watched: list[np.ndarray] | None = None
         self._hidden = False
 
-    def add(self, rows: Delivered) -> None:
-        self._unread.append(rows)
-        self._unread_bytes += len(rows.outcomes)
+    def add(
+        self, env_ids: np.ndarray, outcome_type: np.dtype, outcomes: bytes, last_infos: dict[int, Any]
+    ) -> None:
+        """Some rows, of which at least one ends an episode. `last_infos` are by env."""
+        self._unread.append((env_ids, outcome_type, outcomes, last_infos))
+        self._unread_bytes += len(outcomes)
         if self._unread_bytes > _MOST_UNREAD:
             self._read()
 
@@ -87,7 +86,7 @@ class EpisodeLog:
 
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
-        for _, alike in itertools.groupby(unread, lambda rows: rows.outcome_type):
+        for _, alike in itertools.groupby(unread, operator.itemgetter(1)):
             table = _table_of(list(alike))
             if self._watched is not None:
                 self._watched.append(table)

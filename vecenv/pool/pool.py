@@ -28,7 +28,6 @@ from vecenv.launch import open_launcher
 from vecenv.pool.batch import Batch
 from vecenv.pool.calls import Call
 from vecenv.pool.dispatcher import Dispatcher
-from vecenv.pool.episodes import Delivered
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
@@ -254,15 +253,13 @@ class Pool:
         self.states.receive(change, batch.ended if self._manual else b"")
         self.uses += 1
         last_infos: dict[int, Any] = {}
-        for payload in batch.payloads.values():
+        for payload in batch.payloads.values() if batch.payloads else ():
             last_infos.update(payload.get("last_infos", ()))
             if "episodes" in payload:
                 self.episodes.add_agents_episodes(payload["episodes"])
             payload.clear()  # it may be large, and the batch is kept
         if batch.ended:
-            self.episodes.add(
-                Delivered(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
-            )
+            self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
         if self.rows.sent_payloads:
             self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
         return result

@@ -30,7 +30,7 @@ class Assembly:
     def step(self, batch: Batch, new: tuple[str, ...], untouched: Sequence[int] = ()) -> MultiAgentStep[Any]:
         """`untouched` are the positions of envs that a partial reset left alone."""
         infos = batch.info_dicts()
-        if not batch.finals.size:
+        if not batch.has_finals:
             fields = self._fields(batch.arrays, batch.rows, batch.rows, list(untouched))
             return self._build(self._deliver(fields), batch, new, infos, None)
         last, last_infos = batch.rows_before_resets(), batch.info_dicts(before_resets=True)

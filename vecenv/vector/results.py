@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from itertools import repeat, starmap
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -58,10 +58,8 @@ class Results:
 
     def final_leaves(self, batch: Batch) -> list[np.ndarray]:
         """Of those envs alone that were reset in this step."""
-        return [
-            batch.arrays[name].take(batch.final_rows, 0).astype(dtype, copy=False)
-            for name, dtype in self._leaves
-        ]
+        rows = batch.final_rows
+        return [batch.arrays[name].take(rows, 0).astype(dtype, copy=False) for name, dtype in self._leaves]
 
     def observations(self, batch: Batch) -> Any:
         values = self._output.deliver(starmap(_astype, self._casts(batch, self._leaves, self._output.copy)))
@@ -78,7 +76,7 @@ class Results:
         if self not in batch.cache:
             batch.cache[self] = self._casts(batch, self._columns, self._output.copy)
         info = self.infos(batch) if batch.has_infos else {}
-        first, resets = self._first_leaf, batch.ended and self._same_step
+        first, resets = self._first_leaf, batch.has_finals
         if resets:
             info["final_info"] = batch.merged_final_infos() if batch.has_final_infos else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
@@ -90,8 +88,9 @@ class Results:
             return obs, self.rewards(values[0], batch), values[1], values[2], info
         info["crashed"] = values[3]
         if resets:
-            with_rows = self._output.with_rows
-            last = list(map(with_rows, values[first:], repeat(batch.finals), self.final_leaves(batch)))
+            last, rows = values[first:], batch.final_rows_by_position()
+            for i, (name, _) in enumerate(self._leaves):
+                last[i] = self._output.with_rows(last[i], batch.arrays[name], rows)
             info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
         elif self._same_step:
             info["final_obs"] = obs
@@ -118,7 +117,7 @@ class Results:
 
     def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:
         """As in Gymnasium, these are there only in the steps that need them."""
-        if batch.finals.size:
+        if batch.has_finals:
             finals = {position: self.final_observation(batch, row) for position, row, _ in batch.last_steps()}
             info["final_obs"] = infos.objects(finals, batch.selection.count)
             info["_final_obs"] = info["_final_info"].copy()

@@ -42,7 +42,7 @@ class SingleAgentRecorder(Recorder):
         for table, leaf in zip(self._obs, leaves):
             table.put(places, leaf)
         self._outcomes.flat[places] = batch.outcome_bytes
-        if stepped and batch.finals.size:
+        if stepped and batch.has_finals:
             own = batch.finals + places.start if isinstance(places, slice) else places[batch.finals]
             self._finals.append([own, *self._results.final_leaves(batch)])
         if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):

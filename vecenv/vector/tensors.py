@@ -49,10 +49,10 @@ class Output:
         """A user's tensor, array or list, as a result."""
         return as_array(value, label)
 
-    def with_rows(self, result: Any, positions: np.ndarray, rows: np.ndarray) -> Any:
-        """A copy of a tensor that was delivered, with some of its rows replaced."""
-        result = result.clone()
-        put_rows(result, positions, *self.deliver([rows]))
+    def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
+        """A copy of a delivered observation leaf, which at some positions has these rows of `source`."""
+        result, values = result.clone(), source[list(rows.values())].astype(self.obs_dtype(source.dtype))
+        put_rows(result, np.array(list(rows)), *self.deliver([values]))
         return result
 
     def pin(self, memory: np.ndarray) -> None:
@@ -93,9 +93,10 @@ class CpuOutput(Output):
             return value.detach().to(self.device)
         return self.deliver([as_array(value, label).copy()])[0]
 
-    def with_rows(self, result: Any, positions: np.ndarray, rows: np.ndarray) -> Any:
+    def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
         array = result.numpy().copy()
-        array[positions] = rows
+        for position in rows:  # there are few, and right after a wait NumPy's own indexing runs cold
+            array[position] = source[rows[position]]
         return self._from_numpy(array)
 
     def finish_obs(self, leaf: Any) -> Any:
