@@ -13,6 +13,7 @@ from scripts.model.envs import KEY, STEPS, TOTAL, OneAgent, SeveralAgents
 from scripts.model.machine import interrupted
 from tests.envs import Gated, Runner
 from tests.support import kill, kinds, wait_until, zeros
+from vecenv.data import pickling
 from vecenv.testing import FaultyEnv
 from vecenv.vector.tables import map_leaves
 
@@ -187,3 +188,37 @@ def test_envs_in_the_callers_process_step_again_after_a_reset(make):
         works_again(envs, at)
         if not struck:
             break
+
+
+class Interrupting:
+    """Its first pickling, or else unpickling, in this process is interrupted."""
+
+    armed = False
+
+    @classmethod
+    def strike(cls):
+        if cls.armed:
+            cls.armed = False
+            raise Alarm
+
+    def __getstate__(self):
+        self.strike()
+        return {"not": "empty"}
+
+    def __setstate__(self, state):
+        self.strike()
+
+
+def test_an_interrupt_inside_pickling_is_not_blamed_on_the_value(make):
+    envs = make(FaultyEnv)
+    envs.set_attr("value", Interrupting())
+    data = pickling.dumps(Interrupting())
+    for use in (
+        lambda: envs.set_attr("value", Interrupting()),
+        lambda: envs.get_attr("value"),
+        lambda: pickling.dumps(Interrupting()),
+        lambda: pickling.loads(data, "info"),
+    ):
+        Interrupting.armed = True
+        with pytest.raises(Alarm):
+            use()

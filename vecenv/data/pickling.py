@@ -5,12 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
 
 from vecenv.errors import Unreadable
+
+
+def fails(function: Callable[..., Any], *arguments: Any) -> bool:
+    """After an error: whether it comes again. One that does not was a signal handler's, and is the caller's."""
+    try:
+        function(*arguments)
+    except Exception:
+        return True
+    return False
 
 
 def dumps(value: Any) -> bytes:
@@ -21,7 +30,8 @@ def dumps(value: Any) -> bytes:
         if b"__main__" not in data:
             return data
     except Exception:
-        pass
+        if not fails(pickle.dumps, value, pickle.HIGHEST_PROTOCOL):
+            raise
     return cloudpickle.dumps(value)
 
 
@@ -30,6 +40,8 @@ def loads(data: bytes, name: str) -> Any:
     try:
         return pickle.loads(data)
     except Exception as error:
+        if not fails(pickle.loads, data):
+            raise
         raise Unreadable(f"{name} cannot be unpickled by the trainer ({error!r})") from error
 
 
@@ -41,6 +53,8 @@ class Pickled:
         try:
             self._content = value if live else cloudpickle.dumps(value)
         except Exception as error:
+            if not fails(cloudpickle.dumps, value):
+                raise
             raise TypeError(
                 f"{culprit(value, name)} cannot be pickled, so it cannot go to another process "
                 f"({error}). Create it inside the env, or try num_workers=0."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from vecenv.data.pickling import Pickled
+from vecenv.data.pickling import Pickled, fails
 from vecenv.errors import EnvError, blamed
 from vecenv.pool.failures import Failure, also_of_class, cause_of, class_of
 from vecenv.pool.units import Units
@@ -37,5 +37,7 @@ class Call:
         try:
             return result.open()
         except Exception as cause:
+            if not fails(result.open):
+                raise
             text = f"Env {env} gave a value for {self.name!r} that the trainer cannot unpickle ({cause!r})"
             raise blamed(EnvError(text), [env], "call") from cause

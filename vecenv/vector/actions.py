@@ -49,6 +49,8 @@ def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
     try:
         return np.array([pickling.dumps(value) for value in values], object)
     except Exception as error:
+        if not pickling.fails(pickling.dumps, list(values)):
+            raise
         raise BadData(f"{pickling.culprit(values, leaf.label)} cannot be pickled: {error}") from None
 
 
