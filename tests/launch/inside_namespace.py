@@ -108,9 +108,10 @@ def test_a_killed_supervisor_is_replaced_on_its_node(make, nodes):
     envs = make(SimulatorEnv, 2, cluster=CLUSTER)
     envs.reset()
     hosts = [worker.host for worker in envs.workers]
-    next(process for process in ours_on(nodes[0]) if process.name() == "vecenv-super").kill()
+    node = next(node for node in nodes if node.host == hosts[0])  # Ray may put both workers on one
+    next(process for process in ours_on(node) if process.name() == "vecenv-super").kill()
     wait_until(lambda: envs.events)
-    assert envs.step(zeros(2))[4]["crashed"].tolist() == [host == nodes[0].host for host in hosts]
+    assert envs.step(zeros(2))[4]["crashed"].tolist() == [host == node.host for host in hosts]
     assert [worker.host for worker in envs.workers] == hosts
 
 
