@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,11 +24,10 @@ class Leaf:
     space: spaces.Space
     dtype: np.dtype
     shape: tuple[int, ...]
+    dtype_name: str = field(init=False)  # NumPy works it out in Python each time
 
-    @functools.cached_property
-    def dtype_name(self) -> str:
-        """NumPy works it out in Python each time."""
-        return self.dtype.name
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype_name", self.dtype.name)
 
 
 class Tree:

@@ -7,7 +7,6 @@ of the env object in its worker. They are apart because a result outlives the in
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -80,10 +79,7 @@ class Selection:
 
     def __init__(self, env_ids: np.ndarray) -> None:
         self.array, self.count, self.index = env_ids, len(env_ids), index_of(env_ids)
-
-    @functools.cached_property
-    def env_ids(self) -> list[int]:
-        return self.array.tolist()
+        self.env_ids: list[int] = env_ids.tolist()
 
 
 class Change:
