@@ -40,6 +40,7 @@ class LocalServer:
         self._env_ids = range(0)
         self._done = 0  # the sequence number up to which everything has been handled
         self._return_to_core: Callable[[], None] | None = None
+        self._stepped = self._stepped_before = 0  # the sequence numbers of our latest two steps
 
     def run(self) -> None:
         worker = self._worker
@@ -63,7 +64,8 @@ class LocalServer:
         """Returns true when the trainer has published more, and false when the socket is readable."""
         queues, latest, done = self._queues, self._queues.latest, self._done
         if spin := queues.times[SPIN]:
-            if self._return_to_core is not None:
+            # Outside lock-step the trainer works meanwhile, and the kernel must be free to share that load.
+            if self._return_to_core is not None and self._stepped == self._stepped_before + 1:
                 self._return_to_core()  # now, while it holds up nobody
             # The other workers may well need as long again as this one did.
             deadline = self._worker.idle_since + min(spin + self._worker.busy_for, LONGEST_SPIN)
@@ -88,6 +90,7 @@ class LocalServer:
             command = self._commands[0]
             sequence = command >> SEQUENCE_SHIFT
             if done < sequence <= limit and not command & BY_MESSAGE:
+                self._stepped_before, self._stepped = self._stepped, sequence
                 worker.step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
             return
         sends: dict[int, dict[int, int]] = {}
@@ -96,6 +99,7 @@ class LocalServer:
             if done < sequence <= limit and not command & BY_MESSAGE:
                 sends.setdefault(sequence, {})[env] = command & CODE_MASK
         for sequence, codes in sorted(sends.items()):
+            self._stepped_before, self._stepped = self._stepped, sequence
             worker.step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
 
     def _read_messages(self) -> None:
