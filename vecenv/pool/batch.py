@@ -27,8 +27,8 @@ _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
 class Batch:
     """A position counts along `selection`, and a row is in the buffers.
 
-    Where `rows` is a slice the batch is made of views, and serves again at each `read`. Readers may
-    keep their own views in `cache`.
+    A batch serves again at each `read`, so readers may keep in `cache` their views of the buffers and of
+    `outcome_bytes`. That is itself a view where `rows` is a slice, and else a copy that `read` renews.
     """
 
     def __init__(self, source: Rows, change: Change) -> None:
@@ -44,19 +44,18 @@ class Batch:
         self.has_final_infos = False
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, final ones too
         self._batches: list[tuple[int, dict[str, Any]]] = []  # those with a batched env's infos, by position
-        self._source, self.outcome_bytes, self._all_flags = (
-            source,
-            buffers.outcomes[rows],
-            self.arrays["flags"],
-        )
+        self.outcome_bytes = buffers.outcomes[rows]
+        self._scattered = None if isinstance(rows, slice) else buffers.outcomes
+        self._source, self._all_flags = source, self.arrays["flags"]
         self._flag_bytes, self._first_final = buffers.flag_bytes, FINAL * buffers.num_envs
         self._final_flags = buffers.flags[self._first_final :]
-        if isinstance(rows, slice):
-            change.batch = self
+        change.batch = self
 
     def read(self, only: Container[int] | None = None) -> None:
         """Look at the rows as they are now. Envs that are not in `only` show their observations alone."""
         outcomes = self.outcome_bytes
+        if self._scattered is not None:
+            self._scattered.take(self.rows, 0, outcomes, "clip")  # type: ignore[call-overload]
         if only is not None:
             outcomes = outcomes * np.array([[env in only] for env in self.selection.env_ids])
         self.outcomes = outcomes.tobytes()
@@ -71,10 +70,12 @@ class Batch:
         self.has_final_infos, self.payloads, self._batches = False, {}, []
         self.has_finals = resets = bool(self.ended) and self._source.same_step
         # Most envs never leave an info in a final row, which one look at all of them shows.
+        final_flags = b""
         if resets and self._final_flags.tobytes().translate(None, _NO_INFO):
-            self.has_final_infos = bool(self._all_flags[self.final_rows].tobytes().translate(None, _NO_INFO))
+            final_flags = self._all_flags[self.final_rows].tobytes()
+            self.has_final_infos = bool(final_flags.translate(None, _NO_INFO))
         if self.has_infos or self.has_final_infos:
-            all_flags = flags + (self._all_flags[self.final_rows].tobytes() if resets else b"")
+            all_flags = flags + final_flags
             if 1 in (marks := all_flags.translate(_HAS_PAYLOAD)):
                 places = np.frombuffer(marks, bool).nonzero()[0]
                 rows = np.concatenate([self.row_array(), self.final_rows])[places]
@@ -95,6 +96,7 @@ class Batch:
         return self.selection.array[self.finals] + self._first_final
 
     def final_rows_by_position(self) -> dict[int, int]:
+        """For work that is done env by env anyway. Right after a wait, NumPy's indexing runs cold."""
         rows, position = {}, self.ended.find(1) if self.has_finals else -1
         while position >= 0:
             rows[position] = self._first_final + self.selection.env_ids[position]
@@ -150,8 +152,10 @@ class Batch:
         if len(self.cache) >= _MOST_CACHED:
             self.cache.clear()
         record = infos.record_of(self._source.signatures[np.frombuffer(kinds, np.int64).item(0)])
-        self.cache[kinds] = record.columns(self.arrays[INFO_DATA][self.rows])
-        return self.cache[kinds]
+        columns = record.columns(self.arrays[INFO_DATA][self.rows])
+        if self._scattered is None:  # so they are views
+            self.cache[kinds] = columns
+        return columns
 
     def _joined(self, key: str) -> dict[Any, Any]:
         parts = [(position, payload[key]) for position, payload in self._batches if key in payload]

@@ -32,7 +32,6 @@ from vecenv.transport.queues import (
     FORMAT_SHIFT,
     FORMATS,
     LATEST,
-    SEQUENCE_SHIFT,
     SPIN,
     Queues,
     fence,
@@ -103,7 +102,8 @@ class Dispatcher:
             self.wake()
         else:
             for worker, env_ids in self.by_worker(healthy).items():
-                for _, part in itertools.groupby(env_ids, lambda env: states.command(env) >> SEQUENCE_SHIFT):
+                groups = [(0, env_ids)] if parts is None else itertools.groupby(env_ids, parts.item)
+                for _, part in groups:
                     self._post_step(worker, list(part), columns, now)
         for env in skipped:
             self.rows.write_skipped_row(env)

@@ -33,7 +33,7 @@ from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
 from vecenv.pool.members import Request
 from vecenv.pool.shield import Shield
-from vecenv.pool.states import Change, Instance, Selection, State
+from vecenv.pool.states import Instance, Selection, State
 from vecenv.pool.stats import Counters
 from vecenv.pool.wait_strategy import WaitTrials
 from vecenv.pool.waiter import Waiter
@@ -216,16 +216,43 @@ class Pool:
             self.check_usable()
         return in_time
 
-    def take(self, selection: Selection | None, build: Callable[[Batch], Result]) -> Result:
-        """Receive these envs, or all that are pending. They have finished."""
+    def take(
+        self, selection: Selection | None, build: Callable[[Batch], Result], of_reset: Batch | None = None
+    ) -> Result:
+        """Receive these envs, or all that are pending. They count as received once their result is built.
+
+        They have finished. `of_reset` has the rows to build from, if those are not just theirs.
+        """
         if REORDERS:
             fence()
-        change = self.states.plan_receive(selection)
-        if not change.selection.count:
-            raise ValueError(_NOTHING_PENDING)
-        batch = change.batch or Batch(self.rows, change)
-        batch.read()
-        return self._deliver(change, batch, build, "step")
+        change, batch = self.states.plan_receive(selection), of_reset
+        if batch is None:
+            if not change.selection.count:
+                raise ValueError(_NOTHING_PENDING)
+            batch = change.batch or Batch(self.rows, change)
+            batch.read()
+        try:
+            result = build(batch)
+        except Unreadable as error:
+            self._refuse_unreadable(batch, error, "reset" if of_reset else "step")
+        self.states.receive(change, batch.ended if self._manual else b"")
+        self.uses += 1
+        last_infos = self._take_payloads(batch) if batch.payloads else {}
+        if batch.ended:
+            self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
+        if self.rows.sent_payloads:
+            self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
+        return result
+
+    def _take_payloads(self, batch: Batch) -> dict[int, Any]:
+        """Returns the last infos of the episodes that ended, by env."""
+        last_infos: dict[int, Any] = {}
+        for payload in batch.payloads.values():
+            last_infos.update(payload.get("last_infos", ()))
+            if "episodes" in payload:
+                self.episodes.add_agents_episodes(payload["episodes"])
+            payload.clear()  # it may be large, and the batch is kept
+        return last_infos
 
     def review(self, selection: Selection, build: Callable[[Batch], Result]) -> Result:
         """What `build` makes of the rows that these envs have last delivered."""
@@ -241,28 +268,6 @@ class Pool:
         pending = self.states.count_pending()
         finished = pending - self.states.count_running()
         raise TimeoutError(f"only {finished} of {wanted or pending} envs had finished after {timeout:g} s")
-
-    def _deliver(
-        self, change: Change, batch: Batch, build: Callable[[Batch], Result], phase: ErrorPhase
-    ) -> Result:
-        """The envs count as received only once their result is built."""
-        try:
-            result = build(batch)
-        except Unreadable as error:
-            self._refuse_unreadable(batch, error, phase)
-        self.states.receive(change, batch.ended if self._manual else b"")
-        self.uses += 1
-        last_infos: dict[int, Any] = {}
-        for payload in batch.payloads.values() if batch.payloads else ():
-            last_infos.update(payload.get("last_infos", ()))
-            if "episodes" in payload:
-                self.episodes.add_agents_episodes(payload["episodes"])
-            payload.clear()  # it may be large, and the batch is kept
-        if batch.ended:
-            self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
-        if self.rows.sent_payloads:
-            self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
-        return result
 
     def _refuse_unreadable(self, batch: Batch, error: Unreadable, phase: ErrorPhase) -> NoReturn:
         """Only the envs at fault lose their results."""
@@ -323,7 +328,7 @@ class Pool:
             self._shield.run(self._hold_all_but, were_reset)
         batch = Batch(self.rows, states.as_they_stand(states.everyone))
         batch.read(only=were_reset)
-        return self._deliver(states.plan_receive(states.select(sorted(were_reset))), batch, build, "reset")
+        return self.take(states.select(sorted(were_reset)), build, batch)
 
     def _hold_all_but(self, were_reset: set[int]) -> None:
         pending = self.states.plan_receive(None)

@@ -245,8 +245,8 @@ class EnvStates:
 
     def oldest_finished(self, count: int, among: Index) -> np.ndarray:
         """Their places among those envs."""
-        places = (self.finished() & self._pending())[among].nonzero()[0]
-        return places[self._queues.finished[among][places].argsort(kind="stable")[:count]]
+        times = np.where(self.finished() & self._pending(), self._queues.finished, np.inf)
+        return times[among].argsort(kind="stable")[:count]
 
     def those_in(self, state: State) -> list[int]:
         return np.flatnonzero(self._table()[_STATE] == state).tolist()

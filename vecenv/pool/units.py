@@ -48,6 +48,8 @@ class Units:
             )
 
     def in_a_batch_of(self, batch_size: int) -> int:
+        if batch_size == len(self._peers):
+            return self.count
         if self._shares and (batch_size % self.size or len(self._shares[-1]) != self.size):
             raise ValueError(
                 f"with batched=True a batch is made of whole workers, so they need equal shares, and batch_size "

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import copy
-from itertools import starmap
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from vecenv.data import infos, pickling
-from vecenv.data.buffers import Index
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.errors import warn_caller
 from vecenv.pool.batch import Batch
 from vecenv.vector.tensors import Output
 
 _BOOL = np.dtype(bool)
-_astype, _frombuffer = np.ndarray.astype, np.frombuffer
+_run, _frombuffer = partial.__call__, np.frombuffer
 
 
-def _pick(array: np.ndarray, rows: Index) -> np.ndarray:
-    # `take` is quicker for whole rows, but first copies all of an array that has gaps.
-    return array.take(rows, 0) if array.ndim > 1 and not isinstance(rows, slice) else array[rows]
+def _gather(array: np.ndarray, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return array.take(rows, 0).astype(dtype, copy=False)
+
+
+def _cast(view: np.ndarray, dtype: np.dtype, copy: bool) -> partial[np.ndarray]:
+    return partial(view.astype, dtype) if copy else partial(view.astype, dtype, "C", "unsafe", True, False)
 
 
 class Results:
@@ -35,11 +37,10 @@ class Results:
             for i, leaf in enumerate(obs.leaves)
             if leaf.dtype is not OBJECT
         ]
-        outcomes = [("reward", output.reward_dtype), ("terminated", _BOOL), ("truncated", _BOOL)]
+        self._outcomes = [("reward", output.reward_dtype), ("terminated", _BOOL), ("truncated", _BOOL)]
         if self._on_device:
-            outcomes.append(("crashed", _BOOL))
-        self._columns = outcomes + self._leaves
-        self._first_leaf = len(outcomes)
+            self._outcomes.append(("crashed", _BOOL))
+        self._first_leaf = len(self._outcomes)
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self._reward_shape: tuple[int, ...] = ()
 
@@ -49,8 +50,8 @@ class Results:
     def own_leaves(self, batch: Batch) -> list[Any]:
         """The numeric leaves of the observations, and never views."""
         if "leaves" not in batch.cache:
-            batch.cache["leaves"] = self._casts(batch, self._leaves, copy=not self._output.uploads)
-        values = self._output.deliver(starmap(_astype, batch.cache["leaves"]))
+            batch.cache["leaves"] = self._leaf_readers(batch, copy=not self._output.uploads)
+        values = self._output.deliver(map(_run, batch.cache["leaves"]))
         return list(map(self._output.finish_obs, values)) if self._output.casts_late else values
 
     def own_observations(self, batch: Batch) -> Any:
@@ -62,25 +63,30 @@ class Results:
         return [batch.arrays[name].take(rows, 0).astype(dtype, copy=False) for name, dtype in self._leaves]
 
     def observations(self, batch: Batch) -> Any:
-        values = self._output.deliver(starmap(_astype, self._casts(batch, self._leaves, self._output.copy)))
+        values = self._output.deliver(map(_run, self._leaf_readers(batch, self._output.copy)))
         return self._join(values, batch, last=False)
 
-    def _casts(self, batch: Batch, columns: list[tuple[str, np.dtype]], copy: bool) -> list[tuple[Any, ...]]:
-        """Arguments for `astype`, for each column. The result is a view only where that is allowed."""
+    def _leaf_readers(self, batch: Batch, copy: bool) -> list[partial[np.ndarray]]:
+        """Functions that give the rows as they are when called. Without `copy` they may give views."""
         arrays, rows = batch.arrays, batch.rows
-        if copy and isinstance(rows, slice):
-            return [(arrays[name][rows], dtype) for name, dtype in columns]
-        return [(_pick(arrays[name], rows), dtype, "C", "unsafe", True, False) for name, dtype in columns]
+        if isinstance(rows, slice):
+            return [_cast(arrays[name][rows], dtype, copy) for name, dtype in self._leaves]
+        return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self._leaves]
+
+    def _step_readers(self, batch: Batch) -> list[partial[np.ndarray]]:
+        records = batch.outcome_bytes.view(batch.outcome_type)[:, 0]
+        outcomes = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
+        return outcomes + self._leaf_readers(batch, self._output.copy)
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self not in batch.cache:
-            batch.cache[self] = self._casts(batch, self._columns, self._output.copy)
+            batch.cache[self] = self._step_readers(batch)
         info = self.infos(batch) if batch.has_infos else {}
         first, resets = self._first_leaf, batch.has_finals
         if resets:
             info["final_info"] = batch.merged_final_infos() if batch.has_final_infos else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
-        values = self._output.deliver(starmap(_astype, batch.cache[self]))
+        values = self._output.deliver(map(_run, batch.cache[self]))
         obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
         if not self._on_device:
             if batch.ended:

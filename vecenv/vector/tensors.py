@@ -50,10 +50,8 @@ class Output:
         return as_array(value, label)
 
     def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
-        """A copy of a delivered observation leaf, which at some positions has these rows of `source`."""
-        result, values = result.clone(), source[list(rows.values())].astype(self.obs_dtype(source.dtype))
-        put_rows(result, np.array(list(rows)), *self.deliver([values]))
-        return result
+        """A copy of a delivered tensor of observations, which at some positions has these rows of `source`."""
+        raise NotImplementedError
 
     def pin(self, memory: np.ndarray) -> None:
         """Results will come from this shared memory, until `close`."""
@@ -107,7 +105,6 @@ class DeviceOutput(CpuOutput):
     """Each field goes to the device in one copy, straight from the buffers where it can."""
 
     uploads = True
-    with_rows = Output.with_rows
 
     def __init__(self, copy: bool, device: Any, obs_dtype: Any) -> None:
         super().__init__(False, device, obs_dtype)  # the way to the device is itself a copy
@@ -118,6 +115,11 @@ class DeviceOutput(CpuOutput):
 
     def close(self) -> None:
         self._link.unpin()
+
+    def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
+        result, values = result.clone(), source[list(rows.values())].astype(self.obs_dtype(source.dtype))
+        put_rows(result, np.array(list(rows)), *self.deliver([values]))
+        return result
 
     def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
         try:
