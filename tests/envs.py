@@ -8,6 +8,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from vecenv.testing import FaultyEnv
+
 
 class Echo(gymnasium.Env):
     """Observes random values of any space, and reports the action that it got."""
@@ -88,3 +90,19 @@ class Runner(gymnasium.Wrapper):
 
     def in_next_step(self, function):
         self.before_step = function
+
+
+class Levels(FaultyEnv):
+    """Its curriculum moves on with each step."""
+
+    level, level_at_first_reset = 0, None
+
+    def reset(self, **options):
+        if self.level_at_first_reset is None:
+            self.level_at_first_reset = self.level
+        return super().reset(**options)
+
+    def step(self, action):
+        result = super().step(action)
+        self.level += 1
+        return result

@@ -93,5 +93,9 @@ class GameRelaunched(Exception):
     """Internal: the env replaced its own dead simulator, so only its episode is lost."""
 
 
+class MustRebuild(Exception):
+    """Internal: a reset would damage the env, so a new instance has to take it."""
+
+
 class Unreadable(Exception):
     """Internal: a value that a worker pickled cannot be unpickled by the trainer."""

@@ -37,6 +37,10 @@ class RestartPolicy:
         backoff: Seconds to wait if a restart itself has failed. It doubles each time.
         recycle_episodes: Replace each worker after this many episodes. It needs one env per worker.
         fatal: Exception classes that mean a bug, and so raise `EnvError` with no restart.
+        keep_attrs: Names of the env's attributes that a rebuilt env gets back, such as a curriculum's level.
+        keep_state: It also gets back what each layer's `state_dict()` returned, through `load_state_dict`.
+        spares: How many more envs to keep ready, each to take over a failed or recycled one at once. It needs
+            one env per worker, one factory and one `env_kwargs`.
 
     Raises:
         ValueError: A number is out of range.
@@ -53,6 +57,9 @@ class RestartPolicy:
     backoff: float = 0.5
     recycle_episodes: int | None = None
     fatal: tuple[type[BaseException], ...] = PROGRAMMING_ERRORS
+    keep_attrs: tuple[str, ...] = ()
+    keep_state: bool = False
+    spares: int = 0
 
     def __post_init__(self) -> None:
         check_count("max_restarts", self.max_restarts, 0)
@@ -66,6 +73,14 @@ class RestartPolicy:
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in fatal):
             raise TypeError(f"fatal must hold exception classes, not {self.fatal!r}")
         object.__setattr__(self, "fatal", fatal)
+        given = self.keep_attrs
+        names = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"keep_attrs must hold names of attributes, not {self.keep_attrs!r}")
+        object.__setattr__(self, "keep_attrs", names)
+        if not isinstance(self.keep_state, bool):
+            raise TypeError(f"keep_state must be True or False, not {self.keep_state!r}")
+        check_count("spares", self.spares, 0)
 
 
 @dataclass(frozen=True)
@@ -77,6 +92,7 @@ class Timeouts:
         reset: For later resets.
         step: For a step, and for `call`.
         close: For closing an env, and for the pool's `close` as a whole.
+        dead_simulator: For a call that goes nowhere after a child of the env has died, until that is blamed.
 
     Raises:
         ValueError: A deadline is not above zero.
@@ -90,6 +106,7 @@ class Timeouts:
     reset: float | None = 300.0
     step: float | None = 120.0
     close: float | None = 10.0
+    dead_simulator: float | None = 1.5
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -106,6 +123,7 @@ class MemoryPolicy:
         hard_limit: A worker whose process tree passes it is replaced at once, with a crash row.
         total_limit: For all workers of a machine. Past it, the one that has grown most is replaced.
         keep_free: The same happens when less than this is available on the machine.
+        per_env: What one env takes. All then start at once, with no first worker measured alone.
 
     Raises:
         ValueError: A size cannot be read, or `soft_limit` is above `hard_limit`.
@@ -119,6 +137,7 @@ class MemoryPolicy:
     hard_limit: Size | None = None
     total_limit: Size | None = None
     keep_free: Size | None = "5%"
+    per_env: Size | None = None
 
     def __post_init__(self) -> None:
         sizes = {}

@@ -36,7 +36,7 @@ class Settings:
     restart: RestartPolicy
     timeouts: Timeouts
     memory: MemoryPolicy
-    env_vars: list[dict[str, str]]  # by worker
+    env_vars: list[dict[str, str]]  # by worker, and then for each spare
     log_dir: str | None
     zeromq: bool
     cluster: RayCluster | None
@@ -84,13 +84,15 @@ def resolve(
     inline = count == 0
     shares = split(num_envs, max(count, 1))
     if not inline:
-        _check_descriptors(count)
-    variables = [_env_vars(env_vars, worker) for worker in range(len(shares))]
+        _check_descriptors(count + restart.spares)
+    if restart.spares:
+        _check_alike(env, env_kwargs)
+    variables = [_env_vars(env_vars, worker) for worker in range(len(shares) + restart.spares)]
     room = descriptor_room()
     if isinstance(num_workers, str) and not batched and (room is None or num_envs <= room):
         # The envs may turn out to be separate simulators, unless `env_vars` knows of fewer workers.
         with contextlib.suppress(LookupError):
-            variables += [_env_vars(env_vars, worker) for worker in range(len(shares), num_envs)]
+            variables += [_env_vars(env_vars, worker) for worker in range(len(variables), num_envs)]
     return Settings(
         title=title_of(env),
         batched=batched,
@@ -103,7 +105,7 @@ def resolve(
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
         shares=shares,
-        most_workers=len(variables),
+        most_workers=len(variables) - restart.spares,
         inline=inline,
         restart=restart,
         memory=memory,
@@ -150,22 +152,36 @@ def _count_workers(
             "soft_limit and recycle_episodes wait until a worker is between episodes, which with batched=True "
             "it never is. Use hard_limit."
         )
+    if restart.spares and batched:
+        raise ValueError("spares take over one env each, so they cannot be used with batched=True")
     if isinstance(given, str):
         if given != "auto":
             raise ValueError(f"num_workers must be a number or 'auto', not {given!r}")
         if batched:
             return min(num_envs, system.usable_cores())
-        alone = recycling or memory.hard_limit is not None or cluster is not None
+        sized = memory.hard_limit is not None or memory.per_env is not None
+        alone = recycling or sized or restart.spares or cluster is not None
         return num_envs if alone else default_workers(num_envs)
     count = min(check_count("num_workers", given, 0), num_envs)
-    if recycling and count != num_envs:
+    if (recycling or restart.spares) and count != num_envs:
+        who = "soft_limit and recycle_episodes" if recycling else "spares"
         raise ValueError(
-            f"soft_limit and recycle_episodes need one env per worker, but num_workers is {given} for "
+            f"{who} need one env per worker, but num_workers is {given} for "
             f"{num_envs} envs. Leave num_workers out."
         )
     if count == 0 and cluster is not None:
         raise ValueError("num_workers=0 runs the envs in this process, so it cannot use a cluster")
     return count
+
+
+def _check_alike(env: Any, env_kwargs: Any) -> None:
+    for name, given in (("factory", env), ("env_kwargs", env_kwargs)):
+        if isinstance(given, list | tuple) and not all(_same(one, given[0]) for one in given):
+            raise ValueError(f"a spare may take over any env, so spares need one {name} for all, not several")
+
+
+def _same(one: Any, other: Any) -> bool:
+    return one is other or Pickled(one, "env").data == Pickled(other, "env").data
 
 
 def split(num_envs: int, workers: int) -> list[range]:

@@ -19,6 +19,7 @@ INSTALL = (
     " && pip install grpcio Pillow protobuf==3.20.3"
 )
 _A_YEAR = 365 * 86400
+_SUPERVISORS_TURN = 4.0  # seconds; where there is one, it finds a dead player first, and says more of it
 
 
 def unity_player(
@@ -145,10 +146,14 @@ def _communicator(port: int, wait: float) -> Any:
     class Communicator(RpcCommunicator):
         def poll_for_timeout(self, poll_callback: Any = None) -> None:
             # The original polls every tenth of its timeout: for a short one, in a busy loop.
-            # A dead player is left for the supervisor to find, which reports its signal.
-            deadline = time.monotonic() + self.timeout_wait
+            began = time.monotonic()
             while not self.unity_to_external.parent_conn.poll(0.5):
-                if time.monotonic() > deadline:
+                waited = time.monotonic() - began
+                if (
+                    poll_callback is not None and waited > _SUPERVISORS_TURN
+                ):  # it raises if the player is dead
+                    poll_callback()
+                if waited > self.timeout_wait:
                     raise UnityTimeOutException("the player took too long to respond")
 
     return Communicator(0, port, wait)

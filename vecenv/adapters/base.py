@@ -7,8 +7,10 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
+import gymnasium
 import numpy as np
 
+from vecenv.adapters import known_wrappers
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import infos, pickling
 from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
@@ -28,6 +30,7 @@ class Adapter(abc.ABC):
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
     READ_ONLY: ClassVar[tuple[str, ...]] = ("render",)  # methods that are known to change nothing
+    KEEPS_SPARES_EPISODE: ClassVar[bool] = False  # a reset is too slow for a takeover
 
     def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
         self.env, self.index, self.writer, self.progress = env, index, writer, progress
@@ -39,11 +42,19 @@ class Adapter(abc.ABC):
         self.description = Description(
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
             render_mode=getattr(env, "render_mode", None),
+            name=_name_of(env),
+            has_monitor_file=known_wrappers.has_monitor_file(layers(env)),
+            final_info=known_wrappers.expected_final_info(layers(env)),
         )
 
     @classmethod
     def fits(cls, env: Any) -> bool:
         return all(_has(env, name) for name in cls.METHODS)
+
+    @property
+    def must_finish_episode(self) -> bool:
+        """Whether a reset before the end of its first episode would damage it."""
+        return False
 
     @abc.abstractmethod
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
@@ -85,15 +96,16 @@ class Adapter(abc.ABC):
         self.altered = self.altered or name not in self.READ_ONLY
         return value(*arguments[0], **arguments[1])
 
+    def has_method(self, name: str) -> bool:
+        return any(inspect.isroutine(inspect.getattr_static(layer, name, None)) for layer in layers(self.env))
+
     def set_attr(self, name: str, value: Any) -> None:
         self.altered = True
         if hasattr(type(self.env), "set_wrapper_attr"):
             self.env.set_wrapper_attr(name, value)
             return
         # A wrapper that forwards reads would otherwise get an attribute that its env never sees.
-        owners = (
-            layer for layer in layers(self.env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
-        )
+        owners = (layer for layer in layers(self.env) if owns(layer, name))
         setattr(next(owners, self.env), name, value)
 
     def run(self, _: str, function: Callable[[Adapter], Any]) -> Any:
@@ -114,6 +126,40 @@ def layers(env: Any) -> Iterator[Any]:
         env = next(
             (own[name] for name in ("env", "_env", "aec_env") if hasattr(own.get(name), "reset")), None
         )
+
+
+def owns(layer: Any, name: str) -> bool:
+    """Whether it has the attribute itself, and not by asking the env that it wraps."""
+    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+
+
+def reset_takes(layer: Any, keyword: str) -> bool:
+    try:
+        parameters = inspect.signature(layer.reset).parameters.values()
+    except (TypeError, ValueError):  # written in C
+        return True
+    return any(one.name == keyword or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
+def reset_keywords(env: Any) -> set[str]:
+    """Those of Gymnasium's two that get through to the env. Its wrappers pass them on."""
+    taken = {name for name in ("seed", "options") if reset_takes(env, name)}
+    passes_on = isinstance(env, gymnasium.Wrapper) and isinstance(env.env, gymnasium.Env)
+    return taken & reset_keywords(env.env) if passes_on else taken
+
+
+def gymnasium_reset(env: Any, keywords: set[str], seed: int | None, options: Any) -> Any:
+    """Options that the env cannot take are its own error. Of such a seed the pool has warned."""
+    given: dict[str, Any] = {"seed": seed} if "seed" in keywords else {}
+    if options is not None or "options" in keywords:
+        given["options"] = options
+    return env.reset(**given)
+
+
+def _name_of(env: Any) -> str:
+    *_, innermost = layers(env)
+    name = getattr(getattr(innermost, "__dict__", {}).get("spec"), "id", None)
+    return name if isinstance(name, str) else type(innermost).__name__
 
 
 def _has(env: Any, name: str) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -138,5 +137,4 @@ def _takes_seed(env: Any) -> bool:
     kinds = type(getattr(env, "unwrapped", env)).__mro__
     if any(kind.__module__.startswith("envpool.") for kind in kinds):
         return False
-    parameters = inspect.signature(env.reset).parameters.values()
-    return any(one.name == "seed" or one.kind is one.VAR_KEYWORD for one in parameters)
+    return base.reset_takes(env, "seed")

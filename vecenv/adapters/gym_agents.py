@@ -28,6 +28,8 @@ class GymAgents(AgentsAdapter):
 
     def describe(self) -> None:
         obs, action = self.env.observation_space, self.env.action_space
+        self._keywords = base.reset_keywords(self.env)
+        self.description.takes_seed = "seed" in self._keywords
         self._team = is_team(obs, action)
         pairs = list(zip(obs, action)) if self._team else [(obs, action)]
         self._names = [f"agent_{i}" for i in range(len(pairs))]
@@ -49,7 +51,7 @@ class GymAgents(AgentsAdapter):
         return getattr(self._holder(name), name, None)
 
     def begin(self, seed: int | None, options: Mapping[str, Any] | None) -> Any:
-        result = self.env.reset(seed=seed, options=options)
+        result = base.gymnasium_reset(self.env, self._keywords, seed, options)
         obs, info = base.unpack_result(result, "reset", base.RESET_FIELDS)
         for name in self._names:
             self.join(name)

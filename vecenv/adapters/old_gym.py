@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import itertools
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
 
-from vecenv.adapters.base import layers
+from vecenv.adapters.base import layers, reset_takes
 from vecenv.errors import BadEnv
 
 
@@ -70,11 +70,10 @@ class OldGym(gymnasium.Env):
         self.metadata = dict(getattr(env, "metadata", None) or {})
         self.metadata.setdefault("render_modes", self.metadata.get("render.modes", []))
         self.render_mode = getattr(env, "render_mode", None)
-        # Wrappers pass any keyword on, so only the innermost env can tell.
+        # Most wrappers pass any keyword on, but some were written before there were any.
         innermost = getattr(env, "unwrapped", env)
-        parameters = inspect.signature(innermost.reset).parameters
-        anything = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        self._keywords = {name for name in ("seed", "options") if anything or name in parameters}
+        path = [innermost, *itertools.takewhile(lambda layer: layer is not innermost, layers(env))]
+        self._keywords = {name for name in ("seed", "options") if all(reset_takes(one, name) for one in path)}
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         given = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}

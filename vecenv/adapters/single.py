@@ -40,6 +40,8 @@ class SingleAgent(base.Adapter):
         self._is_vector = self._obs.flat and len(self._obs.leaves[0].shape) == 1
         self._latest: Any = None
         self._info_row = info_row.InfoRow(writer)
+        self._keywords = base.reset_keywords(env)
+        self.description.takes_seed = "seed" in self._keywords
         self.description.behaviors = {
             "agent": Behavior(env.observation_space, env.action_space, 1, ["agent"])
         }
@@ -61,7 +63,7 @@ class SingleAgent(base.Adapter):
         result = (
             self.env.reset()
             if seed is None and options is None
-            else self.env.reset(seed=seed, options=options)
+            else base.gymnasium_reset(self.env, self._keywords, seed, options)
         )
         if type(result) is not tuple or len(result) != 2:
             base.unpack_result(result, "reset", base.RESET_FIELDS)

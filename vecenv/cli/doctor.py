@@ -121,6 +121,7 @@ def _machine() -> Iterator[Finding]:
     import psutil
 
     from vecenv.settings import descriptor_room
+    from vecenv.system import cgroups
     from vecenv.system.ports import is_free
     from vecenv.system.trees import system
     from vecenv.unity import EDITOR_PORT
@@ -135,6 +136,14 @@ def _machine() -> Iterator[Finding]:
     detail = f"{format_size(available)} available, of {whose} {format_size(total)}"
     remedy = "Free some, or raise the limit. `vecenv stress` finds how many envs fit."
     yield judge("memory", detail, remedy, available < max(1 << 30, total // 10))
+    if cgroups.killed_together(cgroups.own("memory")):
+        yield Finding(
+            "oom group",
+            "warning",
+            "memory.oom.group is 1: when memory runs out, the kernel kills the trainer along with its workers",
+            "Set MemoryPolicy(total_limit=...) well under the container's limit, or have the kubelet run with "
+            "singleProcessOOMKill.",
+        )
     if (room := descriptor_room()) is not None:
         yield judge(
             "descriptors",

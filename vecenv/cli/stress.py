@@ -13,13 +13,16 @@ from vecenv.cli import screen
 from vecenv.cli.chaos import inject_faults
 from vecenv.cli.target import Target, random_step
 from vecenv.errors import InsufficientMemoryError
+from vecenv.factory import make
 from vecenv.options import MemoryPolicy, RestartPolicy
 from vecenv.settings import descriptor_room
 from vecenv.sizes import format_size, parse_size
 from vecenv.system.trees import system
+from vecenv.testing import FaultyEnv
 
 _MIB = 1 << 20
 _SAMPLES = 20
+_SLOW_START = 2.0  # seconds, from which a spare is worth its memory
 # Less growth than this over a measurement is the allocator settling.
 _NOISE = _MIB // 4
 
@@ -35,16 +38,19 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
     budget = _budget(budget_text, target.arguments.get("memory") or MemoryPolicy())
     most = min(target.count(default=max(16, 4 * system.usable_cores())), descriptor_room() or 1 << 16)
     # Recycling would hide a leak.
-    restart = replace(target.arguments.get("restart") or RestartPolicy(), recycle_episodes=None)
+    restart = replace(target.arguments.get("restart") or RestartPolicy(), recycle_episodes=None, spares=0)
     options = {"device": None, "memory": MemoryPolicy(total_limit=budget), "restart": restart}
     sizes: list[dict[str, Any]] = []
     samples: list[Sample] = []
-    count, fits = 1, most
+    count, fits, start_seconds = 1, most, 0.0
     while True:
         screen.note(f"Measuring {count} envs")
         try:
             workers = {} if target.batched else {"num_workers": count}
+            began = time.perf_counter()
             with target.make(**target.sized(count), **workers, **options) as envs:
+                envs.reset()
+                start_seconds = start_seconds or time.perf_counter() - began - _time_to_launch(options)
                 measured = _measure(envs, budget, seconds)
         except InsufficientMemoryError as error:
             if not sizes:
@@ -63,13 +69,15 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
             break
         count = min(2 * count, most, fits)
     each, growth = _marginal(sizes), growth_of(samples)
-    recommended = recommend(sizes, each, growth, budget)
+    slow_start = start_seconds >= _SLOW_START and not target.batched
+    recommended = recommend(sizes, each, growth, budget, spare=slow_start)
     if target.batched:  # it cannot be recycled, and a hard limit for one env would not hold a worker's
         recommended["memory"] = {"total_limit": recommended["memory"]["total_limit"]}
     report = {
         "env": target.title,
         "budget": budget,
         "memory_per_env": each,
+        "start_seconds": max(0.0, start_seconds),
         "fits": fits,
         **growth,
         "seconds_until_limit": _time_left(sizes, recommended["num_envs"], growth["growth_per_step"], budget),
@@ -82,6 +90,13 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
             target, min(max(2, recommended["num_envs"]), fits, most), budget, seconds
         )
     return report
+
+
+def _time_to_launch(options: dict[str, Any]) -> float:
+    """The part of a start that is the supervisor's, and that a restart does not repeat."""
+    began = time.perf_counter()
+    with make(FaultyEnv, **options):
+        return time.perf_counter() - began
 
 
 def _budget(text: str | None, policy: MemoryPolicy) -> int:
@@ -104,7 +119,6 @@ def _measure(envs: Any, budget: int, seconds: float) -> list[Sample]:
             elapsed, stats["steps"], stats["episodes"], sum(worker.memory for worker in envs.workers)
         )
 
-    envs.reset()
     samples, stretch = [sample(0.0)], 1
     if samples[0].memory > budget:
         raise InsufficientMemoryError(
@@ -147,23 +161,26 @@ def growth_of(samples: list[Sample]) -> dict[str, Any]:
     return {"leaks": slope > 0, "growth_per_step": slope, "growth_per_episode": per_episode}
 
 
-def recommend(sizes: list[dict[str, Any]], each: int, growth: dict[str, Any], budget: int) -> dict[str, Any]:
+def recommend(
+    sizes: list[dict[str, Any]], each: int, growth: dict[str, Any], budget: int, spare: bool = False
+) -> dict[str, Any]:
     """The fewest envs that give nearly the best rate and leave each room to grow, with limits to match."""
     episode = growth["growth_per_episode"] or 0.0
     need = each * (1.5 if growth["leaks"] else 1.2) + 2 * episode
-    roomy = [size for size in sizes if size["num_envs"] * need <= budget] or sizes[:1]
+    spare = spare and 2 * need <= budget
+    roomy = [size for size in sizes if (size["num_envs"] + spare) * need <= budget] or sizes[:1]
     best = max(size["steps_per_second"] for size in roomy)
     chosen = next(size for size in roomy if size["steps_per_second"] >= 0.9 * best)
-    policy = {"total_limit": f"{math.ceil(budget / _MIB)}MiB"}
+    policy = {"total_limit": f"{math.ceil(budget / _MIB)}MiB", "per_env": f"{math.ceil(each / _MIB)}MiB"}
     if growth["leaks"]:
-        share, fresh = budget / chosen["num_envs"], chosen["memory"] / chosen["num_envs"]
+        share, fresh = (budget - spare * each) / chosen["num_envs"], chosen["memory"] / chosen["num_envs"]
         soft = max(fresh, min(fresh + 0.7 * (share - fresh), share - 1.5 * episode))
         policy = {
             "soft_limit": f"{int(soft / _MIB)}MiB",
             "hard_limit": f"{math.ceil(share / _MIB)}MiB",
             **policy,
         }
-    return {"num_envs": chosen["num_envs"], "memory": policy}
+    return {"num_envs": chosen["num_envs"], "memory": policy, **({"restart": {"spares": 1}} if spare else {})}
 
 
 def _time_left(sizes: list[dict[str, Any]], count: int, per_step: float, budget: int) -> float | None:
@@ -198,7 +215,11 @@ def show(report: screen.Report) -> None:
     else:
         screen.say(f"No leak showed in {report['samples'][-1]['steps']:,} steps.")
     limits = ", ".join(f'{name}="{size}"' for name, size in policy.items())
-    screen.say(f"Recommended: num_envs={count}, memory=vecenv.MemoryPolicy({limits})")
+    advice = f"Recommended: num_envs={count}, memory=vecenv.MemoryPolicy({limits})"
+    if "restart" in report["recommended"]:
+        screen.say(f"An env takes {report['start_seconds']:.1f} s to start, which every restart would cost.")
+        advice += ", restart=vecenv.RestartPolicy(spares=1)"
+    screen.say(advice)
     if chaos := report.get("chaos"):
         faults, events = (
             ", ".join(f"{n} {kind}" for kind, n in chaos[key].items()) for key in ("faults", "events")

@@ -91,7 +91,9 @@ def _picture(pools: list[dict[str, Any]]) -> Group:
             )
             for w in pool["workers"]
         ]  # fmt: skip
-        rate, memory = (sum(worker[key] for worker in pool["workers"]) for key in ("rate", "memory"))
+        spares = pool.get("spares", [])  # the pool may be of an earlier version
+        rows += [("spare", w["pid"], "", w["state"], "", format_size(w["memory"]), "") for w in spares]
+        rate, memory = (sum(worker[key] for worker in pool["workers"] + spares) for key in ("rate", "memory"))
         title = f"{pool['env']} in process {pool['pool'].partition('-')[0]}: {rate:,.0f} steps/s, {format_size(memory)}"
         parts.append(
             screen.table(title, ["Worker", "Pid", "Envs", "State", "Steps/s", "Memory", "Relaunches"], rows)

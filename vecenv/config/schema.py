@@ -69,6 +69,9 @@ class _Restart(_Section):
     backoff: Number = 0
     recycle_episodes: Annotated[Whole | None, _NONE] = None
     fatal: list[str] = []
+    keep_attrs: list[str] | str = []
+    keep_state: bool = False
+    spares: Whole = 0
 
 
 class _Timeouts(_Section):
@@ -76,6 +79,7 @@ class _Timeouts(_Section):
     reset: Seconds = None
     step: Seconds = None
     close: Seconds = None
+    dead_simulator: Seconds = None
 
 
 class _Memory(_Section):
@@ -83,6 +87,7 @@ class _Memory(_Section):
     hard_limit: Size = None
     total_limit: Size = None
     keep_free: Size = None
+    per_env: Size = None
 
 
 class _Cluster(_Section):

@@ -42,6 +42,9 @@ class Description:
     endless: bool = False  # its agents have episodes, but it has none
     mode: AutoresetMode | None = None  # of a batched env, which resets itself
     keeps_options: bool = False  # reset options stay in force until they are changed
+    name: str = ""  # its id, or else its class
+    has_monitor_file: bool = False
+    final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
 
 
 class Descriptions:

@@ -28,6 +28,7 @@ _INTS = int, bool, np.int64, np.int32, np.int16, np.int8, np.uint64, np.uint32, 
 _CODES: dict[type, str] = {**dict.fromkeys(_FLOATS, "d"), **dict.fromkeys(_INTS, "q")}
 _NUMBERS = (int, float, np.number, np.bool_)
 _DEEPEST = 8  # an info may contain itself
+_MOST_KEYS = 1024
 _astype = np.ndarray.astype
 
 
@@ -148,6 +149,25 @@ def _merge(infos: dict[int, Any], count: int) -> dict[Any, Any]:
             result[key] = _column(values, count)
         result[f"_{key}"] = mask(values, count)
     return result
+
+
+def learn_keys(known: dict[Any, Any], batched: dict[Any, Any]) -> None:
+    """Add to `known` an empty column for each of the batch's. An env may invent keys without end."""
+    for key, value in batched.items():
+        if key not in known and len(known) < _MOST_KEYS:
+            known[key] = {} if isinstance(value, dict) else value[:0].copy()
+        if isinstance(value, dict) and isinstance(known.get(key), dict):
+            learn_keys(known[key], value)
+
+
+def add_masked(batched: dict[Any, Any], known: dict[Any, Any], count: int) -> None:
+    """Give a batch those of the known keys that it lacks. Masks are among them, and so come out false."""
+    for key, like in known.items():
+        if isinstance(like, dict):
+            if isinstance(part := batched.setdefault(key, {}), dict):
+                add_masked(part, like, count)
+        elif key not in batched:
+            batched[key] = np.full((count, *like.shape[1:]), None if like.dtype == object else 0, like.dtype)
 
 
 def mask(rows: Iterable[int], count: int) -> np.ndarray:

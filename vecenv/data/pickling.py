@@ -60,6 +60,16 @@ class Pickled:
                 f"({error}). Create it inside the env, or try num_workers=0."
             ) from error
 
+    @classmethod
+    def from_data(cls, data: bytes) -> Pickled:
+        pickled = cls(None, "nothing")
+        pickled._content = data
+        return pickled
+
+    @property
+    def data(self) -> bytes:
+        return Pickled(self._content, "a value of the pool's").data if self._live else self._content
+
     @property
     def size(self) -> int:
         return 0 if self._live else len(self._content)

@@ -6,9 +6,11 @@ from vecenv.launch.base import Launcher
 from vecenv.launch.inline import InlineLauncher
 from vecenv.launch.local import LocalLauncher
 from vecenv.settings import Settings
+from vecenv.supervisor.boot import open_standard_streams
 
 
 def open_launcher(settings: Settings) -> Launcher:
+    open_standard_streams()
     if settings.inline:
         return InlineLauncher()
     if settings.cluster is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import pickle
 import secrets
 import signal
@@ -106,6 +107,7 @@ class RayLauncher(Launcher):
     poller: ZmqPoller
 
     def __init__(self, settings: Settings, cluster: RayCluster) -> None:
+        _refuse_ray_client(cluster.address)
         if not ray.is_initialized():
             _connect(cluster.address)
         self.poller = ZmqPoller(ray.util.get_node_ip_address())
@@ -197,9 +199,14 @@ def _remove(group: Any) -> None:
             ray.util.remove_placement_group(group)
 
 
-def _connect(address: str) -> None:
-    if address.startswith("ray://"):
+def _refuse_ray_client(address: str) -> None:
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS", "")
+    if ray.util.client.ray.is_connected() or (address.startswith("ray://") and not ray.is_initialized()):
         raise ValueError("Ray Client cannot be used, since workers connect to the trainer: run it on a node")
+
+
+def _connect(address: str) -> None:
     # Ray would replace the caller's handler.
     before = signal.getsignal(signal.SIGTERM)
     try:

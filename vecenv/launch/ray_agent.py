@@ -10,10 +10,25 @@ from dataclasses import replace
 
 import zmq
 
+from vecenv.options import MemoryPolicy
+from vecenv.sizes import parse_size
 from vecenv.supervisor.handle import SupervisorProcess
+from vecenv.system.trees import system
 from vecenv.transport.messages import Gone
 from vecenv.transport.stream import Stream
 from vecenv.transport.zeromq import ZmqChannel
+
+_LEAD = 0.03  # of a node's memory
+
+
+def ahead_of_ray(policy: MemoryPolicy) -> MemoryPolicy:
+    """Ray's own monitor would kill this actor, and with it every worker of the node."""
+    if policy.keep_free is None or os.environ.get("RAY_memory_monitor_refresh_ms") == "0":  # noqa: SIM112
+        return policy
+    total, threshold = system.memory()[0], float(os.environ.get("RAY_memory_usage_threshold", 0.95))  # noqa: SIM112
+    return replace(
+        policy, keep_free=max(parse_size(policy.keep_free, total), int(total * (1 - threshold + _LEAD)))
+    )
 
 
 def serve(sealed: bytes) -> None:
@@ -21,7 +36,7 @@ def serve(sealed: bytes) -> None:
     config, address = pickle.loads(sealed)
     # This machine's packages come first: the trainer's paths only add its own code, where that is shared.
     path = [*sys.path, *(entry for entry in config.path if entry not in sys.path)]
-    supervisor = SupervisorProcess(replace(config, path=path), os.environ)
+    supervisor = SupervisorProcess(replace(config, path=path, memory=ahead_of_ray(config.memory)), os.environ)
     stream, trainer = Stream(supervisor.control, blocking=True), ZmqChannel(address, monitored=True)
     poller = zmq.Poller()
     for source in (trainer.sock, trainer.hangups, supervisor.control.fileno()):

@@ -47,7 +47,9 @@ def _refusal(each: float, wanted: int, running: int, survey: Surveyed, held: int
 class Gate:
     """One stage that takes memory (building, or the first reset) for the workers of one machine."""
 
-    def __init__(self, group: WorkerGroup, workers: list[Worker]) -> None:
+    def __init__(self, group: WorkerGroup, workers: list[Worker], stated: bool) -> None:
+        """With `stated`, the memory policy says what an env takes."""
+        self._stated = stated
         self.waiting = dict.fromkeys(workers)
         self.each = 0.0  # bytes for one env, once measured
         self._group = group
@@ -73,6 +75,8 @@ class Gate:
         return bool(self.waiting) and not self._wave
 
     def _next_wave(self, asking: Worker) -> list[Worker]:
+        if self._stated:
+            return self._all_that_wait(asking)
         survey = self._group.survey(w for w in self._through if w.node is asking.node).get(asking.node)  # type: ignore[arg-type]
         measured = [worker for worker in self._through if survey and _held(survey, worker) is not None]
         if survey is None or not measured:
@@ -90,15 +94,25 @@ class Gate:
                 raise _refusal(self.each, self._wanted, running, survey, sum(held))
         return waiting[:count]
 
+    def _all_that_wait(self, asking: Worker) -> list[Worker]:
+        survey = self._group.survey(self.waiting).get(asking.node)  # type: ignore[arg-type]
+        if survey is not None and survey.per_env is not None:
+            self.each, held = survey.per_env, sum(survey.own.values())
+            if self.each * self._wanted > _room(survey) + held:
+                raise _refusal(self.each, self._wanted, 0, survey, held)
+        return list(self.waiting)
+
 
 class Admission:
     """Two gates for each machine."""
 
-    def __init__(self, group: WorkerGroup) -> None:
+    def __init__(self, group: WorkerGroup, stated: bool) -> None:
         self._group = group
         self._homes = {worker: worker.node for worker in group.workers}
         groups = {node: [w for w in group.workers if w.node is node] for node in set(self._homes.values())}
-        self._gates = {node: (Gate(group, those), Gate(group, those)) for node, those in groups.items()}
+        self._gates = {
+            node: (Gate(group, those, stated), Gate(group, those, stated)) for node, those in groups.items()
+        }
         self._hosts = {worker: getattr(worker.node, "host", None) for worker in group.workers}
 
     def gate(self, worker: Worker, resetting: bool) -> Gate:

@@ -42,12 +42,14 @@ class Dispatcher:
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
-        self.queues = Queues(settings.num_envs, settings.most_workers, shared=self.shared)
+        self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
         self.states, self.units = EnvStates(self.queues), Units(settings)
         self.rows = Rows(
             self.queues, self.states, self.shared, settings.mode in (AutoresetMode.SAME_STEP, None)
         )
-        self.workers = [Worker(i, share, Budget(settings.restart)) for i, share in enumerate(settings.shares)]
+        self.workers = [
+            Worker(i, share, Budget(settings.restart), i) for i, share in enumerate(settings.shares)
+        ]
         first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
         self.envs: list[Env] = []
         for worker in self.workers:
@@ -74,8 +76,8 @@ class Dispatcher:
     def wake(self) -> None:
         """Those workers that sleep, and have a running env."""
         busy = np.logical_or.reduceat(self.queues.commits != self.queues.commands, self.first_envs)
-        for worker, asleep in itertools.compress(zip(self.workers, self.queues.asleep), busy.tobytes()):
-            if asleep and worker.launch is not None:
+        for worker in itertools.compress(self.workers, busy.tobytes()):
+            if self.queues.asleep[worker.place] and worker.launch is not None:
                 worker.launch.connection.wake()
 
     def publish_again(self) -> None:
@@ -161,17 +163,19 @@ class Dispatcher:
     def start(self) -> bool:
         """Begin building once every worker has a machine. Returns whether all envs are built."""
         if self.admission is None and all(worker.node for worker in self.workers):
-            self.admission = Admission(self.group)
+            self.admission = Admission(self.group, stated=self.settings.memory.per_env is not None)
             for worker in self.workers:
                 self.advance(worker)
+            for spare in self.group.spares:  # only now, so that on a cluster it takes no env's room
+                self.group.schedule(spare, 0.0)
         return self.states.all_built()
 
     def set_up(self, worker: Worker) -> None:
-        settings, post = self.settings, self.group.post
+        settings = self.settings
         setup = m.Setup(
             num_envs=settings.num_envs,
             num_workers=self.queues.num_workers,
-            worker=worker.index,
+            worker=worker.place,
             same_step=self.rows.same_step,
             agents=settings.agents,
             batched=settings.batched,
@@ -179,14 +183,19 @@ class Dispatcher:
             raw_finals=settings.raw_finals,
             vector_rewards=settings.vector_rewards,
             recycle_episodes=settings.restart.recycle_episodes,
+            keep_attrs=settings.restart.keep_attrs,
+            keep_state=settings.restart.keep_state,
             log_dir=settings.log_dir,
             start_timeout=settings.timeouts.start,
         )
-        post(worker, setup, self.queues)
+        self.group.post(worker, setup, self.queues)
+
+    def host(self, worker: Worker) -> None:
+        """Give a process that has been set up the worker's rows."""
         self.assign(worker)
         if self.rows.generation:
             self.attach(worker)
-        post(worker, m.Formats(self._formats))
+        self.group.post(worker, m.Formats(self._formats))
         self.advance(worker)
 
     def assign(self, worker: Worker) -> None:
@@ -239,12 +248,16 @@ class Dispatcher:
         if due and self._admit(worker, resetting=False):
             for env in due:
                 states.move_instance(env.index, Instance.BUILDING)
-            self.group.post(worker, m.Build({env.index: env.order() for env in self._leaders(due)}, probe))
+            orders = {env.index: env.order(self._has_monitor_file(env)) for env in self._leaders(due)}
+            self.group.post(worker, m.Build(orders, probe))
         queued = [env for env in worker.env_ids if states.state(env) is State.QUEUED and self.is_built(env)]
         # A call may yet find fault with an env, in the reset that prepares it.
         if queued and not launch.calls and self._admit(worker, resetting=True):
             self.probing = probe
             self._post_reset(worker, [self.envs[env] for env in queued], probe)
+
+    def _has_monitor_file(self, env: Env) -> bool:
+        return env.index in self.descriptions.of_env and self.descriptions.of_env[env.index].has_monitor_file
 
     def _post_reset(self, worker: Worker, envs: list[Env], probe: bool) -> None:
         for env in envs:

@@ -84,6 +84,11 @@ class EpisodeLog:
         self._read()
         return self._count, list(self._recent)
 
+    def resume(self, count: int, recent: Iterable[tuple[float, int]]) -> None:
+        """From a `summary`."""
+        self._read()
+        self._count, self._recent = count, deque(recent, maxlen=_RECENT)
+
     def _read(self) -> None:
         unread, self._unread, self._unread_bytes = self._unread, [], 0
         for _, alike in itertools.groupby(unread, operator.itemgetter(1)):

@@ -21,6 +21,7 @@ class EventLog:
         self.events: deque[Event] = deque(maxlen=1000)
         self._file = None if log_dir is None else Path(log_dir, "events.jsonl")
         self._unlogged: deque[tuple[int, str]] = deque()
+        self._warned_of: set[str] = set()
 
     def add(self, event: Event) -> None:
         self.events.append(event)
@@ -34,6 +35,11 @@ class EventLog:
 
     def warn(self, message: str) -> None:
         self._unlogged.append((logging.WARNING, message))
+
+    def warn_once(self, message: str, subject: str | None = None) -> None:
+        if (subject or message) not in self._warned_of:
+            self._warned_of.add(subject or message)
+            self.warn(message)
 
     def flush(self) -> None:
         """Log from the caller's own thread, where its handlers expect to run."""

@@ -20,6 +20,7 @@ from vecenv.transport.messages import Exited, Fault, Inspected, Phase, Progress
 _PHASES: dict[Phase, tuple[str, ErrorPhase | None]] = {
     Phase.IDLE: ("between calls", None),
     Phase.BUILD: ("while starting", "build"),
+    Phase.RESTORE: ("while getting its state back", "build"),
     Phase.FIRST_RESET: ("in its first reset", "reset"),
     Phase.RESET: ("in reset", "reset"),
     Phase.STEP: ("in step", "step"),
@@ -106,6 +107,7 @@ class Failure:
     log_tail: str = ""
     progress: Progress | None = None
     fault: Fault | None = None
+    advice: str = ""  # for an error, beyond what its kind suggests
 
     @classmethod
     def of_fault(cls, fault: Fault, worker: int, env_ids: tuple[int, ...], found: Inspected) -> Failure:
@@ -140,7 +142,8 @@ class Failure:
 
     @property
     def message(self) -> str:
-        who = name_envs(self.env_ids if self.culprit is None else [self.culprit]).capitalize()
+        env_ids = self.env_ids if self.culprit is None else [self.culprit]
+        who = name_envs(env_ids).capitalize() if self.env_ids else "A spare"
         return f"{who} (worker {self.worker}) failed {_PHASES[self.phase][0]}: {self.reason}"
 
     @property
@@ -148,7 +151,7 @@ class Failure:
         parts = [self.message, (self.traceback or "").rstrip()]
         if self.log_tail:
             parts.append(f"The worker's last output:\n{self.log_tail}")
-        return "\n\n".join(filter(None, parts))
+        return "\n\n".join(filter(None, [*parts, self.advice]))
 
     def blame(self, error: Error) -> Error:
         stand_in = RemoteError(f"{self.reason}\n{self.traceback or ''}".rstrip())
@@ -171,7 +174,7 @@ def fatal_error(failure: Failure, fault_kind: str) -> VecEnvError:
         "This looks like a bug, so the env was not restarted (RestartPolicy.fatal decides that). "
         + _ADVICE["exception"]
     )
-    kind = StartupError if failure.phase == Phase.BUILD else EnvError
+    kind = StartupError if failure.phase in (Phase.BUILD, Phase.RESTORE) else EnvError
     return failure.blame(kind(f"{failure.details}\n\n{advice}"))
 
 
@@ -185,6 +188,10 @@ class Budget:
 
     def succeeded(self) -> None:
         self._streak.clear()
+
+    @property
+    def is_retrying(self) -> bool:
+        return bool(self._streak)
 
     def charge(self, failure: Failure, now: float, ever_ran: bool) -> float | VecEnvError:
         """Seconds to wait before restarting, or the error to raise instead."""

@@ -7,12 +7,15 @@ import time
 from typing import Any
 
 from vecenv.data.descriptions import Description
+from vecenv.data.snapshots import GENERATOR
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError, blamed
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.members import Launch, Worker
 from vecenv.pool.regrouping import regroup
 from vecenv.pool.restarts import Restarts
+from vecenv.pool.sources import SourceFiles
+from vecenv.pool.spares import Spares
 from vecenv.pool.states import Instance, State
 from vecenv.pool.stats import Counters
 from vecenv.transport import messages as m
@@ -25,18 +28,26 @@ class Handler:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
         self._units = dispatcher.units
-        self._restarts = Restarts(dispatcher, event_log, counters)
+        self._spares, self._sources = Spares(dispatcher, event_log), SourceFiles(event_log.warn_once)
+        self._restarts = Restarts(dispatcher, event_log, counters, self._spares, self._sources)
         self._latest: tuple[bytes, Description] | None = None
 
     def launched(self, worker: Worker) -> None:
         self._dispatcher.set_up(worker)
+        if worker.env_ids:
+            self._dispatcher.host(worker)
+        else:
+            self._spares.advance()
 
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
         if not self._dispatcher.broken:
-            self._restarts.died(worker, launch, end)
+            (self._restarts if worker.env_ids else self._spares).died(worker, launch, end)
 
     def stranded(self, worker: Worker, error: VecEnvError) -> None:
-        self._dispatcher.fail(worker.env_ids, blamed(error, worker.env_ids, "build"))
+        if worker.env_ids:
+            self._dispatcher.fail(worker.env_ids, blamed(error, worker.env_ids, "build"))
+        else:
+            self._spares.give_up(str(error))
 
     def short_of_memory(self, shortage: m.Shortage) -> None:
         if shortage.fits is None:
@@ -56,19 +67,26 @@ class Handler:
     def ticked(self) -> None:
         for worker in list(self._dispatcher.deferred):
             self._dispatcher.advance(worker)
+        self._spares.advance()
         self._dispatcher.publish_again()
 
     def replied(self, worker: Worker, reply: Any) -> None:
         if self._dispatcher.broken:
             return
         match reply:
+            case _ if not worker.env_ids:
+                self._spares.replied(worker, reply)
             case m.Completion():
                 self._completed(worker, reply)
             case m.Built():
                 self._built(worker, reply)
             case m.Returned():
                 self._returned(worker, reply)
-            case m.Described():
+            case m.Snapshots():
+                self._keep(reply)
+            case m.Sources():
+                self._sources.add(reply.paths)
+            case m.Described() if reply.env in worker.env_ids:  # and not a spare's, before it took over
                 self._described(reply)
             case m.InfoKind():
                 self._rows.signatures[reply.number] = reply.signature
@@ -77,11 +95,12 @@ class Handler:
                     self._rows.fetch_left_behind(env, reply.generation)
 
     def _completed(self, worker: Worker, completion: m.Completion) -> None:
-        dispatcher, states = self._dispatcher, self._states
+        dispatcher, states, launch = self._dispatcher, self._states, worker.launch
         self._rows.take_in(completion)
         if completion.seconds:
-            self._counters.add_step_time(worker.index, completion.seconds)
+            self._counters.add_step_time(worker.place, completion.seconds)
         for env in completion.proven:
+            self._envs[env].on_trial = False
             self._envs[env].budget.succeeded()
             worker.budget.succeeded()
         unfinished = {*self._units.with_peers(fault.env for fault in completion.faults), *completion.paused}
@@ -98,7 +117,7 @@ class Handler:
             states.commit_last_step(env)
             dispatcher.answer_step(env)
         self._restarts.faulted(worker, completion.faults)
-        if completion.retiring is not None:
+        if completion.retiring is not None and worker.launch is launch:  # else a spare has its row
             self._restarts.recycle(worker, *completion.retiring)
         if completion.has_simulator:
             for env in worker.env_ids:  # it stopped short of these
@@ -115,6 +134,8 @@ class Handler:
         if self._envs[env].request.resumes:
             self._rows.restore_outcome(env)
         self._envs[env].ran = True
+        if self._envs[env].kept.snapshot:  # a later instance must not repeat this one's draws
+            self._envs[env].kept = self._envs[env].kept.without(GENERATOR)
         self._states.move_instance(env, Instance.LIVE)
         self._states.finish(env, time.monotonic())
 
@@ -127,6 +148,7 @@ class Handler:
             # Waiting for the answer keeps a leak out of the baseline.
             self._dispatcher.group.ask(worker.node, m.Settle(launch.number))
             self._dispatcher.leave_gate(worker, resetting=True, through=True)
+            self._spares.advance()
 
     def _built(self, worker: Worker, built: m.Built) -> None:
         dispatcher, states = self._dispatcher, self._states
@@ -155,15 +177,19 @@ class Handler:
         except (SpecMismatchError, InsufficientMemoryError) as error:
             self._dispatcher.break_down(error)
 
+    def _keep(self, reply: m.Snapshots) -> None:
+        for env, parts in reply.parts.items():
+            self._envs[env].kept = self._envs[env].kept.with_snapshot(parts)
+        for action, error in reply.problems.items():
+            self._event_log.warn_once(f"Could not {action} ({error}). The run goes on without that.", action)
+
     def _returned(self, worker: Worker, reply: m.Returned) -> None:
         assert worker.launch is not None
         call, _ = worker.launch.calls.popleft()
         call.results.update(reply.results)
         if call.verb == "set_attr":
             for env in reply.results:
-                attributes = self._envs[env].attributes
-                attributes.pop(call.name, None)  # replayed in the order of setting
-                attributes[call.name] = call.arguments[env]
+                self._envs[env].kept = self._envs[env].kept.with_attribute(call.name, call.arguments[env])
         if reply.changed:
             self._dispatcher.probing = False
         # A fault outside the call itself was in the reset that prepares a rebuilt env for it.

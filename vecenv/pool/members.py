@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
+from vecenv.data.snapshots import Kept
 from vecenv.launch.base import Node
 from vecenv.pool.calls import Call
 from vecenv.pool.failures import Budget
@@ -26,6 +28,14 @@ class Request(NamedTuple):
     resumes: bool = False  # it stands in for an autoreset, so the outcome of the last step stays
 
 
+class Readiness(enum.Enum):
+    """Of a spare."""
+
+    EMPTY = enum.auto()
+    PREPARING = enum.auto()
+    READY = enum.auto()
+
+
 @dataclass(eq=False)
 class Launch:
     """One life of one worker."""
@@ -36,13 +46,17 @@ class Launch:
     calls: deque[tuple[Call, list[int]]] = field(default_factory=deque)  # unanswered, with the envs asked
     settled: bool = False  # through its first reset
     leaving: bool = False  # it has been told to close, to be replaced
+    backoff: float = 0.0  # seconds from then to the next launch
+    readiness: Readiness = Readiness.EMPTY
 
 
 @dataclass(eq=False)
 class Worker:
     index: int
-    env_ids: range
+    env_ids: range  # none for a spare
     budget: Budget
+    # What goes with the process in a takeover: its words in the queues, its env_vars, and its room on a cluster.
+    place: int
     restarts: int = 0
     node: Node | None = None
     launch: Launch | None = None
@@ -69,7 +83,8 @@ class Env:
     restarts: int = 0
     ran: bool = False
     request: Request = field(default_factory=Request)  # while it is queued or resetting
-    attributes: dict[str, Pickled] = field(default_factory=dict)
+    kept: Kept = field(default_factory=Kept)
+    on_trial: bool = False  # its instance was given a snapshot, and has not stepped yet
     options: Pickled | None = None
 
     def count_restart(self) -> None:
@@ -79,8 +94,9 @@ class Env:
             mixed = np.random.SeedSequence([self.latest_seed, self.index, self.restarts])
             self.ctx_seed = self.first_seed = int(mixed.generate_state(1)[0]) >> 1
 
-    def order(self) -> Order:
+    def order(self, appends: bool) -> Order:
         self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
+        self.on_trial = bool(self.kept.snapshot)
         return Order(
-            self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, dict(self.attributes)
+            self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, self.kept, appends
         )

@@ -340,6 +340,10 @@ class Pool:
         """Of envs that are not pending."""
         self._shield.run(self.states.withdraw_all)
 
+    def options_of(self, env: int) -> dict[str, Any]:
+        options = self._dispatcher.envs[env].options
+        return {} if options is None else options.open()
+
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
         self._shield.run(self._dispatcher.set_options, options)
@@ -362,6 +366,39 @@ class Pool:
         lost = sorted(env for env in call.unasked if self.states.instance(env) is Instance.ABANDONED)
         raise ValueError(f"{name_envs(lost)} failed for good: call reset() first")
 
+    # Checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        from vecenv.pool import checkpoints  # pydantic takes long to import
+
+        self.check_open()
+        self._waiter.pump()
+        # An env that is not built has only its snapshot, so there is nothing to wait for.
+        asked = self.units.leaders_of(filter(self._dispatcher.is_built, self.states.everyone.env_ids))
+        nothing = Pickled(None, "nothing")
+        answers = self.finish_call(
+            Call("checkpoint", "state_dict", dict.fromkeys(asked, nothing), self.units)
+        )
+        return self._shield.run(checkpoints.save, self._dispatcher, self._counters, dict(zip(asked, answers)))
+
+    def load_state_dict(self, given: Any) -> None:
+        from vecenv.pool import checkpoints
+
+        self.check_open()
+        saved, states = checkpoints.read(given, self._dispatcher), self.states
+        self.uses += 1
+        while not self._waiter.for_messages(states.all_finished, despite_errors=True):
+            self.check_open()
+        self._waiter.pump()  # for the snapshots of those steps
+        self._shield.run(checkpoints.load, saved, self._dispatcher, self._counters)
+        envs = [self._dispatcher.envs[entry.index] for entry in saved.envs]
+        arguments = {
+            env.index: Pickled((env.kept, env.first_seed), "the checkpoint", live=self.settings.inline)
+            for env in envs
+            if states.instance(env.index) is not Instance.ABANDONED
+        }
+        self.finish_call(Call("resume", "load_state_dict", arguments, self.units))
+
     # Looking
 
     def _catch_up(self) -> bool:
@@ -376,13 +413,13 @@ class Pool:
 
     def stats(self) -> Stats:
         self._catch_up()
-        return self._shield.run(self._counters.stats, self.num_workers)
+        return self._shield.run(self._counters.stats)
 
     def pop_episodes(self) -> list[Episode]:
         return self._shield.run(self.episodes.pop)
 
     def step_times(self) -> np.ndarray:
-        return self._counters.step_times(self.num_workers)
+        return self._counters.step_times()
 
     @property
     def num_workers(self) -> int:

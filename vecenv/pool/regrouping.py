@@ -9,7 +9,6 @@ from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.failures import Budget
 from vecenv.pool.members import Worker
 from vecenv.pool.states import Instance
-from vecenv.transport.messages import Assigned
 
 
 def regroup(dispatcher: Dispatcher) -> None:
@@ -25,7 +24,7 @@ def regroup(dispatcher: Dispatcher) -> None:
     dispatcher.admission = None
     for env in dispatcher.envs:
         if env.index == len(workers):
-            workers.append(Worker(env.index, range(0), Budget(dispatcher.settings.restart)))
+            workers.append(Worker(env.index, range(0), Budget(dispatcher.settings.restart), env.index))
         env.worker = workers[env.index]
         env.worker.env_ids = range(env.index, env.index + 1)
         if env.index:
@@ -35,9 +34,9 @@ def regroup(dispatcher: Dispatcher) -> None:
         if worker.launch is None:
             group.schedule(worker, 0.0)
         else:
-            group.broadcast(Assigned(worker.launch.number, worker.env_ids))
+            group.tell_assignment(worker)
             dispatcher.assign(worker)
-    dispatcher.admission = Admission(group)
+    dispatcher.admission = Admission(group, stated=False)
     # The first worker is the one that was measured alone.
     for resetting in (False, True) if dispatcher.envs[0].ran else (False,):
         gate = dispatcher.admission.gate(workers[0], resetting)

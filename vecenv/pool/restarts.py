@@ -6,51 +6,94 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from vecenv.data.snapshots import ATTRIBUTE, STATE
 from vecenv.errors import VecEnvError
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import Failure, fatal_error
 from vecenv.pool.members import Env, Launch, Worker
+from vecenv.pool.sources import SourceFiles
+from vecenv.pool.spares import Spares
 from vecenv.pool.states import Instance, State
 from vecenv.pool.stats import Counters
 from vecenv.records import Event
 from vecenv.transport import messages as m
 
+_ONCE_IN_A_PROCESS = "If the env can be built only once in a process, pass num_workers=num_envs."
+
 
 class Restarts:
-    def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        event_log: EventLog,
+        counters: Counters,
+        spares: Spares,
+        sources: SourceFiles,
+    ) -> None:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._group, self._envs = dispatcher.states, dispatcher.group, dispatcher.envs
-        self._units = dispatcher.units
+        self._units, self._spares, self._sources = dispatcher.units, spares, sources
 
     def faulted(self, worker: Worker, faults: Sequence[m.Fault]) -> None:
-        """Envs have raised. Their worker lives on."""
+        """Envs have raised, and their worker is alive."""
         assert worker.launch is not None
         found = None
         for fault in faults:
             env, hopeless = self._envs[fault.env], fault.kind in ("fatal", "data", "unusable")
+            peers = self._units.peers(env.index)
+            if fault.kind == "rebuild":
+                self._take_down(peers)
+                self._redo_work(peers)
+                continue
             if found is None:
                 found = (
                     self._group.ask(worker.node, m.Inspect(worker.launch.number, hopeless)) or m.Inspected()
                 )
-            peers = self._units.peers(env.index)
             failure = Failure.of_fault(fault, worker.index, tuple(peers), found)
-            # What looks like a bug may be the work of a simulator that has just died.
-            if hopeless and not (found.dead_child and fault.kind != "unusable"):
-                if fault.phase == m.Phase.BUILD:
+            if fault.phase == m.Phase.BUILD and env.index != worker.env_ids[0] and not env.ran:
+                failure = replace(failure, advice=_ONCE_IN_A_PROCESS)
+            # What looks like a bug may be the work of a simulator that has just died, or of a snapshot.
+            excused = found.dead_child or (env.on_trial and env.kept.has_own_state)
+            if hopeless and not (excused and fault.kind != "unusable"):
+                if fault.phase in (m.Phase.BUILD, m.Phase.RESTORE):
                     self._take_down(peers)
                 self._dispatcher.fail([env.index], fatal_error(failure, fault.kind))
-                continue
-            if fault.kind == "relaunched":
+            elif fault.kind == "relaunched":
                 self._states.move_instance(env.index, Instance.FRESH)
+                if self._charge(env, failure, env.ran) is not None:
+                    self._redo_work(peers)
             else:
-                self._take_down(peers)
-            delay = self._charge(env, failure, env.ran)
-            if delay is not None:
-                build_at = time.monotonic() + delay
-                for peer in peers:
-                    self._envs[peer].build_at = build_at
-                self._redo_work(peers)
+                self._replace_env(env, failure)
+
+    def _replace_env(self, env: Env, failure: Failure) -> None:
+        """In its own worker, unless a spare is ready, or that was tried and the process may be at fault."""
+        worker, peers = env.worker, failure.env_ids
+        new_worker = env.budget.is_retrying and not self._dispatcher.settings.inline
+        self._doubt_snapshot(env, failure)
+        self._take_down(peers)
+        delay = self._charge(env, failure, env.ran, worker.env_ids if new_worker else peers)
+        if delay is None:
+            return
+        self._redo_work(peers)
+        if self._spares.take_over(worker):
+            return
+        if new_worker:
+            self._group.dismiss(worker, delay)
+            return
+        for peer in peers:
+            self._envs[peer].build_at = time.monotonic() + delay
+
+    def _doubt_snapshot(self, env: Env, failure: Failure) -> None:
+        """Drop one that an env has failed on. The wrappers' statistics go last: they seldom are the cause."""
+        untouched = failure.phase in (m.Phase.IDLE, m.Phase.BUILD, m.Phase.CLOSE) or failure.kind == "lost"
+        if env.on_trial and env.kept.snapshot and not untouched:
+            own = env.kept.has_own_state
+            env.kept = env.kept.without(ATTRIBUTE, STATE) if own else replace(env.kept, snapshot={})
+            self._event_log.warn(
+                f"Env {env.index} failed before its first step after it was restored, so "
+                f"{'its own kept state is' if own else 'the statistics of its wrappers are'} dropped."
+            )
 
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
         if self._units.size > 1:  # no one of its envs is at fault
@@ -62,27 +105,34 @@ class Restarts:
             else:
                 call.unasked.update(env_ids)
         if launch.leaving:
-            self._group.schedule(worker, 0.0)
+            others = [env for env in worker.env_ids if self._states.instance(env) < Instance.DOWN]
+            self._take_down(others)
+            self._redo_work(others)
+            self._relaunch(worker, launch.backoff)
             return
-        envs = [self._envs[env] for env in worker.env_ids]
+        if (culprit := self._culprit(failure)) is not None:
+            self._doubt_snapshot(self._envs[culprit], failure)
         self._take_down(worker.env_ids)
-        ran = any(env.ran for env in envs) if failure.culprit is None else self._envs[failure.culprit].ran
+        ran = any(self._envs[env].ran for env in (worker.env_ids if culprit is None else [culprit]))
         delay = self._charge(worker, failure, ran)
         if delay is not None:
             self._redo_work(worker.env_ids)
+            self._relaunch(worker, delay)
+
+    def _relaunch(self, worker: Worker, delay: float) -> None:
+        if not self._spares.take_over(worker):
             self._group.schedule(worker, delay)
 
     def recycle(self, worker: Worker, reason: str, progress: m.Progress) -> None:
         """A worker with one env has stopped between two episodes."""
-        assert worker.launch is not None
         env = self._envs[worker.env_ids[0]]
         message = f"Env {env.index} (worker {worker.index}) is being recycled: {reason}"
         self._record(Event(time.time(), "recycle", worker.index, (env.index,), message), env.index, progress)
         self._counters.recycles += 1
-        worker.launch.leaving = True
-        self._group.post(worker, m.Close())
+        self._group.dismiss(worker, 0.0)
         self._take_down([env.index])
         self._redo_work([env.index])
+        self._spares.take_over(worker)
 
     def _take_down(self, env_ids: Sequence[int]) -> None:
         for env in env_ids:
@@ -105,11 +155,18 @@ class Restarts:
             elif state is State.STEPPING and any(running):  # it died in the middle of its commit
                 states.commit(peers, time.monotonic())
 
-    def _charge(self, member: Env | Worker, failure: Failure, ran: bool) -> float | None:
-        """Seconds until the restart, or `None` if there will be none."""
-        culprit = failure.env_ids[0] if len(self._units.leaders_of(failure.env_ids)) == 1 else failure.culprit
-        self._record(failure.event(), culprit, failure.progress)
-        outcome = member.budget.charge(failure, time.monotonic(), ran)
+    def _culprit(self, failure: Failure) -> int | None:
+        return failure.env_ids[0] if len(self._units.leaders_of(failure.env_ids)) == 1 else failure.culprit
+
+    def _charge(
+        self, member: Env | Worker, failure: Failure, ran: bool, replaced: Sequence[int] = ()
+    ) -> float | None:
+        """Seconds until the restart, or `None` if there will be none. It may replace more envs than failed."""
+        outcome, event = member.budget.charge(failure, time.monotonic(), ran), failure.event()
+        if len(replaced) > len(failure.env_ids) and not isinstance(outcome, VecEnvError):
+            message = f"{event.message}. That was a retry, so its whole worker is replaced"
+            event = replace(event, env_ids=tuple(replaced), message=message)
+        self._record(event, self._culprit(failure), failure.progress)
         if isinstance(outcome, VecEnvError):
             self._dispatcher.fail(failure.env_ids, outcome)
             return None
@@ -120,7 +177,10 @@ class Restarts:
     def _record(self, event: Event, culprit: int | None, progress: m.Progress | None) -> None:
         step, episode = progress or (None, None)
         seed = None if culprit is None else self._envs[culprit].given_seed
-        event = replace(event, run=self._event_log.run, seed=seed, episode=episode, step=step)
+        message = event.message + self._sources.changes()
+        event = replace(
+            event, message=message, run=self._event_log.run, seed=seed, episode=episode, step=step
+        )
         self._event_log.add(event)
         summary = {
             "time": event.time,

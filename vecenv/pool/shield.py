@@ -24,7 +24,7 @@ class _Job:
         self.error: BaseException | None = None
         self._function, self._arguments = function, arguments
         self._claims: dict[str, int] = {}
-        self._finished = False
+        self.ran = self._finished = False
         self._lock = threading.Lock()
         self._lock.acquire()
 
@@ -39,12 +39,19 @@ class _Job:
                 self.result = self._function(*self._arguments)
             except BaseException as error:
                 self.error = error
+            self.ran = True
+            self.finish()
+
+    def finish(self) -> None:
+        if not self._finished:
             self._finished = True
             self._lock.release()
 
     def wait(self) -> None:
+        """A signal handler that uses the pool may wait too, in the middle of this."""
         if not self._finished:
             self._lock.acquire()
+            self._lock.release()
 
 
 class _Helper:
@@ -94,6 +101,8 @@ class Shield:
         if self._repair is None and threading.get_ident() == threading.main_thread().ident:
             self._helper.start(job)
             job.wait()
+            if not job.ran:  # a signal handler has used the pool, and so called it off
+                return self.run(function, *arguments)
         else:
             job.result = function(*arguments)
         self.job = None
@@ -103,9 +112,10 @@ class Shield:
         return job.result
 
     def settle(self) -> None:
-        if self.job is not None:
-            if not self.job.claim():
-                self.job.wait()
+        if (job := self.job) is not None:
+            if job.claim():
+                job.finish()
+            job.wait()
             if self._repair is not None:
                 self._repair()
             self.job = None

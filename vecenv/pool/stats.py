@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -19,21 +21,29 @@ class Counters:
         self.ended: float | None = None
         self._queues = queues
         self._timed = 0
+        self._earlier = 0.0  # seconds, from a checkpoint
 
     def add_step_time(self, worker: int, seconds: float) -> None:
         """For a step that was completed by message. Workers note the others themselves."""
         self._timed += 1
         self._queues.step_times[worker, self._timed % STEP_TIMES] = seconds
 
-    def step_times(self, workers: int) -> np.ndarray:
+    def step_times(self) -> np.ndarray:
         """The seconds for one env's recent steps, each averaged over its worker's batch."""
-        times = self._queues.step_times[:workers]
+        times = self._queues.step_times
         return times[times > 0]
 
-    def stats(self, workers: int) -> Stats:
+    def _seconds(self) -> float:
+        return self._earlier + (0.0 if self.began is None else (self.ended or time.monotonic()) - self.began)
+
+    def resume(self, stats: Mapping[str, Any]) -> None:
+        self.steps, self.restarts, self.recycles = stats["steps"], stats["restarts"], stats["recycles"]
+        self._earlier += stats["seconds"] - self._seconds()
+        self.episodes.resume(stats["episodes"], zip(stats["recent_returns"], stats["recent_lengths"]))
+
+    def stats(self) -> Stats:
         episodes, recent = self.episodes.summary()
-        seconds = 0.0 if self.began is None else (self.ended or time.monotonic()) - self.began
-        times = self.step_times(workers)
+        seconds, times = self._seconds(), self.step_times()
         p50, p90, p99 = np.percentile(times, (50, 90, 99)).tolist() if times.size else [None] * 3
         return {
             "steps": self.steps,

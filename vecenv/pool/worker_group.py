@@ -10,9 +10,11 @@ from typing import Any, Protocol
 
 from vecenv.errors import VecEnvError
 from vecenv.launch.base import Launcher, Node
+from vecenv.pool.failures import Budget
 from vecenv.pool.members import Launch, Worker
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
+from vecenv.transport.poller import Connection
 from vecenv.transport.queues import LATEST, Queues, fence
 
 TICK = 0.05
@@ -39,6 +41,8 @@ class WorkerGroup:
 
     def __init__(self, settings: Settings, launcher: Launcher, queues: Queues, workers: list[Worker]) -> None:
         self.workers = workers
+        places = range(len(workers), len(workers) + settings.restart.spares)
+        self.spares = [Worker(place, range(0), Budget(settings.restart), place) for place in places]
         self.poller = launcher.poller
         self.tick_at = self._ticked_at = self._pinged_at = time.monotonic()
         self._settings, self._launcher, self._queues = settings, launcher, queues
@@ -53,7 +57,7 @@ class WorkerGroup:
         """The worker handles it after the steps that were ordered before, and before any later."""
         if worker.launch is not None:
             self._queues.sequence += 1
-            self._queues.posted[worker.index] = self._queues.sequence
+            self._queues.posted[worker.place] = self._queues.sequence
             fence()
             self._queues.latest[LATEST] = self._queues.sequence
             worker.launch.connection.send(m.InOrder(self._queues.sequence, message), shared)
@@ -70,6 +74,27 @@ class WorkerGroup:
         self.hurry()
         if not delay:
             self._launch(worker)
+
+    def dismiss(self, worker: Worker, backoff: float) -> None:
+        """Have it close its envs and end, to be launched again."""
+        assert worker.launch is not None
+        if not worker.launch.leaving:
+            worker.launch.leaving, worker.launch.backoff = True, backoff
+            self.post(worker, m.Close())
+
+    def swap(self, worker: Worker, spare: Worker) -> None:
+        """Exchange their processes."""
+        worker.launch, spare.launch = spare.launch, worker.launch
+        worker.node, spare.node = spare.node, worker.node
+        worker.place, spare.place = spare.place, worker.place
+        for owner in (worker, spare):
+            if owner.launch is not None:
+                self._launches[owner.launch.number] = owner.launch.connection.owner = owner
+        self.tell_assignment(worker)
+
+    def tell_assignment(self, worker: Worker) -> None:
+        assert worker.launch is not None
+        self.broadcast(m.Assigned(worker.launch.number, worker.index, worker.env_ids))
 
     def hurry(self) -> None:
         """Something waits for a tick, so have the next one soon."""
@@ -88,7 +113,7 @@ class WorkerGroup:
 
     def _launch(self, worker: Worker) -> None:
         try:
-            node = self._launcher.place(worker.index)
+            node = self._launcher.place(worker.place)
         except VecEnvError as error:
             del self._launch_at[worker]
             self.listener.stranded(worker, error)
@@ -97,7 +122,7 @@ class WorkerGroup:
             return
         if node not in self._nodes:
             self._nodes.append(node)
-        number, env_vars = next(self._numbers), self._settings.env_vars[worker.index]
+        number, env_vars = next(self._numbers), self._settings.env_vars[worker.place]
         connection = node.launch(m.Launch(number, worker.index, worker.env_ids, env_vars, None), worker)
         del self._launch_at[worker]
         worker.node, worker.launch = node, Launch(number, connection)
@@ -125,6 +150,13 @@ class WorkerGroup:
                     self.listener.replied(owner, message)
             if not ready or time.monotonic() > deadline:
                 return
+
+    def unheard(self) -> list[tuple[Connection, Any]]:
+        """All that has arrived, and that `pump` has yet to pass on."""
+        deadline = time.monotonic() + TICK
+        while (ready := self.poller.wait(0)) and time.monotonic() < deadline:
+            self.poller.serve(ready)
+        return list(self.poller.inbox)
 
     def _from_node(self, node: Node, message: Any) -> None:
         if node.lost:
@@ -161,6 +193,7 @@ class WorkerGroup:
         if launch is not None:
             del self._launches[launch.number]
             launch.connection.close()
+            self._queues.asleep[worker.place] = False
 
     def _lose(self, node: Node, reason: str | None) -> None:
         node.lost = True
@@ -239,7 +272,7 @@ class WorkerGroup:
         try:
             # Stop first, or a supervisor would report the exits that follow.
             self.broadcast(m.Stop(grace, busy_timeout))
-            for worker in self.workers:
+            for worker in self.workers + self.spares:
                 self.post(worker, m.Close())
             deadline = time.monotonic() + (math.inf if grace is None else grace + 0.5)
             remaining, inbox = {node.connection for node in self._nodes}, self.poller.inbox
@@ -261,7 +294,7 @@ class WorkerGroup:
                 interrupt = error
                 node.finish(0.0)
         self._nodes.clear()
-        for worker in self.workers:
+        for worker in self.workers + self.spares:
             self.disconnect(worker)
         if interrupt is not None:
             raise interrupt

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from vecenv.options import MemoryPolicy, Timeouts
+from vecenv.supervisor import signals
 
 ONE_THREAD = dict.fromkeys(
     (
@@ -52,7 +52,7 @@ def start(role: str, **options: Any) -> subprocess.Popen[bytes]:
     """An interpreter that waits for `send_work`. `role` shows in process listings."""
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
-    with _ctrl_c_held():
+    with signals.held():
         return subprocess.Popen([sys.executable, "-c", _PROGRAM, role], stdin=subprocess.PIPE, **options)
 
 
@@ -63,31 +63,19 @@ def send_work(process: subprocess.Popen[bytes], path: list[str], function: Any, 
         process.stdin.write(pickle.dumps(path) + pickle.dumps((function, arguments)))
 
 
-@contextlib.contextmanager
-def _ctrl_c_held() -> Iterator[None]:
-    """A child inherits the mask, and so is deaf to Ctrl-C until it has left the caller's process group."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def open_standard_streams() -> None:
+    """A socket would take the number of one that is closed, and then get whatever is printed."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def leave_group() -> None:
-    """Go out of reach of Ctrl-C, and shed the signal settings and standard input of the caller."""
+    """Go out of the terminal's reach, and shed the signal settings and standard input of the caller."""
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    if not hasattr(os, "setpgid"):
-        return
     # A group, not a session: Linux schedules sessions apart, and a yield would then not reach the trainer.
-    with contextlib.suppress(PermissionError):
-        os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # drops one that is pending
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, signal.SIG_DFL)
+    if hasattr(os, "setpgid"):
+        with contextlib.suppress(PermissionError):
+            os.setpgid(0, 0)
+    signals.take_charge()

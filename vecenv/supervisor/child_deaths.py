@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from vecenv.system.process import Process, describe_exit
 
-# How long a call must go nowhere after a death before the death is blamed.
-GRACE = 1.5
 # Signals that no env sends on purpose.
 _CRASHES = {
     -getattr(signal, name)
     for name in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL", "SIGBUS")
     if hasattr(signal, name)
 }
+_ORDERLY = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT}
 _BUSY = 0.1  # share of a core
 
 Key = tuple[int, float]
@@ -25,8 +24,10 @@ class Member:
     process: Process
     first_command: int
     resident: bool = False  # has outlived a call, as simulators do and helper programs do not
+    original: bool = False  # it was there after the first reset
     died_in: int | None = None  # the command during which its death was seen
     exit_code: int | None = None  # None if it was collected by someone else
+    ended_by_env: bool = False
 
     def __str__(self) -> str:
         return f"its simulator {self.process.name} (pid {self.process.pid}) {describe_exit(self.exit_code)}"
@@ -64,7 +65,13 @@ class ChildDeaths:
     def settle(self) -> None:
         """Whatever is alive after the first reset is there to stay."""
         for member in self._living():
-            member.resident = True
+            member.resident = member.original = True
+
+    def signalled(self, target: int) -> None:
+        """The env has sent a signal to this process or, if negative, to this group."""
+        for member in self._members.values():
+            if target in (member.process.pid, -member.process.group):
+                member.ended_by_env = True
 
     def collected(self, pid: int, exit_code: int, command: int) -> None:
         """The supervisor has adopted and reaped one."""
@@ -99,8 +106,10 @@ class ChildDeaths:
         """A death that may explain an exception."""
         return next((member for member in self._unreplaced() if member.resident or member.exit_code), None)
 
-    def blame(self, token: int, clock: float, worker: Process, nap: int | None) -> Member | None:
-        """The death that the worker's current call is stuck on, if it has been for long enough."""
+    def blame(
+        self, token: int, clock: float, worker: Process, nap: int | None, grace: float
+    ) -> Member | None:
+        """The death that the worker's current call has been stuck on for `grace` seconds."""
         living = self._living()
         suspects = [member for member in self._unreplaced() if _is_suspect(member, alone=not living)]
         if not suspects:
@@ -110,15 +119,18 @@ class ChildDeaths:
         if self._watch is None or self._watch[0] != token:
             self._watch = token, clock, cpu, nap
         _, since, cpu_before, nap_before = self._watch
-        if clock - since < GRACE:
+        if clock - since < grace:
             return None
         self._watch = token, clock, cpu, nap
         worst = min(suspects, key=lambda member: (member.exit_code not in _CRASHES, not member.exit_code))
         if worst.exit_code in _CRASHES and worst.resident:
             return worst
         working = worker.running or cpu - cpu_before > _BUSY * (clock - since)
-        one_long_sleep = nap is not None and nap == nap_before
-        return None if working or one_long_sleep else worst
+        # Short sleeps may be a wait for an answer, unless the env itself seems to have ended its simulator.
+        sleeping = nap is not None and (
+            nap == nap_before or worst.exit_code in _ORDERLY or worst.ended_by_env
+        )
+        return None if working or sleeping else worst
 
     @property
     def suspicious(self) -> bool:
@@ -129,5 +141,5 @@ def _is_suspect(member: Member, alone: bool) -> bool:
     if member.exit_code is None:  # the env waited for it, so the env knows
         return False
     if member.exit_code == 0:
-        return member.resident and alone
+        return member.original and alone
     return member.resident or alone or member.exit_code in _CRASHES

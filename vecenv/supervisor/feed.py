@@ -114,8 +114,8 @@ class Feed:
             }
             for worker in sorted(workers, key=lambda worker: worker.order.worker)
         ]
-        config = self._config
-        status = {"format": FORMAT, "pool": config.pool, "env": config.title, "workers": rows}
+        status: dict[str, Any] = {"format": FORMAT, "pool": self._config.pool, "env": self._config.title}
+        status.update(workers=[row for row in rows if row["envs"]], spares=[r for r in rows if not r["envs"]])
         with contextlib.suppress(OSError):  # a slow publisher misses one
             self._publisher.send(json.dumps({**status, "events": list(self._events)}).encode())
 

@@ -13,6 +13,8 @@ from vecenv.system.trees import system
 from vecenv.transport.messages import OverSoftLimit, Shortage, Surveyed
 
 _REPEAT_WARNING = 600.0
+# Seconds: a worker that is to go again this soon may need that memory, so it gets a moment to stop growing.
+_SOON, _MOMENT = 60.0, 1.0
 
 
 class MemoryGuard:
@@ -24,6 +26,8 @@ class MemoryGuard:
         self._warned_at = -_REPEAT_WARNING
         self._warned_of_soft_limit = False
         self._next_total = self._next_keep_free = 0.0
+        self._replaced_at: dict[int, float] = {}  # for keep_free, by worker
+        self._on_trial: WatchedWorker | None = None
 
     def measure(self, worker: WatchedWorker, now: float) -> int:
         self._alive()
@@ -48,7 +52,7 @@ class MemoryGuard:
         if self.limits.total is not None:
             others = sum(self.measure(worker, now) for worker in everyone if worker not in asked)
             left = self.limits.total - others - sum(sizes.values())
-        return Surveyed(sizes, own, system.memory()[1], left)
+        return Surveyed(sizes, own, system.memory()[1], left, self.limits.keep_free or 0, self.limits.per_env)
 
     def check(self, workers: list[WatchedWorker], dying: bool, now: float) -> None:
         """`dying`: some memory is about to come back, so wait before taking another worker for it."""
@@ -85,39 +89,71 @@ class MemoryGuard:
     def _check_total(self, workers: list[WatchedWorker], limit: int, now: float) -> None:
         total = sum(self.measure(worker, now) for worker in workers)
         problem = f"the workers take {format_size(total)}, above total_limit ({format_size(limit)})"
-        if total > limit and not self._replace_one(workers, total - limit, problem):
+        if total <= limit or _end_a_spare(workers, problem):
+            return
+        if (
+            victim := _victim([(worker, worker.meter.size) for worker in workers], total - limit)
+        ) is not None:
+            _replace(victim, problem)
+        else:
             self._next_total = now + 1.0
             fits = int(sum(len(worker.order.env_ids) for worker in workers) * limit / total)
             advice = f"replacing one would free little. About {fits} envs fit: use fewer, or raise the limit."
             self._tell(Shortage(f"Out of memory: {problem}, and {advice}", fits))
 
     def _check_free(self, workers: list[WatchedWorker], floor: int, now: float) -> None:
-        available = system.memory()[1]
+        available, trial, self._on_trial = system.memory()[1], self._on_trial, None
         if available >= floor:
             return
-        for worker in workers:
-            worker.walk()
-        sizes = {
-            i: (worker.meter.estimate(worker.pids, now), worker.meter.baseline)
-            for i, worker in enumerate(workers)
-        }
         problem = (
             f"only {format_size(available)} of memory is available, below keep_free ({format_size(floor)})"
         )
-        if pick_victim(sizes, floor - available) is not None:
-            for worker in workers:
-                self.measure(worker, now)
-            if self._replace_one(workers, floor - available, problem):
-                return
-        self._next_keep_free = now + 0.3
-        if now - self._warned_at >= _REPEAT_WARNING:
-            self._warned_at = now
-            self._tell(Shortage(f"Low on memory: {problem}, and replacing a worker would free little.", None))
+        if _end_a_spare(workers, problem):
+            return
+        for worker in workers:
+            worker.walk()
+        if trial is not None and trial in workers:
+            self._accept_growth(trial, workers, now)
+        victim = _victim([(w, w.meter.estimate(w.pids, now)) for w in workers], floor - available)
+        victim = victim and _victim([(w, self.measure(w, now)) for w in workers], floor - available)
+        if victim is None:
+            self._next_keep_free = now + 0.3
+            if now - self._warned_at >= _REPEAT_WARNING:
+                self._warned_at = now
+                self._tell(
+                    Shortage(f"Low on memory: {problem}, and replacing a worker would free little.", None)
+                )
+        elif victim.meter.needed is None and now < self._replaced_at.get(victim.order.worker, -_SOON) + _SOON:
+            self._on_trial, self._next_keep_free = victim, now + _MOMENT
+        else:
+            self._replaced_at[victim.order.worker] = now
+            _replace(victim, problem)
 
-    def _replace_one(self, workers: list[WatchedWorker], shortfall: int, problem: str) -> bool:
-        victim = pick_victim({i: (w.meter.size, w.meter.baseline) for i, w in enumerate(workers)}, shortfall)
-        if victim is not None:
-            meter = workers[victim].meter
-            growth = format_size(meter.size - (meter.baseline or 0))
-            workers[victim].kill("memory", f"{problem}, and its worker has grown most, by {growth}")
-        return victim is not None
+    def _accept_growth(self, example: WatchedWorker, workers: list[WatchedWorker], now: float) -> None:
+        """Replacing it was of no use, nor would it be for those like it. Only further growth counts."""
+        growth = self.measure(example, now) - (example.meter.baseline or 0)
+        for worker in workers:
+            baseline = worker.meter.baseline
+            if baseline is not None and (size := self.measure(worker, now)) - baseline <= 1.1 * growth:
+                worker.meter.needed = size
+
+
+def _end_a_spare(workers: list[WatchedWorker], problem: str) -> bool:
+    """One that has begun to build its env: a bare process takes next to nothing."""
+    spare = next((worker for worker in workers if worker.is_spare and worker.reading.command), None)
+    if spare is not None:
+        spare.kill("memory", problem)
+    return spare is not None
+
+
+def _victim(sizes: list[tuple[WatchedWorker, int]], shortfall: int) -> WatchedWorker | None:
+    grown = {
+        i: (size, worker.meter.needed or worker.meter.baseline) for i, (worker, size) in enumerate(sizes)
+    }
+    victim = pick_victim(grown, shortfall)
+    return None if victim is None else sizes[victim][0]
+
+
+def _replace(worker: WatchedWorker, problem: str) -> None:
+    growth = format_size(worker.meter.size - (worker.meter.baseline or 0))
+    worker.kill("memory", f"{problem}, and its worker has grown most, by {growth}")

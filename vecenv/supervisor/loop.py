@@ -16,7 +16,7 @@ from typing import Any
 from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
-from vecenv.supervisor.output import LogFile, Sink, Terminal
+from vecenv.supervisor.output import LogFile, Terminal
 from vecenv.supervisor.spawn import Spawner
 from vecenv.supervisor.watched import OUT_OF_MEMORY, WatchedWorker
 from vecenv.system import trees
@@ -130,20 +130,23 @@ class Supervisor:
                 os.close(fd)
         self._workers[order.launch] = worker
         self._feed.launched(order.worker)
-        log_dir = self._config.log_dir
-        log = None if log_dir is None else LogFile(Path(log_dir, f"worker-{order.worker}.log"))
+        self._open_log(worker)
         for (end, _), terminal in zip(pipes, self._terminals):
-            self._collect_output(worker, end, log or terminal)
+            self._collect_output(worker, end, terminal)
         self._control.send(m.Started(order.launch, worker.pid))
 
-    def _collect_output(self, worker: WatchedWorker, pipe: int, sink: Sink) -> None:
+    def _open_log(self, worker: WatchedWorker) -> None:
+        if self._config.log_dir is not None:
+            worker.log = LogFile(Path(self._config.log_dir, f"worker-{worker.order.worker}.log"))
+
+    def _collect_output(self, worker: WatchedWorker, pipe: int, terminal: Terminal) -> None:
         def read() -> bool:
             try:
                 data = os.read(pipe, 1 << 16)
             except BlockingIOError:
                 return False
             worker.tail.write(data)
-            sink.write(data)
+            (worker.log or terminal).write(data)
             if not data and pipe in worker.pipes:
                 self._close_pipe(worker, pipe)
             return bool(data)
@@ -178,7 +181,10 @@ class Supervisor:
 
     def _assigned(self, message: m.Assigned) -> None:
         if (worker := self._workers.get(message.launch)) is not None:
-            worker.order = worker.order._replace(env_ids=message.env_ids)
+            if worker.is_spare:
+                self._feed.launched(message.worker)
+            worker.order = worker.order._replace(worker=message.worker, env_ids=message.env_ids)
+            self._open_log(worker)
 
     def _ping(self, ping: m.Ping) -> None:
         now, awaited = time.monotonic(), set(ping.awaited)
@@ -245,12 +251,13 @@ class Supervisor:
             worker.read_heartbeat(elapsed)
             if walking:
                 worker.walk()
-            if worker.stalled:
-                worker.check_simulator(self._clock)
+            if worker.stalled and (grace := self._config.timeouts.dead_simulator) is not None:
+                worker.check_simulator(self._clock, grace)
             if worker.stalled and worker.watched:
                 worker.check_deadline(self._config.timeouts)
             busy = worker.reading.phase not in (m.Phase.IDLE, m.Phase.CLOSE) if self._stopping else False
-            if worker.watched and (now >= self._stop_at or (busy and now >= self._stop_busy_at)):
+            late = now >= self._stop_at or (busy and (now >= self._stop_busy_at or worker.is_spare))
+            if worker.watched and late:
                 worker.kill("exit", "the pool was closed")
         watched = self._watched()
         if not self._stopping:

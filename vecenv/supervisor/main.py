@@ -6,13 +6,12 @@ import contextlib
 import gc
 import importlib
 import os
-import signal
 import socket
 import sys
 import traceback
 from typing import NoReturn
 
-from vecenv.supervisor import boot
+from vecenv.supervisor import boot, signals
 from vecenv.supervisor.feed import remove_socket
 from vecenv.supervisor.loop import Supervisor
 from vecenv.system import trees
@@ -30,6 +29,7 @@ def main(config: boot.SupervisorConfig, control: int | bytes, parent: int) -> No
             sock = socket.socket(fileno=control)
         with contextlib.suppress(OSError):  # another machine may not have it
             os.chdir(config.cwd)
+        signals.take_charge()
         parents = [system.look(parent)]
         if system.FORKS:
             parents.append(system.look(os.getpid()))
@@ -56,7 +56,6 @@ def _load_for_workers() -> None:
 
 def _split_off_reaper(config: boot.SupervisorConfig, control: socket.socket) -> None:
     """Returns in a child. The parent stays behind, to end every tree if that child is killed."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     system.adopt_orphans()
     supervisor = os.fork()
     if not supervisor:

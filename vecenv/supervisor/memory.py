@@ -20,10 +20,11 @@ class Limits:
     hard: int | None
     total: int | None
     keep_free: int | None
+    per_env: int | None
 
     @classmethod
     def of(cls, policy: MemoryPolicy, machine: int) -> Limits:
-        sizes = policy.soft_limit, policy.hard_limit, policy.total_limit, policy.keep_free
+        sizes = policy.soft_limit, policy.hard_limit, policy.total_limit, policy.keep_free, policy.per_env
         return cls(*(None if size is None else parse_size(size, machine) for size in sizes))
 
 
@@ -33,6 +34,7 @@ class Meter:
     def __init__(self) -> None:
         self.size = self.own = 0
         self.baseline: int | None = None
+        self.needed: int | None = None  # what it has proved to take again, soon after being replaced
         self._resident = 0
         self._measured_at = -_STALE
 

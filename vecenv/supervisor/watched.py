@@ -10,7 +10,7 @@ import time
 from vecenv.options import Timeouts
 from vecenv.supervisor.child_deaths import ChildDeaths
 from vecenv.supervisor.memory import Meter
-from vecenv.supervisor.output import Tail
+from vecenv.supervisor.output import Sink, Tail
 from vecenv.system import trees
 from vecenv.system.process import Process, describe_exit
 from vecenv.system.trees import system
@@ -20,6 +20,7 @@ from vecenv.transport.messages import Exited, Launch, Phase
 _DEADLINE_OF = {
     Phase.IDLE: "step",
     Phase.BUILD: "start",
+    Phase.RESTORE: "start",
     Phase.FIRST_RESET: "start",
     Phase.RESET: "reset",
     Phase.STEP: "step",
@@ -35,7 +36,7 @@ class WatchedWorker:
         self.order = order
         self.pid = 0
         file, self.heartbeat_path = system.scratch_file()
-        self._monitor = heartbeat.Monitor(file, len(order.env_ids))
+        self._monitor = heartbeat.Monitor(file, max(1, len(order.env_ids)))
         self.reading = heartbeat.BOOTING
         self.stalled = 0.0  # seconds in the current call
         self.below: list[Process] = []
@@ -43,6 +44,7 @@ class WatchedWorker:
         self.child_deaths = ChildDeaths()
         self.meter = Meter()
         self.tail = Tail()
+        self.log: Sink | None = None
         self.pipes: list[int] = []
         self.over_soft_limit = False
         self.report: Exited | None = None  # why we killed it
@@ -52,6 +54,10 @@ class WatchedWorker:
     @property
     def watched(self) -> bool:
         return self.died_at is None and self.report is None
+
+    @property
+    def is_spare(self) -> bool:
+        return not self.order.env_ids
 
     @property
     def pids(self) -> list[int]:
@@ -93,11 +99,13 @@ class WatchedWorker:
         ):
             self.kill("timeout", f"it passed its {name} timeout of {limit:g} s", with_stack=True)
 
-    def check_simulator(self, clock: float) -> None:
+    def check_simulator(self, clock: float, grace: float) -> None:
         if self.reading.phase in (Phase.IDLE, Phase.CLOSE) or not self.child_deaths.suspicious:
             return
+        if target := self._monitor.signalled():
+            self.child_deaths.signalled(target)
         if (worker := system.look(self.pid)) is not None:
-            dead = self.child_deaths.blame(self.reading.token, clock, worker, system.nap(self.pid))
+            dead = self.child_deaths.blame(self.reading.token, clock, worker, system.nap(self.pid), grace)
             if dead is not None:
                 reason = f"{dead}, and the env is stuck waiting for it"
                 self.kill("simulator_exit", reason, dead.exit_code, with_stack=True)

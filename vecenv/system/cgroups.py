@@ -8,10 +8,10 @@ import os
 import posixpath
 import re
 
-# Limit, usage, and the prefix of memory.stat's totals; for v2, then v1.
+# Limits, usage, and the prefix of memory.stat's totals; for v2, then v1. Past memory.high a cgroup crawls.
 _MEMORY_FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    (("memory.max", "memory.high"), "memory.current", ""),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
 )
 _ROW = re.compile(rb"^(\w+):?\s+(\d+)", re.MULTILINE)
 
@@ -66,14 +66,22 @@ def constrain(total: int, available: int, folders: tuple[str, ...]) -> tuple[int
     """Total and available bytes within the limits of these cgroups. File cache counts as free."""
     machine = total
     for folder in folders:
-        for limit_file, usage_file, prefix in _MEMORY_FILES:
-            text = read(f"{folder}/{limit_file}").strip()
-            if text.isdigit() and (limit := int(text)) < machine:
-                stat = table(read(f"{folder}/memory.stat"))
+        for limit_files, usage_file, prefix in _MEMORY_FILES:
+            texts = [read(f"{folder}/{name}").strip() for name in limit_files]
+            limit = min((int(text) for text in texts if text.isdigit()), default=machine)
+            # A v1 container sees the limits of the cgroups above its own only here.
+            inherits = bool(prefix and texts[0]) and folder == folders[-1]
+            stat = table(read(f"{folder}/memory.stat")) if limit < machine or inherits else {}
+            if (limit := min(limit, stat.get("hierarchical_memory_limit", limit))) < machine:
                 cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
                 used = int(read(f"{folder}/{usage_file}") or 0) - cache - stat.get("slab_reclaimable", 0)
                 total, available = min(total, limit), max(0, min(available, limit - used))
     return total, available
+
+
+def killed_together(folders: tuple[str, ...]) -> bool:
+    """Whether the kernel kills every process of one of these cgroups when it runs out of memory."""
+    return any(read(f"{folder}/memory.oom.group").strip() == b"1" for folder in folders)
 
 
 def cpu_quota(folders: tuple[str, ...]) -> int | None:

@@ -19,7 +19,9 @@ class BattleEnv:
 
     Half of the enemies are shielded at any time, so aiming matters. The team gets 1 for a hit and
     10 for a win. As in SMAC, the game starts in the first reset, its seed goes to the constructor,
-    and a game that dies is relaunched, which shows only in `force_restarts`.
+    and a game that dies is relaunched, which shows only in `force_restarts`: a step then gives a false
+    ending, and a reset the old units. Until an episode has ended, each reset launches another game and
+    adds to `max_reward`, by which rewards are scaled.
     """
 
     def __init__(
@@ -31,9 +33,11 @@ class BattleEnv:
     ) -> None:
         self.n_agents, self.episode_limit = n_agents, episode_limit
         self.force_restarts = self.resets = 0
+        self.max_reward = self._episode_count = 0
         self.game_pid: int | None = None
         self._seed = seed if seed is not None else ctx.seed if ctx else 0
-        self._game: subprocess.Popen[str] | None = None
+        self._most_reward = n_agents * game.HEALTH + 10
+        self._games: list[subprocess.Popen[str]] = []  # it talks to the last, and closes only that
 
     def get_env_info(self) -> dict[str, int]:
         n = self.n_agents
@@ -41,30 +45,33 @@ class BattleEnv:
         return {**sizes, "n_agents": n, "episode_limit": self.episode_limit}
 
     def _launch(self) -> None:
-        self.close()
         seed = self._seed + 1_000_003 * self.force_restarts
         command = [sys.executable, "-I", "-S", game.__file__, str(self.n_agents), str(seed)]
-        self._game = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.game_pid = self._game.pid
+        self._games.append(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
+        self.game_pid = self._games[-1].pid
 
     def _exchange(self, targets: list[int] | None) -> bool:
-        assert self._game is not None and self._game.stdin is not None and self._game.stdout is not None
+        process = self._games[-1]
+        assert process.stdin is not None and process.stdout is not None
         try:
-            print(json.dumps(targets), file=self._game.stdin, flush=True)
+            print(json.dumps(targets), file=process.stdin, flush=True)
             self._allies, self._enemies, self._shielded, self._in_range = json.loads(
-                self._game.stdout.readline()
+                process.stdout.readline()
             )
         except (OSError, json.JSONDecodeError):
             self.force_restarts += 1
+            self.close()
             self._launch()
             return False
         return True
 
     def reset(self) -> tuple[list[np.ndarray], np.ndarray]:
-        if self._game is None:
+        if self._episode_count == 0:
             self._launch()
-        if not (self._exchange(None) or self._exchange(None)):
-            raise ConnectionError("the game does not start")
+            self.max_reward += self._most_reward
+        self._exchange(None)
         self.resets += 1
         self._steps = 0
         return self.get_obs(), self.get_state()
@@ -82,7 +89,9 @@ class BattleEnv:
         info = {"battle_won": won, "dead_allies": self._allies.count(0)}
         if not decided and self._steps >= self.episode_limit:
             info["episode_limit"] = True
-        return float(before - sum(self._enemies) + 10 * won), decided or "episode_limit" in info, info
+        over = decided or "episode_limit" in info
+        self._episode_count += over
+        return (before - sum(self._enemies) + 10 * won) * self._most_reward / self.max_reward, over, info
 
     def get_obs(self) -> list[np.ndarray]:
         enemies = [health / game.HEALTH for health in self._enemies] + self._shielded
@@ -104,8 +113,8 @@ class BattleEnv:
         ]
 
     def close(self) -> None:
-        if self._game is not None:
-            self._game.kill()
+        if self._games:
+            process = self._games.pop()
+            process.kill()
             with contextlib.suppress(OSError):
-                self._game.communicate()
-            self._game = None
+                process.communicate()

@@ -13,7 +13,7 @@ from typing import BinaryIO, NamedTuple
 
 from vecenv.transport.messages import Phase, Progress
 
-COMMANDS, CALL, KILLED, _HEADER = range(4)
+COMMANDS, CALL, KILLED, SIGNALLED, _HEADER = range(5)
 # A call is a phase and an env index, or zero between calls. With the count of commands it makes a token.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
@@ -81,6 +81,10 @@ class Monitor:
     def steps(self, num_envs: int) -> int:
         """Of its envs together, since each was built."""
         return sum(self._read_words(_size(0), 2 * num_envs)[::2])
+
+    def signalled(self) -> int:
+        """The process, or the negated group, to which an env has last sent a signal."""
+        return self._read_words(8 * SIGNALLED, 1)[0]
 
     def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""

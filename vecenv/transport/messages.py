@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
+from vecenv.data.snapshots import Kept, Snapshot
 
 
 class Phase(enum.IntEnum):
@@ -20,6 +21,7 @@ class Phase(enum.IntEnum):
     STEP = 4
     CALL = 5
     CLOSE = 6
+    RESTORE = 7  # the end of a build, in which the env gets its kept state
 
 
 class Progress(NamedTuple):
@@ -42,7 +44,7 @@ class InOrder(NamedTuple):
 class Setup(NamedTuple):
     num_envs: int
     num_workers: int
-    worker: int
+    worker: int  # its place in the queues
     same_step: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
     batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages
@@ -50,6 +52,8 @@ class Setup(NamedTuple):
     raw_finals: bool  # final observations are wanted just as the env gave them
     vector_rewards: bool
     recycle_episodes: int | None
+    keep_attrs: tuple[str, ...]
+    keep_state: bool
     log_dir: str | None
     start_timeout: float | None
     shared: Any = None  # the queues
@@ -85,7 +89,15 @@ class Order(NamedTuple):
     first_seed: int | None  # for its first reset, if that brings none
     restarts: int
     replaces: bool  # an earlier instance has played
-    attributes: dict[str, Pickled]
+    kept: Kept
+    appends: bool  # to the files of its Monitors
+
+
+class Prepare(NamedTuple):
+    """To a spare: build an env and reset it. The next `Build` gets that env."""
+
+    env: int
+    order: Order
 
 
 class Build(NamedTuple):
@@ -152,7 +164,7 @@ class InfoKind(NamedTuple):
 class Fault(NamedTuple):
     env: int
     phase: Phase
-    kind: str  # "exception", "fatal", "data", "unusable" or "relaunched"
+    kind: str  # "exception", "fatal", "data", "unusable", "relaunched" or "rebuild"
     summary: str
     traceback: str
     progress: Progress
@@ -165,6 +177,19 @@ class Built(NamedTuple):
     env_ids: list[int]  # those that were tried
     faults: list[Fault]
     has_simulator: bool
+
+
+class Prepared(NamedTuple):
+    faults: list[Fault]
+
+
+class Sources(NamedTuple):
+    paths: list[str]
+
+
+class Snapshots(NamedTuple):
+    parts: dict[int, Snapshot]
+    problems: dict[str, str]  # the error, by what could not be done
 
 
 class Completion(NamedTuple):
@@ -198,13 +223,14 @@ class Returned(NamedTuple):
 class Launch(NamedTuple):
     launch: int
     worker: int
-    env_ids: range
+    env_ids: range  # none for a spare
     env_vars: dict[str, str]
     address: Any  # where to reach the trainer over ZeroMQ; None if a socket comes along
 
 
 class Assigned(NamedTuple):
     launch: int
+    worker: int
     env_ids: range
 
 
@@ -279,6 +305,8 @@ class Surveyed(NamedTuple):
     own: dict[int, int]  # less the files that further workers would share
     available: int
     under_limit: int | None  # what is left of total_limit
+    keep_free: int = 0
+    per_env: int | None = None
 
 
 class Inspected(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import platform
 import time
@@ -158,7 +159,9 @@ class ZmqChannel:
         self.send(Hello())
 
     def send(self, message: Any) -> None:
-        self.sock.send(encode(message))
+        """After the trainer has hung up it goes nowhere. Until then there is always room for it."""
+        with contextlib.suppress(zmq.Again):
+            self.sock.send(encode(message), 1)  # NOBLOCK
 
     def receive(self, spin: float = 0.0) -> Any:
         """The next message. Polls for `spin` seconds before it sleeps."""

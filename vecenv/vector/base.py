@@ -51,7 +51,6 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._everyone = pool.states.everyone
         # Runs when this object is collected, or at the latest when the interpreter exits.
         weakref.finalize(self, _close, pool, output, True)
-        self._options: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
         self._warned_of_seed = False
         self._collector = Collector(pool, output)
         try:
@@ -323,13 +322,50 @@ class BaseVectorEnv(Generic[ArrayT]):
     def _keep_options(self, env_ids: list[int], options: Mapping[str, Any]) -> None:
         kept = {}
         for env in env_ids:
-            earlier = self._options[env] if self._described[env].keeps_options else {}
+            earlier = self._pool.options_of(env) if self._described[env].keeps_options else {}
             kept[env] = {**earlier, **options}
         pickled = {env: self._pickled(merged, "options") if merged else None for env, merged in kept.items()}
-        for env, merged in kept.items():
-            self._options[env] = merged
         if pickled:
             self._pool.set_options(pickled)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Take a checkpoint. Running envs finish first, and keep their results.
+
+        It has each env's kept state, generator, `set_attr` values, reset options and restart count, and
+        `stats`. Episodes under way, and simulators' own generators, are not saved.
+
+        Returns:
+            Dicts, lists, strings, numbers, bools and `None`, which `torch.save` and JSON both take.
+
+        Raises:
+            VecEnvError: The pool is closed, or has an error that it had yet to raise.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     envs.state_dict()["format"]
+            1
+        """
+        return self._pool.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a checkpoint. This runs pickled code, so load only files that you trust.
+
+        Call `reset` next. With no seed it continues the saved random streams, and `make`'s seed is dropped.
+
+        Args:
+            state: From `state_dict`, of a pool with as many of the same envs.
+
+        Raises:
+            ValueError: It is for another env or count, has a newer format, or is damaged. Nothing has changed.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2, seed=0) as old, vecenv.make("CartPole-v1", 2) as new:
+            ...     _ = old.reset()
+            ...     new.load_state_dict(old.state_dict())
+            ...     new.reset()[0].equal(old.reset()[0])
+            True
+        """
+        self._pool.load_state_dict(state)
 
     @property
     def workers(self) -> list[WorkerStatus]:

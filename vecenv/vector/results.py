@@ -27,7 +27,11 @@ def _cast(view: np.ndarray, dtype: np.dtype, copy: bool) -> partial[np.ndarray]:
 
 
 class Results:
-    def __init__(self, obs: Tree, output: Output, same_step: bool, reserves_crashed: bool) -> None:
+    def __init__(
+        self, obs: Tree, output: Output, same_step: bool, reserves_crashed: bool, final_info: dict[str, Any]
+    ) -> None:
+        """`final_info` is a sample of what every episode's last info is known to have."""
+        self._final_keys = infos.batch([infos.pack(final_info)]) if final_info else {}
         self.obs, self._output = obs, output
         self._same_step, self._reserves_crashed = same_step, reserves_crashed
         self._on_device = output.device is not None
@@ -84,7 +88,7 @@ class Results:
         info = self.infos(batch) if batch.has_infos else {}
         first, resets = self._first_leaf, batch.has_finals
         if resets:
-            info["final_info"] = batch.merged_final_infos() if batch.has_final_infos else {}
+            info["final_info"] = self._final_infos(batch) if batch.has_final_infos or self._final_keys else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
         values = self._output.deliver(map(_run, batch.cache[self]))
         obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
@@ -119,6 +123,16 @@ class Results:
         if self._reserves_crashed and "crashed" in info:
             warn_caller('info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"')
             info["env_crashed"], info["_env_crashed"] = info.pop("crashed"), info.pop("_crashed")
+        return info
+
+    def _final_infos(self, batch: Batch) -> dict[str, Any]:
+        info = batch.merged_final_infos() if batch.has_final_infos else {}
+        if self._reserves_crashed and "crashed" in info:
+            info["env_crashed"], info["_env_crashed"] = info["crashed"].copy(), info["_crashed"].copy()
+        infos.learn_keys(self._final_keys, info)
+        # Logging code indexes these without a look, and a crash row has no last info.
+        if batch.records()["crashed"].any():
+            infos.add_masked(info, self._final_keys, batch.selection.count)
         return info
 
     def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:

@@ -54,7 +54,13 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         self._action_tree = Tree(behavior.action_space, "actions")
         self._actions = SingleAgentActions(self._action_tree)
         obs = Tree(behavior.observation_space, "obs")
-        self._results = Results(obs, self._output, self._pool.rows.same_step, self._reserves_crashed)
+        self._results = Results(
+            obs,
+            self._output,
+            self._pool.rows.same_step,
+            self._reserves_crashed,
+            self._described[0].final_info,
+        )
         if (memory := self._pool.rows.buffers.shared_memory) is not None:
             self._output.pin(memory)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
-from vecenv.errors import BadData, BadEnv, GameRelaunched
+from vecenv.errors import BadData, BadEnv, GameRelaunched, MustRebuild
 from vecenv.transport.messages import Fault, Phase, Progress
 
-_OWN_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched"}
+_OWN_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched", MustRebuild: "rebuild"}
 _LARGEST_ERROR = 1 << 20
 
 

@@ -13,6 +13,7 @@ from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import ENDED, FINAL, index_of
 from vecenv.data.pickling import Pickled
+from vecenv.errors import MustRebuild
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, progress_of
 from vecenv.transport.messages import Phase
@@ -26,6 +27,8 @@ from vecenv.transport.queues import (
 from vecenv.worker.faults import describe_fault
 from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
+from vecenv.worker.snapshots import SnapshotSchedule
+from vecenv.worker.sources import source_files
 
 _RESETTING, _STARTING = Phase.RESET * PHASE_UNIT, Phase.FIRST_RESET * PHASE_UNIT
 _MOST_PLANS = 256
@@ -45,6 +48,9 @@ class Worker:
         self._send, self._heartbeat, self._own_process = send, heartbeat, own_process
         heartbeat[CALL] = 0
         self._runners: dict[int, EnvRunner] = {}
+        self._spare: EnvRunner | None = None  # until it is given a row
+        self._snapshots = SnapshotSchedule(self._enter_env, self._send_aside)
+        self._modules = set(sys.modules)  # those that no env has loaded
         self._options: dict[int, Pickled | None] = {}
         self._formats: list[tuple[str, ...]] = []
         self._plans: dict[object, StepPlan] = {}
@@ -64,6 +70,7 @@ class Worker:
             m.Attach: self._attach,
             m.Formats: self._set_formats,
             m.SetOptions: self._set_options,
+            m.Prepare: self._prepare,
             m.Build: self._build,
             m.Reset: self._reset,
             m.Step: self._step_by_message,
@@ -84,7 +91,7 @@ class Worker:
         if self._retired and not isinstance(message, m.Close):
             return
         # The supervisor takes a whole command as proof that the envs work. A step counts itself.
-        if isinstance(message, m.Build | m.Reset | m.Call):
+        if isinstance(message, m.Prepare | m.Build | m.Reset | m.Call):
             self._heartbeat[COMMANDS] += 1
         self._handlers[type(message)](message)
         self._heartbeat[CALL] = 0
@@ -92,6 +99,10 @@ class Worker:
 
     def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
         self._heartbeat[CALL] = phase * PHASE_UNIT + env
+
+    def _enter_env(self, env: int) -> None:
+        """In the phase that the worker is in."""
+        self._enter(Phase(self._heartbeat[CALL] // PHASE_UNIT), env)
 
     def _reply(self, message: Any) -> None:
         if self._heartbeat[KILLED]:
@@ -101,14 +112,21 @@ class Worker:
         self._send(message)
         self._announced = False
 
-    def _announce(self, message: Any) -> None:
-        call = self._heartbeat[CALL]
+    def _send_aside(self, message: Any) -> None:
+        """In the middle of a command."""
+        call, announced = self._heartbeat[CALL], self._announced
         self._reply(message)
-        self._heartbeat[CALL], self._announced = call, True
+        self._heartbeat[CALL], self._announced = call, announced
 
-    def _note_fault(self, env: int, error: Exception) -> None:
+    def _announce(self, message: Any) -> None:
+        self._send_aside(message)
+        self._announced = True
+
+    def _note_fault(self, runner: EnvRunner, error: Exception) -> None:
         phase = Phase(self._heartbeat[CALL] // PHASE_UNIT)
-        progress = m.Progress(*self._runners[env].progress)
+        env, progress = runner.index, m.Progress(*runner.progress)
+        if isinstance(error, MustRebuild):
+            self._snapshots.take([runner])
         self._faults.append(describe_fault(env, phase, progress, error, self._fatal, not self._own_process))
         self._unproven.add(env)
 
@@ -144,38 +162,71 @@ class Worker:
     def _set_options(self, message: m.SetOptions) -> None:
         self._options.update(message.options)
         for env in message.options.keys() & self._runners.keys():
-            self._runners[env].reset_ahead = False
+            self._runners[env].unchanged = False
 
     # Building and closing
+
+    def _prepare(self, message: m.Prepare) -> None:
+        self._enter(Phase.BUILD)
+        progress = progress_of(self._heartbeat, 0)
+        runner = self._spare = EnvRunner(message.env, message.order, progress, self._own_process)
+        try:
+            self._construct(runner, message.order.ctx_seed, first=True)
+            self._enter(Phase.FIRST_RESET)
+            runner.reset(None, None, None)
+        except Exception as error:
+            self._note_fault(runner, error)
+        self._reply(m.Prepared(self._take_faults()))
+
+    def _construct(self, runner: EnvRunner, seed: int, first: bool) -> None:
+        had_torch = "torch" in sys.modules
+        if self._own_process and first:
+            seed_globals(seed)
+        try:
+            runner.build(self._setup, self._writer)
+        finally:
+            if self._own_process and not had_torch:
+                seed_torch(seed)
 
     def _build(self, message: m.Build) -> None:
         tried, has_simulator = [], False
         for env, order in message.orders.items():
-            first = self._own_process and not self._runners
-            if env in self._runners:
-                self._remove(env)
-            self._enter(Phase.BUILD, env)
-            progress = progress_of(self._heartbeat, self._writer.env_ids.index(env))
-            runner = self._runners[env] = EnvRunner(env, order, progress, self._own_process)
-            had_torch = "torch" in sys.modules
-            if first:
-                seed_globals(order.ctx_seed)
-            try:
-                runner.build(self._setup, self._writer)
-            except Exception as error:
-                self._note_fault(env, error)
-            if self._own_process and not had_torch:
-                seed_torch(order.ctx_seed)
-            if order.restarts:
+            tried.append(runner := self._build_one(env, order))
+            if order.restarts or order.kept.snapshot:
                 self._unproven.add(env)
-            tried.append(env)
             if has_simulator := message.probe and runner.has_simulator:
                 break
-        self._reply(m.Built(tried, self._take_faults(), has_simulator))
+        if self._own_process:
+            envs = [runner.adapter.env for runner in tried if hasattr(runner, "adapter")]
+            self._reply(m.Sources(source_files(sys.modules.keys() - self._modules, envs)))
+        self._reply(m.Built([runner.index for runner in tried], self._take_faults(), has_simulator))
+
+    def _build_one(self, env: int, order: m.Order) -> EnvRunner:
+        first, spare, self._spare = not self._runners, self._spare, None
+        if env in self._runners:
+            self._remove(env)
+        self._enter(Phase.BUILD, env)
+        progress = progress_of(self._heartbeat, self._writer.env_ids.index(env))
+        runner = self._runners[env] = spare or EnvRunner(env, order, progress, self._own_process)
+        try:
+            if spare is None:
+                self._construct(runner, order.ctx_seed, first)
+            else:
+                seed_globals(order.ctx_seed)
+                spare.take_over(env, order)
+            self._enter(Phase.RESTORE, env)
+            runner.restore(order.kept)
+            self._snapshots.add(runner)
+        except Exception as error:
+            self._note_fault(runner, error)
+        if problems := runner.take_problems():
+            self._send_aside(m.Snapshots({}, problems))
+        return runner
 
     def _remove(self, env: int) -> None:
         self._enter(Phase.CLOSE, env)
         runner = self._runners.pop(env)
+        self._snapshots.remove(env)
         self._earlier_episodes += runner.progress[EPISODES]
         runner.close()
         runner.end_processes(alone=not self._runners)
@@ -186,7 +237,10 @@ class Worker:
         for env, runner in self._runners.items():
             self._enter(Phase.CLOSE, env)
             runner.close()
-        self._runners.clear()
+        if self._spare is not None:
+            self._enter(Phase.CLOSE)
+            self._spare.close()
+        self._runners, self._spare = {}, None
         self._plans.clear()
         self.closed = self._retired = True
 
@@ -227,7 +281,7 @@ class Worker:
         try:
             runner.begin_episode(row, seed, options, self._options.get(env))
         except Exception as error:
-            self._note_fault(env, error)
+            self._note_fault(runner, error)
 
     def _step_by_message(self, message: m.Step) -> None:
         self.spin = message.spin
@@ -273,7 +327,7 @@ class Worker:
                     ended.append(member)
             except Exception as error:
                 no_step.append(env)
-                self._note_fault(env, error)
+                self._note_fault(self._runners[env], error)
         retiring = self._recycles and self._due_for_recycling() is not None and bool(ended)
         paused = (
             self._autoreset(plan, sequence, ended, retiring) if ended and self._setup.same_step else False
@@ -283,6 +337,8 @@ class Worker:
 
         self.idle_since = now = perf_counter()
         self.busy_for = took = now - began
+        if now >= self._snapshots.due_at:
+            self._snapshots.after_step(set(env_ids).difference(fault.env for fault in self._faults))
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
         seconds = took / plan.count if len(no_step) < len(plan.members) else 0.0
@@ -342,6 +398,9 @@ class Worker:
         retiring = None
         if reason and between_episodes:
             (runner,) = self._runners.values()
+            if not self._faults:
+                self._enter(Phase.RESET)
+                self._snapshots.take([runner])
             retiring, self._retired = (reason, m.Progress(*runner.progress)), True
         self._reply(
             m.Completion(faults=self._take_faults(), retiring=retiring, **fields, **self._writer.export(rows))
@@ -370,21 +429,18 @@ class Worker:
     # Calls
 
     def _call(self, message: m.Call) -> None:
-        results, changed = {}, False
+        verb, name, results, changed = message.verb, message.name, {}, False
         for env, arguments in message.arguments.items():
             runner = self._runners[env]
-            adapter = runner.adapter
-            adapter.altered = False
             try:
-                if runner.needs_a_reset and message.verb != "set_attr":
+                if runner.needs_a_reset_for(verb, name):
                     self._enter(Phase.FIRST_RESET, env)
-                    runner.reset_for_a_call(self._options.get(env))
+                    runner.reset(None, None, self._options.get(env))
                 self._enter(Phase.CALL, env)
-                result = getattr(adapter, message.verb)(message.name, arguments.open())
-                results[env] = Pickled(result, f"the value of {message.name}", live=not self._own_process)
+                with self._snapshots.around_call(runner, always=verb in ("checkpoint", "resume")):
+                    result = runner.answer(verb, name, arguments.open())
+                results[env] = Pickled(result, f"the value of {name}", live=not self._own_process)
             except Exception as error:
-                self._note_fault(env, error)
-            if adapter.altered:  # so its next episode must begin after this
-                runner.reset_ahead = False
-                changed = changed or message.verb != "set_attr"
+                self._note_fault(runner, error)
+            changed = changed or (runner.adapter.altered and verb in ("call", "run"))
         self._reply(m.Returned(results, self._take_faults(), changed))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vecenv.system.trees import system
@@ -49,12 +51,30 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
+    _show_signals_sent(beat)
     if isinstance(connection, int):
         LocalServer(connection, beat).run()
     else:
         _serve_over_zeromq(connection, beat)
     beat[heartbeat.CALL] = Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
     atexit._run_exitfuncs()
+
+
+def _show_signals_sent(beat: memoryview) -> None:
+    """Nothing else tells the supervisor that a dead simulator was ended by its own env."""
+    worker = os.getpid()
+
+    def showing(send: Callable[[int, int], None], sign: int) -> Callable[[int, int], None]:
+        @functools.wraps(send)
+        def show(target: int, number: int, /) -> None:
+            send(target, number)
+            if number and os.getpid() == worker:
+                beat[heartbeat.SIGNALLED] = sign * target
+
+        return show
+
+    if system.FORKS:
+        os.kill, os.killpg = showing(os.kill, 1), showing(os.killpg, -1)
 
 
 def _serve_over_zeromq(address: Any, beat: memoryview) -> None:

@@ -17,12 +17,16 @@ import psutil
 
 from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
+from vecenv.adapters.known_wrappers import monitors_appending
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
+from vecenv.data.snapshots import Kept
+from vecenv.errors import MustRebuild
 from vecenv.records import EnvContext
 from vecenv.system import trees
 from vecenv.system.ports import claim_port
 from vecenv.transport.messages import Order, Setup
+from vecenv.worker.kept_state import KeptState
 
 # For factories of vecenv's own, which must give up just before the supervisor would.
 start_timeout: float | None = None
@@ -45,10 +49,13 @@ class EnvRunner:
 
     def __init__(self, index: int, order: Order, progress: memoryview, own_process: bool) -> None:
         self.index, self.progress = index, progress
+        self.state = KeptState(None, (), False)
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
-        self.reset_ahead = False  # it was reset ahead of time, for a call, and nothing has changed since
+        self.unchanged = False  # no attribute, option or method has come between its latest reset and now
+        self._has_begun = False  # a reset, which may have failed
         self._order = order
+        self._next_seed = order.first_seed  # for a reset that brings none
         self._env: Any = None
         self._claim: socket.socket | None = None
         # In the caller's process, children are none of our business.
@@ -65,47 +72,100 @@ class EnvRunner:
             ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir)
         before = self._look()
         try:
-            self._env = order.factory.build(ctx, writer.rows_each if setup.batched else None)
-            for wrapper in order.factory.wrappers.open():
-                self._env = adapters.wrap(self._env, wrapper)
+            with monitors_appending() if order.appends else contextlib.nullcontext():
+                self._env = order.factory.build(ctx, writer.rows_each if setup.batched else None)
+                for wrapper in order.factory.wrappers.open():
+                    self._env = adapters.wrap(self._env, wrapper)
             self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup)
         finally:
             self._adopt(before)
-        for name, value in order.attributes.items():
-            self.adapter.set_attr(name, value.open())
+        self.state = KeptState(self._env, setup.keep_attrs, setup.keep_state)
+        self.state.find_attributes(required=False)
+
+    def take_over(self, index: int, order: Order) -> None:
+        """For a spare, which has been built and reset."""
+        self.index = self.adapter.index = index
+        self._order, self._next_seed = order, order.first_seed
+        self.was_reset = self.unchanged = self.adapter.KEEPS_SPARES_EPISODE
+        self.adapter.writer.declare(index, self.adapter.description)
+
+    def restore(self, kept: Kept) -> None:
+        for name, value in kept.attributes.items():
+            if name not in kept.newer:
+                self.adapter.set_attr(name, value.open())
+        self.state.load(kept.snapshot)
+        for name, value in kept.attributes.items():
+            if name in kept.newer:
+                self.adapter.set_attr(name, value.open())
 
     @property
-    def needs_a_reset(self) -> bool:
-        """A rebuilt env that was never reset would give answers that fit no episode."""
-        return self._order.replaces and not self.was_reset
+    def steps(self) -> int:
+        return self.progress[STEPS]
 
-    def reset_for_a_call(self, standing: Pickled | None) -> None:
-        self._reset(None, None, standing)
-        self.reset_ahead = True
+    def take_problems(self) -> dict[str, str]:
+        problems, self.state.problems = self.state.problems, {}
+        return problems
+
+    # Calls
+
+    def needs_a_reset_for(self, verb: str, name: str) -> bool:
+        """A rebuilt env that was never reset would give answers that fit no episode."""
+        if self.was_reset or not self._order.replaces or verb not in ("call", "run"):
+            return False
+        # It could not be reset again to make a method's change hold.
+        changes = verb == "call" and name not in self.adapter.READ_ONLY and self.adapter.has_method(name)
+        return not (changes and self.adapter.must_finish_episode)
+
+    def answer(self, verb: str, name: str, argument: Any) -> Any:
+        if verb == "checkpoint":
+            return self.state.save_generators(), self._next_seed
+        if verb == "resume":
+            kept, self._next_seed = argument
+            self.unchanged = False
+            return self.restore(kept)
+        self.adapter.altered = False
+        try:
+            return getattr(self.adapter, verb)(name, argument)
+        finally:
+            self.unchanged = self.unchanged and not self.adapter.altered
+
+    # Resets
 
     def begin_episode(
         self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
     ) -> None:
-        if not self.reset_ahead or seed is not None or (options is not None and options.open()):
-            self._reset(seed, options, standing)
-        self.reset_ahead = self.adapter.ended = False
+        if not (self.unchanged and self._has_unused_reset(seed, options)):
+            self.reset(seed, options, standing)
+        self.playing, self._next_seed, self.adapter.ended = True, None, False
         self.adapter.write_start(row)
-        self.playing = True
 
-    def _reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
+    def _has_unused_reset(self, seed: int | None, options: Pickled | None) -> bool:
+        """One that was made ahead of time will do. So will the first, if another would cost a rebuild."""
+        if self.playing and (self.progress[STEPS] or not self.adapter.must_finish_episode):
+            return False
+        seeded = seed is not None and self.adapter.description.takes_seed
+        return not seeded and not (options is not None and options.open())
+
+    def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
+        if self._has_begun and self.adapter.must_finish_episode:
+            raise MustRebuild
         given: Mapping[str, Any] | None = None if options is None else options.open()
+        self.unchanged, for_once = False, bool(given)
         if standing is not None:
             given = {**standing.open(), **(given or {})}
-        if seed is None and not self.playing:
-            seed = self._order.first_seed
         # Most envs start no process, and their resets need not pay for looking.
         before = self._look() if self._children or not self.was_reset else None
+        self._has_begun = True
         try:
-            self.adapter.reset(seed, given)
+            self.adapter.reset(self._next_seed if seed is None else seed, given)
         finally:
             if before is not None:
                 self._adopt(before)
-        self.was_reset = True
+        if not self.was_reset:
+            self.state.find_attributes(required=True)
+        self.was_reset, self.unchanged = True, not for_once
+
+    # Its processes
 
     @property
     def has_simulator(self) -> bool:

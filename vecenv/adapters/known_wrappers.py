@@ -1,0 +1,103 @@
+"""Gymnasium's and SB3's own wrappers: what a rebuilt env must get back, and the files that it must not undo."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import inspect
+import re
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_LIBRARIES = "gymnasium", "gym", "stable_baselines3"
+# By class name, which the vector wrappers and old Gym's share. A version may lack some of the attributes.
+_KEPT = {
+    "NormalizeObservation": ("obs_rms",),
+    "NormalizeReward": ("return_rms", "discounted_reward", "accumulated_reward"),
+    "RecordEpisodeStatistics": ("episode_count", "time_queue", "return_queue", "length_queue"),
+    "RecordVideo": ("episode_id", "step_id"),
+    "Monitor": ("t_start", "total_steps", "episode_returns", "episode_lengths", "episode_times"),
+}
+_MOMENTS = "mean", "var", "count"
+_COARSEST_CLOCK = 2.0  # seconds, of a file system
+
+
+def kind_of(layer: Any) -> str | None:
+    """The known wrapper that this is, or derives from."""
+    for base in type(layer).__mro__:
+        if base.__name__ in _KEPT and base.__module__.partition(".")[0] in _LIBRARIES:
+            return base.__name__
+    return None
+
+
+def statistics_of(layer: Any) -> dict[str, Any] | None:
+    """As plain values, or `None` if they are not finite."""
+    kind, own = kind_of(layer), vars(layer)
+    values = {name: own[name] for name in _KEPT[kind or ""] if name in own}
+    if kind == "RecordVideo":
+        values["time"] = time.time()
+    elif kind in ("NormalizeObservation", "NormalizeReward"):
+        numbers: list[Any] = []
+        for name, value in values.items():
+            if name.endswith("_rms"):
+                values[name] = {moment: getattr(value, moment) for moment in _MOMENTS}
+            numbers += values[name].values() if name.endswith("_rms") else [value]
+        if not all(np.isfinite(number).all() for number in numbers):
+            return None
+    return values
+
+
+def restore_statistics(layer: Any, values: dict[str, Any]) -> None:
+    if kind_of(layer) == "RecordVideo":
+        _skip_videos(layer, values)
+    for name, value in values.items():
+        if name.endswith("_rms"):
+            moments = getattr(layer, name)
+            if np.size(value["mean"]) != np.size(moments.mean):
+                raise ValueError(f"{name} has shape {np.shape(value['mean'])}, not {np.shape(moments.mean)}")
+            vars(moments).update(value)
+        else:
+            setattr(layer, name, value)
+
+
+def _skip_videos(layer: Any, values: dict[str, Any]) -> None:
+    """Count on from the videos that were written after the snapshot."""
+    since = values.pop("time") - _COARSEST_CLOCK
+    for path in Path(layer.video_folder).glob("*.mp4"):
+        found = re.fullmatch(rf"{re.escape(layer.name_prefix)}-(episode|step)-(\d+)", path.stem)
+        if found and path.stat().st_mtime >= since:
+            values[f"{found[1]}_id"] = max(values[f"{found[1]}_id"], int(found[2]))
+
+
+def has_monitor_file(layers: Iterable[Any]) -> bool:
+    return any(kind_of(layer) == "Monitor" and getattr(layer, "results_writer", None) for layer in layers)
+
+
+def expected_final_info(layers: Iterable[Any]) -> dict[str, Any]:
+    """What these wrappers add to the last info of every episode."""
+    recorders = [layer for layer in layers if kind_of(layer) == "RecordEpisodeStatistics"]
+    return {vars(layer).get("_stats_key", "episode"): {"r": 0.0, "l": 0, "t": 0.0} for layer in recorders}
+
+
+@contextlib.contextmanager
+def monitors_appending() -> Iterator[None]:
+    """A `Monitor` empties its file as it is built, before anything outside the factory can reach it."""
+    writer = importlib.import_module("stable_baselines3.common.monitor").ResultsWriter
+    original = writer.__init__
+
+    def append(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(self, *args, **kwargs).arguments
+        original(**{**given, "override_existing": False})
+        if not self.file_handler.tell():  # a new file, which needs its header
+            self.close()
+            original(**given)
+
+    writer.__init__ = append
+    try:
+        yield
+    finally:
+        writer.__init__ = original

@@ -1,0 +1,35 @@
+"""What the trainer holds for an env, to give to its next instance. It never unpickles a snapshot."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from vecenv.data.pickling import Pickled
+
+Snapshot = dict[str, bytes]  # a pickle for each part; a key begins with one of these kinds
+WRAPPER, ATTRIBUTE, STATE, GENERATOR = "wrapper", "attribute", "state", "generator"
+
+
+@dataclass(frozen=True)
+class Kept:
+    attributes: dict[str, Pickled] = field(default_factory=dict)  # from `set_attr`, in the order of setting
+    snapshot: Snapshot = field(default_factory=dict)
+    newer: frozenset[str] = frozenset()  # the attributes that were set after the snapshot
+
+    def with_attribute(self, name: str, value: Pickled) -> Kept:
+        others = {other: known for other, known in self.attributes.items() if other != name}
+        return replace(self, attributes={**others, name: value}, newer=self.newer | {name})
+
+    def with_snapshot(self, parts: Snapshot) -> Kept:
+        """A part that could not be saved is still the older one, and so older than those attributes."""
+        whole = self.snapshot.keys() <= parts.keys()
+        return Kept(self.attributes, {**self.snapshot, **parts}, frozenset() if whole else self.newer)
+
+    def without(self, *kinds: str) -> Kept:
+        return replace(
+            self, snapshot={k: part for k, part in self.snapshot.items() if not k.startswith(kinds)}
+        )
+
+    @property
+    def has_own_state(self) -> bool:
+        return any(key.startswith((ATTRIBUTE, STATE)) for key in self.snapshot)

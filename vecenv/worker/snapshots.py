@@ -1,0 +1,75 @@
+"""When a worker takes snapshots of its envs."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+
+from vecenv.transport.messages import Snapshots
+from vecenv.worker.runner import EnvRunner
+
+_EVERY = 1.0  # seconds
+_SHARE = 0.008  # of the worker's time; the trainer has a little to do as well
+_CREDIT = 4.0  # seconds' worth of that share that may be spent at once
+
+
+@dataclass
+class _Due:
+    """An env's next snapshot is at this step or this time, whichever comes first."""
+
+    runner: EnvRunner
+    step: float = 1
+    time: float = math.inf
+
+
+class SnapshotSchedule:
+    def __init__(self, enter: Callable[[int], None], send: Callable[[Snapshots], None]) -> None:
+        """`enter` is told whose code is about to run."""
+        self.due_at = math.inf  # no step that ends before this needs to call `after_step`
+        self._enter, self._send = enter, send
+        self._dues: dict[int, _Due] = {}
+        self._paid_at = -math.inf  # when all the time spent so far is within its share
+
+    def add(self, runner: EnvRunner) -> None:
+        if runner.state:
+            self._dues[runner.index], self.due_at = _Due(runner), 0.0
+
+    def remove(self, env: int) -> None:
+        self._dues.pop(env, None)
+
+    @contextlib.contextmanager
+    def around_call(self, runner: EnvRunner, always: bool) -> Iterator[None]:
+        """A trainer may call at every step, so other state than the attributes waits for its share of time."""
+        before = runner.state.save_attributes()
+        yield
+        affordable = runner.state and runner.adapter.altered and perf_counter() >= self._paid_at - _CREDIT
+        if always or affordable or runner.state.save_attributes() != before:
+            self.take([runner])
+
+    def after_step(self, env_ids: Iterable[int]) -> None:
+        now, runners = perf_counter(), []
+        for due in filter(None, map(self._dues.get, env_ids)):
+            if due.runner.steps >= due.step or now >= due.time:
+                runners.append(due.runner)
+                due.step = 2 * due.runner.steps if now < due.time and due.step < math.inf else math.inf
+                due.time = now + _EVERY
+        if runners or not self._dues:
+            self.take(runners)
+
+    def take(self, runners: Iterable[EnvRunner]) -> None:
+        """Whatever it costs. This also reports what could not be saved or loaded."""
+        began, parts, problems = perf_counter(), {}, {}
+        for runner in runners:
+            self._enter(runner.index)
+            if runner.state:
+                parts[runner.index] = runner.state.save()
+            problems.update(runner.take_problems())
+        spent = perf_counter() - began
+        if parts or problems:
+            self._send(Snapshots(parts, problems))
+        self._paid_at = max(self._paid_at, began) + spent / _SHARE
+        times = [due.time if due.step == math.inf else 0.0 for due in self._dues.values()]
+        self.due_at = max(min(times, default=math.inf), self._paid_at - _CREDIT)

@@ -1,0 +1,26 @@
+"""The files that a worker's envs were loaded from, and that someone may edit during the run."""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from collections.abc import Iterable
+from typing import Any
+
+from vecenv.adapters.base import layers
+
+_INSTALLED = "site-packages", "dist-packages"
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+def source_files(modules: Iterable[str], envs: Iterable[Any]) -> list[str]:
+    """Of those of `modules` that are the user's own, and of the envs' and wrappers' classes."""
+    paths = {path for path in map(_file_of, modules) if not path.startswith(_STANDARD)}
+    paths = {path for path in paths if not any(folder in path for folder in _INSTALLED)}
+    paths.update(map(_file_of, {type(layer).__module__ for env in envs for layer in layers(env)}))
+    return sorted(filter(None, paths))
+
+
+def _file_of(module: str) -> str:
+    path = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return path if isinstance(path, str) else ""
