@@ -1,6 +1,7 @@
 """Strike pools with mixed faults at random moments, and check every row: python scripts/soak.py
 
 The seed fixes the faults, their targets and their delays. Where exactly each lands is up to the scheduler.
+With --spares, each env has a worker, and some faults aim at spares and takeovers.
 With --model, it runs random uses of a pool against a serial model instead, until as many faults have struck.
 """
 
@@ -33,6 +34,7 @@ WEIGHTS = {
     "sigkill": 20, "sigsegv": 10, "mid-restart": 15, "mid-write": 15, "raise": 15, "exit": 10,
     "hang": 3, "freeze": 2, "bloat": 3, "simulator": 2, "supervisor": 5,
 }  # fmt: skip
+SPARES, SPARE_WEIGHTS = 2, {"spare": 10, "takeover": 20, "several": 10}
 
 
 class Mine:
@@ -43,10 +45,22 @@ class Mine:
 class Twice(gymnasium.ObservationWrapper):
     """Shows each observation twice, so that a worker can die between writing the two."""
 
-    def __init__(self, env):
+    age = 0  # the steps of all its instances, which is kept state
+
+    def __init__(self, env, is_spare):
         super().__init__(env)
         self.observation_space = gymnasium.spaces.Tuple([env.observation_space] * 2)
-        self.fuse = -1
+        self.fuse, self.is_spare = -1, is_spare
+
+    def reset(self, **options):
+        result = super().reset(**options)
+        if self.is_spare:  # its first reset is no row's
+            self.is_spare, self.unwrapped.resets = False, 0
+        return result
+
+    def step(self, action):
+        self.age += 1
+        return *super().step(action)[:4], {"age": self.age}
 
     def plant(self, fault, phase, after):
         if fault == "mid-write":
@@ -66,7 +80,14 @@ class Oracle:
 
     def __init__(self, mode):
         self.mode, self.last, self.over, self.keys = mode, None, True, set()
-        self.crash_rows = 0
+        self.crash_rows = self.age = self.lost_states = 0
+        self.rebuilt = False
+
+    def check_age(self, age):
+        """A snapshot may be some steps old, or of a step that was never delivered, but it is no other env's."""
+        assert age == self.age + 1 or (self.rebuilt and age <= self.age + 2), f"age {age} after {self.age}"
+        self.lost_states += age == 1 < self.age
+        self.age, self.rebuilt = age, False
 
     def begin(self, obs):
         key, steps, total, resets = obs[:4].tolist()
@@ -74,7 +95,7 @@ class Oracle:
         assert resets == 1 or resets == self.last[3] + 1, "a reset was lost or repeated"
         assert resets > 1 or key not in self.keys, "a rebuilt env replays an episode"
         self.keys.update([key] * (resets == 1))
-        self.last, self.over = obs.copy(), False
+        self.last, self.over, self.rebuilt = obs.copy(), False, self.rebuilt or resets == 1
 
     def step(self, action, obs, outcome, crashed, final):
         if self.over:
@@ -110,9 +131,24 @@ class Striker:
             plan = fault, rng.choice(["step", "step", "reset"]), rng.randrange(3)
             with contextlib.suppress(vecenv.EnvError):  # an earlier fault may strike during the call
                 self.envs.call("plant", *plan, env_ids=[int(pick * ENVS)])
+        elif fault in SPARE_WEIGHTS:
+            rows = [worker.pid for worker in self.envs.workers]
+            self.timer = threading.Timer(delay, self._kill, [fault, rows, pick, rng.uniform(0, 0.01)])
+            self.timer.start()
         else:
             self.timer = threading.Timer(delay, self._signal, [fault, pick, rng.uniform(0, 0.01)])
             self.timer.start()
+
+    def _kill(self, fault, rows, pick, later):
+        with contextlib.suppress(psutil.Error, AttributeError):
+            workers = self.supervisor().children()
+            spares = [process for process in workers if process.pid not in rows]
+            others = [process for process in workers if process.pid in rows][int(pick * 3) :]
+            for process in others[: {"spare": 0, "takeover": 1, "several": SPARES + 1}[fault]]:
+                process.kill()
+            time.sleep(later)
+            for process in spares if fault != "several" else ():
+                process.kill()
 
     def _signal(self, fault, pick, later):
         with contextlib.suppress(psutil.Error, IndexError, AttributeError):
@@ -164,6 +200,9 @@ def check(oracles, actions, rng, ids, obs, reward, terminated, truncated, info):
     assert (obs[0] == obs[1]).all(), "a half-written row"
     for row, env in enumerate(ids):
         crashed, final = bool(info.get("crashed", [0] * ENVS)[row]), info.get("final_obs", [None] * ENVS)[row]
+        ages = info["final_info"] if final is not None else info
+        if ages.get("_age", [False] * ENVS)[row]:
+            oracles[env].check_age(ages["age"][row])
         oracles[env].step(
             actions[env], obs[0][row], (reward[row], terminated[row], truncated[row]), crashed, final
         )
@@ -171,19 +210,23 @@ def check(oracles, actions, rng, ids, obs, reward, terminated, truncated, info):
     return len(ids)
 
 
-def soak(mode, transport, faults, rng):
-    factories = [
-        lambda ctx, kind=kind: kind(episode_length=LENGTH, padding=PADDING)
-        for kind in [FaultyEnv, SimulatorEnv] * 3
-    ]
+def make_env(ctx):
+    kind = [FaultyEnv, SimulatorEnv][ctx.index % 2]
+    return Twice(kind(episode_length=LENGTH, padding=PADDING), is_spare=ctx.index >= ENVS)
+
+
+def soak(mode, transport, faults, rng, spares):
+    weights, dropped = {**WEIGHTS, **(SPARE_WEIGHTS if spares else {})}, []
+    logger = logging.getLogger("vecenv")
+    logger.filters = [lambda record: dropped.extend([1] * ("state is dropped" in record.getMessage()))]
     options = {
-        "restart": vecenv.RestartPolicy(max_restarts=10**6, max_in_a_row=100, backoff=0),
+        "restart": vecenv.RestartPolicy(10**6, max_in_a_row=100, backoff=0, keep_attrs="age", spares=spares),
         "timeouts": vecenv.Timeouts(start=5, reset=2.5, step=2.5, close=1),
         "memory": vecenv.MemoryPolicy(hard_limit="180MB"),
     }
     with vecenv.make(
-        factories, wrappers=[Twice], num_workers=WORKERS, autoreset_mode=mode, transport=transport, device=None,
-        seed=rng.randrange(2**30), **options,
+        make_env, ENVS, num_workers=ENVS if spares else WORKERS, autoreset_mode=mode, transport=transport,
+        device=None, seed=rng.randrange(2**30), **options,
     ) as envs:  # fmt: skip
         striker, chooser = Striker(envs, rng), random.Random(rng.random())
         oracles, actions = [Oracle(mode) for _ in range(ENVS)], np.zeros(ENVS, int)
@@ -191,8 +234,8 @@ def soak(mode, transport, faults, rng):
         rows, holdings, struck = 0, [], Counter()
         for count in range(faults):
             # The last supervisor must live long enough to show any growth.
-            kinds = [kind for kind in WEIGHTS if kind != "supervisor" or count < faults // 4]
-            (fault,) = rng.choices(kinds, [WEIGHTS[kind] for kind in kinds])
+            kinds = [kind for kind in weights if kind != "supervisor" or count < faults // 4]
+            (fault,) = rng.choices(kinds, [weights[kind] for kind in kinds])
             struck[fault] += 1
             since = time.time()
             striker.strike(fault)
@@ -210,13 +253,14 @@ def soak(mode, transport, faults, rng):
             assert oracle.crash_rows <= sum(env in event.env_ids for event in envs.events), (
                 "a crash row with no cause"
             )
+        assert sum(oracle.lost_states for oracle in oracles) <= len(dropped), "kept state was lost in silence"
         events = Counter(event.kind for event in envs.events)
     growth = np.subtract(holdings[1], holdings[0])
     # A worker that is between launches accounts for a few descriptors.
-    assert (growth < [4 << 20, 8]).all(), f"growth in bytes and descriptors: {growth}"
+    assert (growth < [4 << 20, 8 + 3 * spares]).all(), f"growth in bytes and descriptors: {growth}"
     return {
         "mode": mode, "transport": transport, "faults": struck, "events": events, "rows": rows,
-        "crash_rows": sum(oracle.crash_rows for oracle in oracles),
+        "crash_rows": sum(oracle.crash_rows for oracle in oracles), "dropped_snapshots": len(dropped),
         "trainer_growth": growth[0].tolist(), "supervisor_growth": growth[1].tolist(),
     }  # fmt: skip
 
@@ -247,13 +291,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--model", action="store_true")
+    parser.add_argument("--spares", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--transports", nargs="+", default=["shared_memory", "zmq"])
     arguments = parser.parse_args()
-    logging.getLogger("vecenv").setLevel(logging.ERROR)
     os.environ["VECENV_SOAK"] = mark = uuid.uuid4().hex
     rng = random.Random(arguments.seed)
     if arguments.model:
+        logging.getLogger("vecenv").setLevel(logging.ERROR)
         soak_the_model(arguments.faults, arguments.transports, rng)
         assert not orphans(mark), f"orphans: {orphans(mark)}"
         return
@@ -263,7 +308,8 @@ def main():
         for transport in arguments.transports
     ]
     for i, (mode, transport) in enumerate(runs):
-        print(json.dumps(soak(mode, transport, max(4, (arguments.faults + i) // len(runs)), rng)), flush=True)
+        faults = max(4, (arguments.faults + i) // len(runs))
+        print(json.dumps(soak(mode, transport, faults, rng, SPARES * arguments.spares)), flush=True)
         assert not orphans(mark), f"orphans: {orphans(mark)}"
 
 

@@ -5,6 +5,7 @@ import random
 
 import psutil
 import torch
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from torch import nn
 from torch.distributions import Categorical
 
@@ -49,21 +50,27 @@ def improve(batch, actor, critic, optimizer):
             optimizer.step()
 
 
-def train(kill_every=0, seed=0, device="cpu", updates=400):
+def train(kill_every=0, seed=0, device="cpu", updates=400, normalize=False):
     """Yields the steps taken, the mean return of the last 100 episodes, and the restarts."""
     torch.manual_seed(seed)
     random.seed(seed)
     actor, critic = mlp(4, 2).to(device), mlp(4, 1).to(device)
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
     restart = vecenv.RestartPolicy(max_restarts=updates)
-    with vecenv.make("CartPole-v1", ENVS, num_workers=4, device=device, seed=seed, restart=restart) as envs:
+    options = {
+        "wrappers": [NormalizeObservation, NormalizeReward] * normalize,
+        "device": device,
+        "seed": seed,
+    }
+    with vecenv.make("CartPole-v1", ENVS, num_workers=4, restart=restart, **options) as envs:
         envs.reset()
         for update in range(1, updates + 1):
             if kill_every and update % kill_every == 0:
                 psutil.Process(random.choice(envs.workers).pid).kill()
             improve(collect(envs, actor, critic), actor, critic, optimizer)
             stats = envs.stats()
-            mean = sum(stats["recent_returns"]) / len(stats["recent_returns"])
+            # CartPole pays 1 a step, so its lengths are its returns before any normalising.
+            mean = sum(stats["recent_lengths"]) / len(stats["recent_lengths"])
             yield stats["steps"], mean, stats["restarts"]
             if mean >= GOAL:
                 return
@@ -74,6 +81,7 @@ if __name__ == "__main__":
     parser.add_argument("--kill-every", type=int, default=5, help="updates between kills; 0 for none")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--normalize", action="store_true", help="observations and rewards, in each env")
     torch.set_num_threads(1)
     for steps, mean, restarts in train(**vars(parser.parse_args())):
         print(f"{steps} steps, {restarts} restarts, mean return {mean:.1f}")

@@ -54,6 +54,19 @@ def supervisor_of(envs):
     return psutil.Process(envs.workers[0].pid).parent()
 
 
+def wait_for_spares(envs, count=1):
+    """The pids of the spares that are ready, once there are as many."""
+
+    def ready():
+        envs.stats()  # which lets the pool hear from them
+        launches = [spare.launch for spare in envs._pool._group.spares if spare.launch]
+        pids = [one.pid for one in launches if one.readiness.name == "READY" and not one.leaving]
+        pids = [pid for pid in pids if is_alive(pid)]
+        return pids if len(pids) >= count else None
+
+    return wait_until(ready, "spares")
+
+
 def kinds(envs):
     return [event.kind for event in envs.events]
 

@@ -8,6 +8,7 @@ import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.engine import many_cores, protocol, release
+from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
 from scripts.benchmark.supervision import failures, starting
@@ -24,6 +25,7 @@ SECTIONS = {
         agents,
         starting,
         failures,
+        restarts,
         policies,
         waits,
         neighbours,

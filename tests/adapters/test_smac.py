@@ -2,10 +2,12 @@
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
-from tests.support import assert_same, kill, kinds
+import vecenv
+from tests.support import assert_same, kill, kinds, wait_for_spares
 from vecenv.testing import BattleEnv
 
 
@@ -82,7 +84,12 @@ def test_the_time_limit_is_a_truncation_and_each_episode_has_one_reset(make_mult
 @pytest.mark.parametrize("factory", [BattleEnv, FiveValues])
 def test_a_game_that_the_env_relaunched_is_a_crash_row_and_no_terminal(make_multi, mode, factory):
     envs = make_multi(factory, 2, autoreset_mode=mode)
+    envs.reset()
+    envs.set_attr("episode_limit", 1)
+    envs.step(envs.sample_actions())  # in its first episode, it would be rebuilt
+    envs.set_attr("episode_limit", 20)
     first, workers = envs.reset(), [worker.pid for worker in envs.workers]
+    resets = envs.get_attr("resets")[0]
     kill(envs.get_attr("game_pid")[0])
     step = envs.step(envs.sample_actions())
     assert (step.crashed.tolist(), step.truncated[0], step.terminated[0]) == ([True, False], True, False)
@@ -91,7 +98,7 @@ def test_a_game_that_the_env_relaunched_is_a_crash_row_and_no_terminal(make_mult
         envs.reset(options={"reset_mask": step.crashed})
     assert not envs.step(envs.sample_actions()).crashed.any()
     assert kinds(envs) == ["simulator_exit"] and [worker.pid for worker in envs.workers] == workers
-    assert envs.get_attr("force_restarts") == (1, 0) and envs.get_attr("resets") == (2, 1)
+    assert envs.get_attr("force_restarts") == (1, 0) and envs.get_attr("resets") == (resets + 1, resets)
 
 
 @pytest.mark.parametrize("factory", [BattleEnv, FiveValues])
@@ -101,3 +108,83 @@ def test_a_reset_seed_gets_one_warning_that_points_to_ctx(make_multi, factory):
         envs.reset(seed=0)
         envs.reset(seed=1)
     assert len(caught) == 1
+
+
+def assert_one_game_and_the_same_rewards(envs):
+    assert len(psutil.Process(envs.workers[0].pid).children()) == 1
+    assert envs.get_attr("max_reward") == envs.get_attr("_most_reward")
+
+
+def test_the_stand_in_has_smacs_habit():
+    env = BattleEnv()
+    env.reset(), env.reset()
+    assert len(psutil.Process().children()) >= 2 and env.max_reward == 2 * env._most_reward
+    env.close(), env.close()
+
+
+@pytest.mark.parametrize("factory", [BattleEnv, FiveValues])
+def test_a_reset_within_the_first_episode_gets_a_new_env_and_not_a_second_game(
+    make_multi, transport, factory
+):
+    envs = make_multi(factory, transport=transport, restart=vecenv.RestartPolicy(keep_attrs="resets"))
+    envs.reset()
+    game = envs.get_attr("game_pid")
+    envs.reset()
+    assert envs.get_attr("game_pid") == game  # that episode had not begun
+    envs.step(envs.sample_actions())
+    assert envs.reset().first.all() and envs.get_attr("resets") == (2,) and not envs.events
+    assert_one_game_and_the_same_rewards(envs)
+    kill(envs.workers[0].pid)
+    assert envs.step(envs.sample_actions()).crashed.all()
+    envs.set_attr("episode_limit", 9)
+    envs.reset()
+    assert envs.get_attr("episode_limit") == (9,) and kinds(envs) == ["exit"]
+    assert_one_game_and_the_same_rewards(envs)
+
+
+def test_a_game_that_dies_in_the_first_episode_leaves_one_game(make_multi, mode):
+    envs = make_multi(BattleEnv, autoreset_mode=mode)
+    envs.reset()
+    kill(envs.get_attr("game_pid")[0])
+    assert envs.step(envs.sample_actions()).crashed.all()
+    envs.reset() if mode == "disabled" else envs.step(envs.sample_actions())
+    assert kinds(envs) == ["simulator_exit"]
+    assert_one_game_and_the_same_rewards(envs)
+
+
+def test_a_game_that_dies_in_a_reset_gives_an_event_and_fresh_units(make_multi):
+    envs = make_multi(BattleEnv)
+    envs.reset()
+    while envs.get_attr("_episode_count") == (0,) or envs.call("get_state")[0][:6].min() == 1:
+        envs.step(envs.sample_actions())
+    kill(envs.get_attr("game_pid")[0])
+    assert (envs.reset().state[0, :6] == 1).all() and kinds(envs) == ["simulator_exit"]
+    assert "in reset" in envs.events[0].message and not envs.step(envs.sample_actions()).crashed.any()
+    assert_one_game_and_the_same_rewards(envs)
+
+
+def test_a_method_of_a_rebuilt_env_costs_no_second_reset(make_multi):
+    class Harder(BattleEnv):
+        def harden(self):
+            self.episode_limit = 2
+
+    envs = make_multi(Harder, autoreset_mode="next_step")
+    envs.reset()
+    kill(envs.workers[0].pid)
+    envs.step(envs.sample_actions())
+    envs.call("harden")
+    envs.reset()
+    assert (envs.get_attr("episode_limit"), envs.get_attr("resets")) == ((2,), (1,))
+
+
+def test_a_spare_plays_the_episode_that_it_began(make_multi, transport):
+    envs = make_multi(BattleEnv, transport=transport, restart=vecenv.RestartPolicy(spares=1))
+    envs.reset()
+    envs.set_attr("episode_limit", 2)
+    (spare,) = wait_for_spares(envs)
+    (game,) = psutil.Process(spare).children()
+    kill(envs.workers[0].pid)
+    assert envs.step(envs.sample_actions()).crashed.all()
+    assert (envs.get_attr("game_pid"), envs.get_attr("resets")) == ((game.pid,), (1,))
+    assert [envs.step(envs.sample_actions()).truncated[0] for _ in range(2)] == [False, True]
+    assert_one_game_and_the_same_rewards(envs)

@@ -29,13 +29,19 @@ def played(envs, steps=25):
 def only_plain(value):
     if type(value) is dict:
         return all(type(key) is str and only_plain(part) for key, part in value.items())
-    return all(map(only_plain, value)) if type(value) is list else type(value) in (str, int, float, bool, type(None))
+    return (
+        all(map(only_plain, value))
+        if type(value) is list
+        else type(value) in (str, int, float, bool, type(None))
+    )
 
 
 @pytest.mark.parametrize("num_workers", [0, 1, 3])
 def test_a_resumed_pool_goes_on_as_the_old_one_would(make, transport, num_workers):
     def factory():
-        return wrappers.TransformObservation(Levels(), lambda obs: obs[:3], spaces.Box(0, 2**40, (3,), np.int64))
+        return wrappers.TransformObservation(
+            Levels(), lambda obs: obs[:3], spaces.Box(0, 2**40, (3,), np.int64)
+        )
 
     old = make(factory, 3, seed=0, transport=transport, **OPTIONS)
     played(old)
@@ -138,7 +144,9 @@ def test_one_that_does_not_fit_is_refused_by_name_and_changes_nothing(make):
 
 
 def test_format_1_still_loads(make):
-    envs = make("CartPole-v1", 2, wrappers=OPTIONS["wrappers"], restart=vecenv.RestartPolicy(keep_attrs="tau"))
+    envs = make(
+        "CartPole-v1", 2, wrappers=OPTIONS["wrappers"], restart=vecenv.RestartPolicy(keep_attrs="tau")
+    )
     envs.load_state_dict(json.loads((ROOT / "tests/pool/checkpoint-1.json").read_text()))
     assert [round(rms.count) for rms in envs.get_attr("return_rms")] == [5, 5]
     assert envs.get_attr("gravity") == (1.6, 3.7) and envs.stats()["steps"] == 10

@@ -3,12 +3,17 @@
 import json
 import sys
 
+import pytest
+
 from tests.support import ROOT, linux_only, run
 
 
 @linux_only
-def test_mixed_faults_give_no_wrong_row_no_hang_and_no_orphan(transport):
-    lines = run(sys.executable, ROOT / "scripts/soak.py", "--faults", 45, "--transports", transport).stdout
+@pytest.mark.parametrize("flags", [[], ["--spares"]], ids=["rebuilds", "spares"])
+def test_mixed_faults_give_no_wrong_row_no_hang_and_no_orphan(transport, flags):
+    lines = run(
+        sys.executable, ROOT / "scripts/soak.py", "--faults", 36, "--transports", transport, *flags
+    ).stdout
     runs = [json.loads(line) for line in lines.splitlines()]
     assert [run["mode"] for run in runs] == ["same_step", "next_step", "disabled"]
-    assert all(sum(run["faults"].values()) == 15 and run["crash_rows"] > 0 for run in runs)
+    assert all(sum(run["faults"].values()) == 12 and run["crash_rows"] > 0 for run in runs)

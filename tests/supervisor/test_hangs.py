@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
@@ -134,6 +135,45 @@ def test_helper_programs_and_relaunches_raise_no_alarm(make):
     for _ in range(5):
         envs.step(zeros(5))
     assert not envs.events
+
+
+def test_an_env_that_ends_its_simulator_and_waits_raises_no_alarm_nor_does_a_job_that_succeeds(make):
+    def relaunch(end):
+        def work(env):
+            end(env)
+            for _ in range(30):
+                time.sleep(0.1)
+            env._launch()
+
+        return work
+
+    works = [
+        relaunch(lambda env: env._process.terminate()),
+        relaunch(lambda env: env._process.kill()),
+        relaunch(lambda env: env._ours.sendall(b"\xff" * 8)),
+        lambda env: threading.Event().wait(4),
+    ]
+    envs = make([SimulatorEnv] * 3 + [FaultyEnv], wrappers=[Runner])
+    envs.reset()
+    envs.call("run", lambda env: os.system("sleep 1.5 &"), env_ids=[3])
+    for env, work in enumerate(works):
+        envs.call("in_next_step", work, env_ids=[env])
+    envs.step(zeros(4))
+    assert not envs.events
+
+
+@linux_only
+@pytest.mark.parametrize(("wait", "kind"), [(0.3, "simulator_exit"), (30, "timeout"), (None, "timeout")])
+def test_dead_simulator_is_the_wait_before_a_death_is_blamed(make, wait, kind):
+    def poll(env):
+        while True:
+            time.sleep(0.05)
+
+    envs = make(SimulatorEnv, wrappers=[Runner], timeouts=vecenv.Timeouts(step=4, dead_simulator=wait))
+    envs.reset()
+    envs.call("in_next_step", poll)
+    kill(envs.get_attr("simulator_pid")[0])
+    assert envs.step([0])[4]["crashed"][0] and kinds(envs) == [kind]
 
 
 def test_what_looks_like_a_bug_is_restarted_if_the_simulator_has_just_died(make):

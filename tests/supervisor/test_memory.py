@@ -251,6 +251,69 @@ def test_keep_free_replaces_the_leaker_before_the_kernel_must(cgroup):
     assert events == [["memory", 1]]
 
 
+@linux_only
+def test_memory_that_another_program_took_gives_a_warning_once_replacing_has_proved_useless(cgroup):
+    events, warnings = run_in(
+        cgroup,
+        """
+        import logging, time
+        class Loader(FaultyEnv):
+            def step(self, action):
+                self.assets = getattr(self, "assets", None) or b"1" * 100_000_000
+                return super().step(action)
+        warnings = []
+        logging.getLogger("vecenv").addFilter(lambda record: warnings.append(record.getMessage()))
+        with vecenv.make(Loader, 2, device=None, memory=vecenv.MemoryPolicy(keep_free="50%")) as envs:
+            envs.reset(), envs.step([0, 0])
+            taken = b"1" * 300_000_000
+            while not any("Low on memory" in text for text in warnings):
+                envs.step([0, 0])
+            until = time.monotonic() + 3
+            while time.monotonic() < until:
+                envs.step([0, 0])
+            print(json.dumps([len(envs.events), sum("Low on memory" in text for text in warnings)]))
+    """,
+    )
+    assert events <= 2 and warnings == 1
+
+
+@linux_only
+def test_a_fast_leaker_is_replaced_again_and_again(cgroup):
+    events = run_in(
+        cgroup,
+        """
+        kwargs = dict(leak="1MB", step_time=0.01, episode_length=9999)
+        with vecenv.make(FaultyEnv, env_kwargs=kwargs, device=None, memory=vecenv.MemoryPolicy(keep_free="70%")) as envs:
+            envs.reset()
+            while len(envs.events) < 3:
+                envs.step([0])
+            print(json.dumps([event.kind for event in envs.events]))
+    """,
+    )
+    assert events == ["memory"] * 3
+
+
+def test_with_per_env_all_start_at_once_or_none_does(make, tmp_path):
+    class Meeting(FaultyEnv):
+        def __init__(self, ctx):
+            super().__init__(ctx=ctx)
+            self.meet("built")
+
+        def meet(self, stage):
+            (tmp_path / f"{stage}-{self.ctx.index}").touch()
+            wait_until(lambda: len(list(tmp_path.glob(f"{stage}-*"))) == 10)
+
+        def reset(self, **options):
+            self.meet("reset")
+            return super().reset(**options)
+
+    with pytest.raises(vecenv.InsufficientMemoryError, match="4 fit"):
+        make(Meeting, 10, memory=vecenv.MemoryPolicy(per_env="200MB", total_limit="950MB"))
+    assert not os.listdir(tmp_path)
+    envs = make(Meeting, 10, memory=vecenv.MemoryPolicy(per_env="100MB", total_limit="1500MB"))
+    assert len(envs.reset()[0]) == 10 and not envs.events
+
+
 def test_the_decisions():
     assert [wave_size([10] * 8, room) for room in (1000, 100, 80, 79)] == [8, 5, 4, 0]
     sizes = {1: (900 * MB, 890 * MB), 2: (300 * MB, 100 * MB), 3: (2000 * MB, None)}

@@ -11,6 +11,8 @@ from zmq.utils.monitor import recv_monitor_message
 
 from tests.support import marked_processes, wait_until, zeros
 from vecenv.testing import FaultyEnv
+from vecenv.transport.messages import Pong
+from vecenv.transport.zeromq import ZmqChannel, ZmqConnection, ZmqPoller
 
 
 class Trap:
@@ -95,3 +97,17 @@ def test_shared_memory_opens_no_tcp_port(make, transport):
     assert [found.laddr.ip for found in sockets if found.status == "LISTEN"] == ["127.0.0.1"] * (
         transport == "zmq"
     )
+
+
+@pytest.mark.timeout(30)
+def test_a_send_after_the_peer_has_hung_up_returns():
+    poller = ZmqPoller("127.0.0.1")
+    connection = ZmqConnection(poller, b"node", None)
+    channel = ZmqChannel(connection.address, monitored=True)
+    channel.send(Pong())
+    wait_until(lambda: poller.serve(poller.wait(0.01)) or poller.inbox)
+    poller.close()
+    assert channel.hangups.poll(20_000)
+    wait_until(lambda: channel.send(Pong()) or not channel.sock.poll(0, zmq.POLLOUT))
+    channel.send(Pong())
+    channel.close()

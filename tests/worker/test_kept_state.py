@@ -49,7 +49,9 @@ def test_a_recycling_keeps_every_sample(make, transport):
 
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_snapshots_follow_steps_one_two_four_and_so_on(make, num_workers):
-    envs = make(Levels, restart=KEEP_LEVEL, num_workers=num_workers, env_kwargs={"fault": "raise", "after": 6})
+    envs = make(
+        Levels, restart=KEEP_LEVEL, num_workers=num_workers, env_kwargs={"fault": "raise", "after": 6}
+    )
     envs.reset()
     assert run(envs, 7)[-1][4]["crashed"][0]
     assert envs.get_attr("level")[0] in (4, 5, 6)  # the later ones if a second has passed
@@ -178,7 +180,9 @@ def test_what_cannot_be_saved_or_loaded_gives_one_warning_and_costs_nothing_else
     run(envs, 4)
     crash(envs, 0), crash(envs, 1)
     assert envs.get_attr("level")[1] >= 4 and kinds(envs) == ["exit"] * 2
-    assert caplog.text.count("save the lock of Awkward") == caplog.text.count("load the state of Awkward") == 1
+    assert (
+        caplog.text.count("save the lock of Awkward") == caplog.text.count("load the state of Awkward") == 1
+    )
 
 
 def test_a_name_that_the_env_lacks_is_an_error(make):
@@ -187,7 +191,9 @@ def test_a_name_that_the_env_lacks_is_an_error(make):
 
 
 def test_a_batched_envs_wrappers_are_kept(make):
-    envs = make("CartPole-v1", 4, batched=True, num_workers=1, wrappers=[wrappers.vector.NormalizeObservation])
+    envs = make(
+        "CartPole-v1", 4, batched=True, num_workers=1, wrappers=[wrappers.vector.NormalizeObservation]
+    )
     envs.reset()
     run(envs, 8)
     crash(envs)

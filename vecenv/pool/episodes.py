@@ -13,7 +13,7 @@ import numpy as np
 
 from vecenv.rollouts import Episode
 
-_RECENT, _KEPT, _MOST_TABLES = 100, 10_000, 16
+_RECENT, _KEPT = 100, 10_000
 _MOST_UNREAD = 1 << 16  # bytes
 _TABLE = np.dtype(
     [("env_id", "i8"), ("total_reward", "f8"), ("length", "i8"), ("crashed", "?"), ("info", object)]
@@ -38,7 +38,7 @@ class EpisodeLog:
         self._recent: deque[tuple[float, int]] = deque(maxlen=_RECENT)
         self._unread: list[Delivered] = []
         self._unread_bytes = 0
-        self._kept: list[np.ndarray] = []
+        self._kept: deque[tuple[int, np.ndarray]] = deque()  # each with the number of episodes up to its end
         self._watched: list[np.ndarray] | None = None
         self._hidden = False
 
@@ -76,8 +76,8 @@ class EpisodeLog:
 
     def pop(self) -> list[Episode]:
         self._read()
-        tables, self._kept = self._kept, []
-        return episodes_in([np.concatenate(tables)[-_KEPT:]]) if tables else []
+        kept, self._kept = self._kept, deque()
+        return episodes_in(table for _, table in kept)[-_KEPT:]
 
     def summary(self) -> tuple[int, list[tuple[float, int]]]:
         """Of those that no failure truncated: how many, and the latest returns and lengths."""
@@ -102,9 +102,11 @@ class EpisodeLog:
         whole = (~table["crashed"]).nonzero()[0]
         self._count += len(whole)
         self._recent.extend(table[whole[-_RECENT:]][["total_reward", "length"]].tolist())
-        self._kept.append(table[-_KEPT:].copy())
-        if len(self._kept) > _MOST_TABLES:
-            self._kept = [np.concatenate(self._kept)[-_KEPT:]]
+        if len(table):
+            total = len(table) + (self._kept[-1][0] if self._kept else 0)
+            self._kept.append((total, table[-_KEPT:].copy()))
+            while total - self._kept[0][0] >= _KEPT:
+                self._kept.popleft()
 
 
 def _table_of(delivered: list[Delivered]) -> np.ndarray:

@@ -1,10 +1,9 @@
-"""The worker's commands, one method each, and autoreset."""
+"""The worker's commands, and of those the ones that play episodes: resets, steps and autoresets."""
 
 from __future__ import annotations
 
 import itertools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
@@ -15,7 +14,7 @@ from vecenv.data.buffers import ENDED, FINAL, index_of
 from vecenv.data.pickling import Pickled
 from vecenv.errors import MustRebuild
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, NO_ENV, PHASE_UNIT, progress_of
+from vecenv.transport.heartbeat import CALL, COMMANDS, KILLED, PHASE_UNIT
 from vecenv.transport.messages import Phase
 from vecenv.transport.queues import (
     CODE_MASK,
@@ -24,11 +23,9 @@ from vecenv.transport.queues import (
     STEP_TIMES,
     Queues,
 )
-from vecenv.worker.faults import describe_fault
+from vecenv.worker.host import Host
 from vecenv.worker.plans import Codes, Member, StepPlan
-from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
-from vecenv.worker.snapshots import SnapshotSchedule
-from vecenv.worker.sources import source_files
+from vecenv.worker.reporter import Reporter
 
 _RESETTING, _STARTING = Phase.RESET * PHASE_UNIT, Phase.FIRST_RESET * PHASE_UNIT
 _MOST_PLANS = 256
@@ -45,36 +42,28 @@ class Worker:
         self.closed = False
         self.spin = 0.0  # over ZeroMQ: seconds to poll for the next command
         self.idle_since = self.busy_for = 0.0
-        self._send, self._heartbeat, self._own_process = send, heartbeat, own_process
+        self._heartbeat, self._reporter = heartbeat, Reporter(send, heartbeat, own_process)
         heartbeat[CALL] = 0
-        self._runners: dict[int, EnvRunner] = {}
-        self._spare: EnvRunner | None = None  # until it is given a row
-        self._snapshots = SnapshotSchedule(self._enter_env, self._send_aside)
-        self._modules = set(sys.modules)  # those that no env has loaded
-        self._options: dict[int, Pickled | None] = {}
+        self._host = host = Host(self._reporter)
+        self._runners, self._snapshots = host.runners, host.snapshots
         self._formats: list[tuple[str, ...]] = []
         self._plans: dict[object, StepPlan] = {}
         self._finished = 0.0  # when the latest step did, on the trainer's clock
         self._turns = itertools.cycle(range(STEP_TIMES))
-        # Reasons to complete a step by message.
-        self._faults: list[m.Fault] = []
-        self._announced = False  # a message has gone ahead, and must be heard first
-        self._unproven: set[int] = set()  # failed or rebuilt envs, whose next good step the budget waits for
         # Recycling.
         self._retire_reason: str | None = None
-        self._earlier_episodes = 0  # of envs that were rebuilt in this process
         self._retired = False
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Setup: self._set_up,
-            m.Assign: self._assign,
+            m.Assign: host.assign,
             m.Attach: self._attach,
             m.Formats: self._set_formats,
-            m.SetOptions: self._set_options,
-            m.Prepare: self._prepare,
-            m.Build: self._build,
+            m.SetOptions: host.set_options,
+            m.Prepare: host.prepare,
+            m.Build: host.build,
             m.Reset: self._reset,
             m.Step: self._step_by_message,
-            m.Call: self._call,
+            m.Call: host.call,
             m.Retire: self._retire,
             m.Close: self._close,
         }
@@ -93,155 +82,33 @@ class Worker:
         # The supervisor takes a whole command as proof that the envs work. A step counts itself.
         if isinstance(message, m.Prepare | m.Build | m.Reset | m.Call):
             self._heartbeat[COMMANDS] += 1
+        if isinstance(message, m.Assign | m.Attach | m.Formats | m.Build | m.Close):
+            self._plans.clear()  # they hold the envs' adapters, and views of the buffers
         self._handlers[type(message)](message)
         self._heartbeat[CALL] = 0
         self.idle_since = perf_counter()
 
-    def _enter(self, phase: Phase, env: int = NO_ENV) -> None:
-        self._heartbeat[CALL] = phase * PHASE_UNIT + env
-
-    def _enter_env(self, env: int) -> None:
-        """In the phase that the worker is in."""
-        self._enter(Phase(self._heartbeat[CALL] // PHASE_UNIT), env)
-
-    def _reply(self, message: Any) -> None:
-        if self._heartbeat[KILLED]:
-            os._exit(1)
-        # Sending blocks while the trainer is busy elsewhere, and that is no hang.
-        self._heartbeat[CALL] = 0
-        self._send(message)
-        self._announced = False
-
-    def _send_aside(self, message: Any) -> None:
-        """In the middle of a command."""
-        call, announced = self._heartbeat[CALL], self._announced
-        self._reply(message)
-        self._heartbeat[CALL], self._announced = call, announced
-
-    def _announce(self, message: Any) -> None:
-        self._send_aside(message)
-        self._announced = True
-
-    def _note_fault(self, runner: EnvRunner, error: Exception) -> None:
-        phase = Phase(self._heartbeat[CALL] // PHASE_UNIT)
-        env, progress = runner.index, m.Progress(*runner.progress)
-        if isinstance(error, MustRebuild):
-            self._snapshots.take([runner])
-        self._faults.append(describe_fault(env, phase, progress, error, self._fatal, not self._own_process))
-        self._unproven.add(env)
-
-    def _take_faults(self) -> list[m.Fault]:
-        faults, self._faults = self._faults, []
-        return faults
-
     # Settings
 
     def _set_up(self, setup: m.Setup) -> None:
-        self._enter(Phase.BUILD)
+        self._reporter.enter(Phase.BUILD)
         self._setup, self._queues = setup, setup.shared
-        self._fatal = setup.fatal.open()
-        self._writer = RowWriter(self._announce, setup)
+        self._reporter.fatal = setup.fatal.open()
+        self._writer = RowWriter(self._reporter.announce, setup)
+        self._host.set_up(setup, self._writer)
         self._recycles = setup.recycle_episodes is not None
         if self._queues is not None:
             self._step_times = self._queues.step_times[setup.worker].data
 
-    def _assign(self, message: m.Assign) -> None:
-        self._writer.env_ids, self._options = message.env_ids, message.options
-        for env in [env for env in self._runners if env not in message.env_ids]:
-            self._remove(env)
-
     def _attach(self, message: m.Attach) -> None:
         self._writer.attach(message)
-        self._plans.clear()
-        self._reply(m.Attached(message.generation))
+        self._reporter.reply(m.Attached(message.generation))
 
     def _set_formats(self, message: m.Formats) -> None:
         self._formats = list(message.columns)
-        self._plans.clear()
-
-    def _set_options(self, message: m.SetOptions) -> None:
-        self._options.update(message.options)
-        for env in message.options.keys() & self._runners.keys():
-            self._runners[env].unchanged = False
-
-    # Building and closing
-
-    def _prepare(self, message: m.Prepare) -> None:
-        self._enter(Phase.BUILD)
-        progress = progress_of(self._heartbeat, 0)
-        runner = self._spare = EnvRunner(message.env, message.order, progress, self._own_process)
-        try:
-            self._construct(runner, message.order.ctx_seed, first=True)
-            self._enter(Phase.FIRST_RESET)
-            runner.reset(None, None, None)
-        except Exception as error:
-            self._note_fault(runner, error)
-        self._reply(m.Prepared(self._take_faults()))
-
-    def _construct(self, runner: EnvRunner, seed: int, first: bool) -> None:
-        had_torch = "torch" in sys.modules
-        if self._own_process and first:
-            seed_globals(seed)
-        try:
-            runner.build(self._setup, self._writer)
-        finally:
-            if self._own_process and not had_torch:
-                seed_torch(seed)
-
-    def _build(self, message: m.Build) -> None:
-        tried, has_simulator = [], False
-        for env, order in message.orders.items():
-            tried.append(runner := self._build_one(env, order))
-            if order.restarts or order.kept.snapshot:
-                self._unproven.add(env)
-            if has_simulator := message.probe and runner.has_simulator:
-                break
-        if self._own_process:
-            envs = [runner.adapter.env for runner in tried if hasattr(runner, "adapter")]
-            self._reply(m.Sources(source_files(sys.modules.keys() - self._modules, envs)))
-        self._reply(m.Built([runner.index for runner in tried], self._take_faults(), has_simulator))
-
-    def _build_one(self, env: int, order: m.Order) -> EnvRunner:
-        first, spare, self._spare = not self._runners, self._spare, None
-        if env in self._runners:
-            self._remove(env)
-        self._enter(Phase.BUILD, env)
-        progress = progress_of(self._heartbeat, self._writer.env_ids.index(env))
-        runner = self._runners[env] = spare or EnvRunner(env, order, progress, self._own_process)
-        try:
-            if spare is None:
-                self._construct(runner, order.ctx_seed, first)
-            else:
-                seed_globals(order.ctx_seed)
-                spare.take_over(env, order)
-            self._enter(Phase.RESTORE, env)
-            runner.restore(order.kept)
-            self._snapshots.add(runner)
-        except Exception as error:
-            self._note_fault(runner, error)
-        if problems := runner.take_problems():
-            self._send_aside(m.Snapshots({}, problems))
-        return runner
-
-    def _remove(self, env: int) -> None:
-        self._enter(Phase.CLOSE, env)
-        runner = self._runners.pop(env)
-        self._snapshots.remove(env)
-        self._earlier_episodes += runner.progress[EPISODES]
-        runner.close()
-        runner.end_processes(alone=not self._runners)
-        self._unproven.discard(env)
-        self._plans.clear()
 
     def _close(self, message: m.Close) -> None:
-        for env, runner in self._runners.items():
-            self._enter(Phase.CLOSE, env)
-            runner.close()
-        if self._spare is not None:
-            self._enter(Phase.CLOSE)
-            self._spare.close()
-        self._runners, self._spare = {}, None
-        self._plans.clear()
+        self._host.close()
         self.closed = self._retired = True
 
     # Resets and steps
@@ -279,9 +146,11 @@ class Worker:
         runner = self._runners[env]
         self._heartbeat[CALL] = (_RESETTING if runner.was_reset else _STARTING) + env
         try:
-            runner.begin_episode(row, seed, options, self._options.get(env))
+            runner.begin_episode(row, seed, options, self._host.options.get(env))
         except Exception as error:
-            self._note_fault(runner, error)
+            if isinstance(error, MustRebuild):
+                self._snapshots.take([runner])
+            self._reporter.note_fault(runner, error)
 
     def _step_by_message(self, message: m.Step) -> None:
         self.spin = message.spin
@@ -311,7 +180,7 @@ class Worker:
         plan = self._plans.get(codes if type(codes) is int else (env_ids, codes)) or self._plan(
             env_ids, codes
         )
-        writer, heartbeat = self._writer, self._heartbeat
+        writer, heartbeat, reporter = self._writer, self._heartbeat, self._reporter
         heartbeat[COMMANDS] += 1
         ended: list[Member] = []
         no_step: list[int] = []
@@ -327,7 +196,7 @@ class Worker:
                     ended.append(member)
             except Exception as error:
                 no_step.append(env)
-                self._note_fault(self._runners[env], error)
+                self._reporter.note_fault(self._runners[env], error)
         retiring = self._recycles and self._due_for_recycling() is not None and bool(ended)
         paused = (
             self._autoreset(plan, sequence, ended, retiring) if ended and self._setup.same_step else False
@@ -338,13 +207,13 @@ class Worker:
         self.idle_since = now = perf_counter()
         self.busy_for = took = now - began
         if now >= self._snapshots.due_at:
-            self._snapshots.after_step(set(env_ids).difference(fault.env for fault in self._faults))
+            self._snapshots.after_step(set(env_ids).difference(fault.env for fault in self._reporter.faults))
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
         seconds = took / plan.count if len(no_step) < len(plan.members) else 0.0
-        unusual = self._announced or retiring or writer.unsent or not writer.in_place
+        unusual = reporter.announced or retiring or writer.unsent or not writer.in_place
         # An env that has just failed is unproven too.
-        if unusual or (self._unproven and not self._unproven.isdisjoint(env_ids)):
+        if unusual or (reporter.unproven and not reporter.unproven.isdisjoint(env_ids)):
             self._complete_step(plan, ended, no_step, paused, retiring, seconds)
             return
         if heartbeat[KILLED]:
@@ -379,8 +248,8 @@ class Worker:
         retiring: bool,
         seconds: float,
     ) -> None:
-        proven = sorted(self._unproven.intersection(plan.env_ids).difference(no_step))
-        self._unproven -= set(proven).difference(fault.env for fault in self._faults)
+        proven = sorted(self._reporter.unproven.intersection(plan.env_ids).difference(no_step))
+        self._reporter.unproven -= set(proven).difference(fault.env for fault in self._reporter.faults)
         flags, first_final = self._writer.buffers.flags, FINAL * self._setup.num_envs
         finals = [first_final + env for env, row in zip(plan.env_ids, plan.rows) if flags[row] & ENDED]
         self._complete(
@@ -398,12 +267,14 @@ class Worker:
         retiring = None
         if reason and between_episodes:
             (runner,) = self._runners.values()
-            if not self._faults:
-                self._enter(Phase.RESET)
+            if not self._reporter.faults:
+                self._reporter.enter(Phase.RESET)
                 self._snapshots.take([runner])
             retiring, self._retired = (reason, m.Progress(*runner.progress)), True
-        self._reply(
-            m.Completion(faults=self._take_faults(), retiring=retiring, **fields, **self._writer.export(rows))
+        self._reporter.reply(
+            m.Completion(
+                faults=self._reporter.take_faults(), retiring=retiring, **fields, **self._writer.export(rows)
+            )
         )
 
     # Recycling, which is for workers with one env
@@ -414,7 +285,7 @@ class Worker:
             return None
         (runner,) = self._runners.values()
         reason, limit = self._retire_reason, self._setup.recycle_episodes
-        episodes = self._earlier_episodes + runner.progress[EPISODES]
+        episodes = self._host.earlier_episodes + runner.progress[EPISODES]
         if reason is None and limit is not None and episodes >= limit:
             reason = f"it has run {episodes} episodes"
         if reason is not None and runner.playing:
@@ -425,22 +296,3 @@ class Worker:
         self._recycles, self._retire_reason = True, message.reason
         if self._due_for_recycling() and all(r.playing and r.adapter.ended for r in self._runners.values()):
             self._complete([], between_episodes=True)
-
-    # Calls
-
-    def _call(self, message: m.Call) -> None:
-        verb, name, results, changed = message.verb, message.name, {}, False
-        for env, arguments in message.arguments.items():
-            runner = self._runners[env]
-            try:
-                if runner.needs_a_reset_for(verb, name):
-                    self._enter(Phase.FIRST_RESET, env)
-                    runner.reset(None, None, self._options.get(env))
-                self._enter(Phase.CALL, env)
-                with self._snapshots.around_call(runner, always=verb in ("checkpoint", "resume")):
-                    result = runner.answer(verb, name, arguments.open())
-                results[env] = Pickled(result, f"the value of {name}", live=not self._own_process)
-            except Exception as error:
-                self._note_fault(runner, error)
-            changed = changed or (runner.adapter.altered and verb in ("call", "run"))
-        self._reply(m.Returned(results, self._take_faults(), changed))

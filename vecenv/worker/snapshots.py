@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
 from vecenv.transport.messages import Snapshots
+from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 
 _EVERY = 1.0  # seconds
@@ -26,10 +27,9 @@ class _Due:
 
 
 class SnapshotSchedule:
-    def __init__(self, enter: Callable[[int], None], send: Callable[[Snapshots], None]) -> None:
-        """`enter` is told whose code is about to run."""
+    def __init__(self, reporter: Reporter) -> None:
         self.due_at = math.inf  # no step that ends before this needs to call `after_step`
-        self._enter, self._send = enter, send
+        self._reporter = reporter
         self._dues: dict[int, _Due] = {}
         self._paid_at = -math.inf  # when all the time spent so far is within its share
 
@@ -56,20 +56,20 @@ class SnapshotSchedule:
                 runners.append(due.runner)
                 due.step = 2 * due.runner.steps if now < due.time and due.step < math.inf else math.inf
                 due.time = now + _EVERY
-        if runners or not self._dues:
+        if runners or not self._dues:  # which also moves `due_at` on
             self.take(runners)
 
     def take(self, runners: Iterable[EnvRunner]) -> None:
         """Whatever it costs. This also reports what could not be saved or loaded."""
         began, parts, problems = perf_counter(), {}, {}
         for runner in runners:
-            self._enter(runner.index)
+            self._reporter.enter(self._reporter.phase, runner.index)
             if runner.state:
                 parts[runner.index] = runner.state.save()
             problems.update(runner.take_problems())
         spent = perf_counter() - began
         if parts or problems:
-            self._send(Snapshots(parts, problems))
+            self._reporter.send_aside(Snapshots(parts, problems))
         self._paid_at = max(self._paid_at, began) + spent / _SHARE
         times = [due.time if due.step == math.inf else 0.0 for due in self._dues.values()]
         self.due_at = max(min(times, default=math.inf), self._paid_at - _CREDIT)

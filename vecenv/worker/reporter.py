@@ -1,0 +1,63 @@
+"""What a worker tells others: its supervisor through the heartbeat, and the trainer by message."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from vecenv.transport import messages as m
+from vecenv.transport.heartbeat import CALL, KILLED, NO_ENV, PHASE_UNIT
+from vecenv.transport.messages import Phase
+from vecenv.worker.faults import describe_fault
+from vecenv.worker.runner import EnvRunner
+
+
+class Reporter:
+    """`own_process` is false for `num_workers=0`."""
+
+    def __init__(self, send: Callable[[Any], None], heartbeat: memoryview, own_process: bool) -> None:
+        self.heartbeat, self.own_process, self._send = heartbeat, own_process, send
+        self.fatal: Any = ()  # the classes that count as bugs
+        # Reasons to complete a step by message.
+        self.faults: list[m.Fault] = []
+        self.announced = False  # a message has gone ahead, and must be heard first
+        self.unproven: set[int] = set()  # failed or rebuilt envs, whose next good step the budget waits for
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self.heartbeat[CALL] // PHASE_UNIT)
+
+    def enter(self, phase: Phase, env: int = NO_ENV) -> None:
+        self.heartbeat[CALL] = phase * PHASE_UNIT + env
+
+    def reply(self, message: Any) -> None:
+        if self.heartbeat[KILLED]:
+            os._exit(1)
+        # Sending blocks while the trainer is busy elsewhere, and that is no hang.
+        self.heartbeat[CALL] = 0
+        self._send(message)
+        self.announced = False
+
+    def send_aside(self, message: Any) -> None:
+        """In the middle of a command."""
+        call, announced = self.heartbeat[CALL], self.announced
+        self.reply(message)
+        self.heartbeat[CALL], self.announced = call, announced
+
+    def announce(self, message: Any) -> None:
+        self.send_aside(message)
+        self.announced = True
+
+    def note_fault(self, runner: EnvRunner, error: Exception) -> None:
+        if self.phase != Phase.CALL:
+            runner.unchanged = False
+        progress = m.Progress(*runner.progress)
+        self.faults.append(
+            describe_fault(runner.index, self.phase, progress, error, self.fatal, not self.own_process)
+        )
+        self.unproven.add(runner.index)
+
+    def take_faults(self) -> list[m.Fault]:
+        faults, self.faults = self.faults, []
+        return faults
