@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.adapters.envs import names
-from tests.support import assert_same
+from tests.support import assert_same, python_env, run_python, side_packages
 
 
 def factory_of(module, name, **kwargs):
@@ -138,3 +138,17 @@ def test_agents_of_one_name_with_unequal_spaces_get_a_behavior_each(make_multi):
         return Renamed()
 
     assert list(make_multi(factory).behavior_specs) == ["unit_0", "unit_1"]
+
+
+def test_an_old_gym_wrapper_whose_reset_takes_nothing_restarts():
+    program = """
+        import os, gym, vecenv
+        class Older(gym.Wrapper):
+            def reset(self):
+                return self.env.reset()
+        envs = vecenv.make(lambda: Older(gym.make("CartPole-v1")), device=None)
+        envs.reset()
+        os.kill(envs.workers[0].pid, 9)
+        print(envs.step([0])[4]["crashed"], envs.step([0])[1])
+    """
+    assert run_python(program, env=python_env(side_packages("gym-0.23.1"))).stdout == "[ True] [1.]\n"

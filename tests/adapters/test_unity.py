@@ -164,3 +164,17 @@ def test_a_rollout_equals_a_step_loop_and_there_are_no_episodes(make_unity, buil
     assert envs.rollout(act, 2).result.crashed[0, 0] and batch.episodes == [] == envs.pop_episodes()
     with pytest.raises(ValueError, match="Unity"):
         envs.evaluate(act, 1)
+
+
+def test_a_dead_player_is_noticed_with_no_supervisor(build):
+    program = f"""
+        import psutil, vecenv
+        policy = vecenv.RestartPolicy(max_restarts=0)
+        player = vecenv.unity_player({str(build)!r})
+        with vecenv.make_multi_agent(player, num_workers=0, device=None, restart=policy) as envs:
+            envs.reset()
+            psutil.Process().children()[0].kill()
+            envs.step(envs.sample_actions())
+    """
+    shown = run_python(program, code=1, env=python_env(side_packages("unity")), timeout=60).stderr
+    assert "RestartLimitError" in shown and "SIGKILL" in shown

@@ -8,7 +8,18 @@ import sys
 
 import pytest
 
-from tests.support import kill, linux_only, python_env, run, side_packages, supervisor_of, wait_until, zeros
+from tests.support import (
+    kill,
+    linux_only,
+    python_env,
+    run,
+    side_packages,
+    supervisor_of,
+    wait_for_spares,
+    wait_until,
+    zeros,
+)
+from vecenv import RestartPolicy
 from vecenv.cli.bench import interleave
 from vecenv.testing import FaultyEnv
 
@@ -110,7 +121,8 @@ def test_stress_finds_a_leak_and_stays_under_its_budget(vecenv, tmp_path):
         and max(size["peak_memory"] for size in report["sizes"]) < 450e6
     )
     assert (
-        set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit"}
+        set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit", "per_env"}
+        and "restart" not in report["recommended"]
         and report["seconds_until_limit"] > 0
     )
 
@@ -122,6 +134,29 @@ def test_stress_drills_any_env_and_draws_a_plot(vecenv, tmp_path):
     shown = vecenv("stress", "vecenv.testing:BattleEnv", *words).stdout
     assert "No leak" in shown and all(kind in shown for kind in (" exit", " timeout", " memory"))
     assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_stress_recommends_a_spare_for_a_slow_start(vecenv, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time, vecenv.testing\ndef make():\n    time.sleep(4)\n    return vecenv.testing.FaultyEnv()"
+    )
+    shown = " ".join(vecenv("stress", "slow:make", "--num-envs", 1, "--seconds", 0.1).stdout.split())
+    assert "per_env=" in shown and "RestartPolicy(spares=1)" in shown
+
+
+@linux_only
+def test_top_shows_spares(vecenv, make):
+    envs = make(FaultyEnv, restart=RestartPolicy(spares=1))
+    envs.reset()
+    (first,) = wait_for_spares(envs)
+    kill(envs.workers[0].pid)
+    envs.step([0])
+    (second,) = wait_for_spares(envs)
+    (pool,) = vecenv("top", os.getpid(), "--json")["pools"]
+    assert [(w["index"], w["pid"], w["restarts"]) for w in pool["workers"]] == [(0, first, 1)]
+    assert [w["pid"] for w in pool["spares"]] == [second] and "spare" in vecenv(
+        "top", os.getpid(), "--once"
+    ).stdout
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path):

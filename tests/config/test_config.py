@@ -55,6 +55,18 @@ def test_a_config_makes_its_pool_and_arguments_override_it(tmp_path):
         assert envs.get_attr("_max_episode_steps") == (1000, 1000)
 
 
+def test_the_options_for_restarts(tmp_path):
+    text = """
+    env: CartPole-v1
+    restart: {keep_attrs: [level], keep_state: true, spares: 2}
+    timeouts: {dead_simulator: none}
+    memory: {per_env: 2 GiB}
+    """
+    arguments = load(tmp_path, text).arguments
+    assert arguments["restart"] == vecenv.RestartPolicy(keep_attrs="level", keep_state=True, spares=2)
+    assert arguments["timeouts"].dead_simulator is None and arguments["memory"].per_env == "2 GiB"
+
+
 BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
     f"{b}: &{b} [{f'*{a}, ' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi")
 )

@@ -9,8 +9,19 @@ import pytest
 
 import vecenv
 from scripts import ray_sandbox
-from tests.envs import Echo, Gated
-from tests.support import ROOT, assert_same, examples, kinds, run_python, start_python, wait_until, zeros
+from tests.envs import Echo, Gated, Levels
+from tests.support import (
+    ROOT,
+    assert_same,
+    examples,
+    kinds,
+    python_env,
+    run_python,
+    start_python,
+    wait_for_spares,
+    wait_until,
+    zeros,
+)
 from vecenv.testing import BattleEnv, FaultyEnv, SimulatorEnv
 
 CLUSTER = vecenv.RayCluster(ray_sandbox.ADDRESS)
@@ -88,6 +99,25 @@ def test_admission_holds_for_each_node(make):
         assert len(envs.reset()[0]) == 4
     with pytest.raises(vecenv.InsufficientMemoryError, match="2 fit"):
         make(SimulatorEnv, 8, **options).reset()
+
+
+def test_a_spare_takes_over_with_the_kept_state_and_a_checkpoint_crosses_machines(make):
+    policy = vecenv.RestartPolicy(keep_attrs="level", spares=1)
+    envs, here = make(Levels, 2, cluster=CLUSTER, restart=policy), make(Levels, 2, restart=policy)
+    envs.reset()
+    (spare,) = wait_for_spares(envs)
+    envs.call("arm", "segfault", "step", 2, env_ids=[0])
+    assert [envs.step(zeros(2)) for _ in range(3)][-1][4]["crashed"].tolist() == [True, False]
+    assert envs.workers[0].pid == spare and wait_for_spares(envs) != [spare]
+    here.load_state_dict(envs.state_dict())
+    assert here.get_attr("level") == envs.get_attr("level") == (2, 3)
+
+
+def test_ray_client_is_refused_however_it_was_set_up():
+    refusal = "import vecenv; vecenv.make('CartPole-v1', device=None, cluster=vecenv.RayCluster())"
+    connected = "import ray.util.client; ray.util.client.ray.is_connected = lambda: True; "
+    for program, address in [(refusal, "ray://127.0.0.1:10001"), (connected + refusal, "")]:
+        assert "Ray Client cannot" in run_python(program, code=1, env=python_env(RAY_ADDRESS=address)).stderr
 
 
 def test_missing_resources_are_named(make):

@@ -9,6 +9,9 @@ import pytest
 
 from scripts.ray_sandbox import isolated
 from tests.support import ROOT, linux_only, run
+from vecenv import MemoryPolicy
+from vecenv.launch.ray_agent import ahead_of_ray
+from vecenv.system.trees import system
 
 
 @linux_only
@@ -23,3 +26,12 @@ def test_workers_on_a_real_ray_cluster():
         pytest.skip(missing)
     summary = run(*command, cwd=ROOT, timeout=1400).stdout.splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
+
+
+def test_keep_free_acts_before_rays_own_monitor(monkeypatch):
+    total = system.memory()[0]
+    assert ahead_of_ray(MemoryPolicy()).keep_free == pytest.approx(0.08 * total)
+    assert ahead_of_ray(MemoryPolicy(keep_free="20%")).keep_free == pytest.approx(0.2 * total)
+    assert ahead_of_ray(MemoryPolicy(keep_free=None)).keep_free is None
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.8")
+    assert ahead_of_ray(MemoryPolicy()).keep_free == pytest.approx(0.23 * total)
