@@ -7,6 +7,7 @@ num_envs: 4
 seed: 0
 memory:
   soft_limit: 3GiB  # a worker that leaks past this is replaced between episodes
+# restart: {spares: 1}  # for StarCraft: a launched game, to take over from one that fails
 timeouts:
   start: 600  # the game launches in the first reset
   step: 60

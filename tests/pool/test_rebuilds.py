@@ -1,6 +1,7 @@
 """Envs that are hard to build again, and what a restart leaves in the results."""
 
 import os
+import signal
 import sys
 
 import gymnasium
@@ -9,7 +10,7 @@ import pytest
 
 import vecenv
 from tests.envs import Scripted
-from tests.support import kill, kinds, run_python, zeros
+from tests.support import kill, kinds, run_python, wait_until, zeros
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0.01)
@@ -123,6 +124,30 @@ def test_an_envs_own_crashed_is_under_both_names_in_final_info(make):
         assert final[key].tolist() == [False, True]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_one_worker_alone_ends_it(make, transport, number):
+    envs = make(FaultyEnv, 2, transport=transport)
+    envs.reset()
+    os.kill(envs.workers[1].pid, number)
+    wait_until(lambda: envs.events)
+    assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True] and envs.events[0].exit_code == -number
+
+
+def test_nothing_is_left_of_a_killed_supervisor_though_the_trainer_ignores_sigchld():
+    run_python("""
+        import psutil, signal, time, vecenv
+        from vecenv.testing import SimulatorEnv
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with vecenv.make(SimulatorEnv, env_kwargs=dict(launch="session"), device=None) as envs:
+            envs.reset()
+            above = psutil.Process(envs.workers[0].pid).parents()
+            ours = above[: above.index(psutil.Process())]
+            [process.suspend() for process in ours], [process.kill() for process in ours]
+            while not envs.events:
+                time.sleep(0.01)
+    """)
+
+
 def test_an_env_can_still_end_its_own_fork_at_once(make):
     class Forking(FaultyEnv):
         def try_it(self):
@@ -142,6 +167,7 @@ def test_an_env_can_still_end_its_own_fork_at_once(make):
     [
         "[os.close(fd) for fd in (0, 1, 2)]",
         "os.close(0)",
+        "__import__('socket').setdefaulttimeout(0.001)",
         "[signal.signal(n, signal.SIG_IGN) for n in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}]",
         "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
     ],

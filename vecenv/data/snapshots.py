@@ -21,9 +21,8 @@ class Kept:
         return replace(self, attributes={**others, name: value}, newer=self.newer | {name})
 
     def with_snapshot(self, parts: Snapshot) -> Kept:
-        """A part that could not be saved is still the older one, and so older than those attributes."""
-        whole = self.snapshot.keys() <= parts.keys()
-        return Kept(self.attributes, {**self.snapshot, **parts}, frozenset() if whole else self.newer)
+        """A part that could not be saved keeps its earlier value."""
+        return Kept(self.attributes, {**self.snapshot, **parts})
 
     def without(self, *kinds: str) -> Kept:
         return replace(

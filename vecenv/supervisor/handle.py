@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
@@ -44,7 +45,8 @@ class SupervisorProcess:
         if not self.has_ended(timeout):
             trees.end(trees.walk([self._process.pid]))
         code = self._process.wait()
-        if code != 0:
+        # Where the caller has a way of its own with SIGCHLD, the code is lost, and reads as 0.
+        if code != 0 or (hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) != signal.SIG_DFL):
             trees.end(trees.tagged(f"{self._name}:"))
             for path in folder.glob(f"{self._name}-*") if (folder := socket_folder()) else ():
                 path.unlink(missing_ok=True)

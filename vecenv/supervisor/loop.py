@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vecenv.supervisor import signals
 from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
@@ -36,7 +37,7 @@ _ORPHAN_GRACE, _DYING_GRACE = 0.5, 5.0
 class Supervisor:
     def __init__(self, config: SupervisorConfig, control: socket.socket, parents: list[Process]) -> None:
         """It stops when any of `parents` dies."""
-        self._config, self._parents = config, parents
+        self._config, self._parents, self._pid = config, parents, os.getpid()
         self._control = Stream(control, blocking=False, takes_fds=system.FORKS)
         self._selector = selectors.DefaultSelector()
         self._selector.register(control, selectors.EVENT_READ, self._read_control)
@@ -91,6 +92,11 @@ class Supervisor:
         self._selector.register(self._alarm[0], selectors.EVENT_READ, lambda: self._alarm[0].recv(4096))
         if hasattr(signal, "SIGCHLD"):
             signal.signal(signal.SIGCHLD, lambda *_: None)
+        signals.catch(self._count_job_signal)
+
+    def _count_job_signal(self, *_: Any) -> None:
+        for worker in list(self._workers.values()) if os.getpid() == self._pid else ():
+            worker.count_job_signal()
 
     def _read_control(self) -> None:
         try:

@@ -6,13 +6,15 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # A terminal or a scheduler sends these to every process of a job, and the trainer may catch them to
 # checkpoint. If it does not, it dies, and that ends the pool.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU"
 _TO_THE_JOB = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_PATIENCE = 1.0  # seconds for a signal to reach every process
 _forking = threading.local()
 
 
@@ -33,22 +35,44 @@ def _outlive(*_: Any) -> None:
     """A handler, since the programs that an env starts would inherit `SIG_IGN`."""
 
 
+def catch(handler: Callable[[int, Any], None]) -> None:
+    for number in _TO_THE_JOB if hasattr(signal, "siginterrupt") else ():
+        signal.signal(number, handler)
+        signal.siginterrupt(number, False)
+
+
 def take_charge() -> None:
     if not hasattr(signal, "pthread_sigmask"):
         return
-    for number in signal.valid_signals():
-        if number in _TO_THE_JOB:
-            signal.signal(number, _outlive)
-            signal.siginterrupt(number, False)
-        elif number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU):
+    catch(_outlive)
+    for number in signal.valid_signals().difference(_TO_THE_JOB):
+        if number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGTTOU):
             signal.signal(number, signal.SIG_IGN)
-        elif signal.getsignal(number) is signal.SIG_IGN:
+        elif signal.getsignal(number) not in (signal.SIG_DFL, None):
             signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
-def default_in_forks() -> None:
-    """For a worker, whose envs must be able to end their own forks, however soon after starting them."""
+def outlive_only_the_jobs(count: Callable[[], int]) -> None:
+    """For a worker. A signal that its supervisor, which counts them, did not get too is meant for it alone."""
+    seen = 0
+
+    def judge(number: int, _: Any) -> None:
+        nonlocal seen
+        deadline = time.monotonic() + _PATIENCE
+        while count() <= seen:
+            if time.monotonic() > deadline:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+            time.sleep(0.01)
+        seen += 1
+
+    catch(judge)
+    _default_in_forks(judge)
+
+
+def _default_in_forks(handler: Any) -> None:
+    """Envs must be able to end their own forks, however soon after starting them."""
 
     def hold() -> None:
         _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TO_THE_JOB)
@@ -58,7 +82,7 @@ def default_in_forks() -> None:
 
     def in_child() -> None:
         for number in _TO_THE_JOB:
-            if signal.getsignal(number) is _outlive:
+            if signal.getsignal(number) is handler:
                 signal.signal(
                     number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
                 )

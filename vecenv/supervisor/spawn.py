@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import Any, NoReturn
 
-from vecenv.supervisor import boot, signals
+from vecenv.supervisor import boot
 from vecenv.system.trees import system
 
 # Variables that are read as a process starts or loads NumPy, which a fork has long since done.
@@ -97,7 +97,6 @@ def _run_worker(
     descriptor_limit: tuple[int, int] | None,
 ) -> NoReturn:
     boot.leave_group()
-    signals.default_in_forks()
     if system.FORKS:
         system.die_with_parent()
         system.set_name("vecenv-worker")

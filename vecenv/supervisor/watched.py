@@ -67,6 +67,9 @@ class WatchedWorker:
     def steps(self) -> int:
         return self._monitor.steps(len(self.order.env_ids))
 
+    def count_job_signal(self) -> None:
+        self._monitor.count_job_signal()
+
     def read_heartbeat(self, elapsed: float) -> None:
         before, self.reading = self.reading, self._monitor.read()
         if self.reading.token != before.token:

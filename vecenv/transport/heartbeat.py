@@ -8,12 +8,13 @@ episodes come next, and stack dumps follow them in the file.
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 from typing import BinaryIO, NamedTuple
 
 from vecenv.transport.messages import Phase, Progress
 
-COMMANDS, CALL, KILLED, SIGNALLED, _HEADER = range(5)
+COMMANDS, CALL, KILLED, SIGNALLED, JOB_SIGNALS, _HEADER = range(6)
 # A call is a phase and an env index, or zero between calls. With the count of commands it makes a token.
 PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
 NO_ENV = PHASE_UNIT - 1
@@ -65,6 +66,7 @@ class Monitor:
 
     def __init__(self, file: BinaryIO, num_envs: int) -> None:
         self._file, self._size = file, _size(num_envs)
+        self._job_signals = 0
         file.write(struct.pack("qq", 0, BOOTING.token).ljust(self._size, b"\0"))
 
     def _read_words(self, offset: int, count: int) -> tuple[int, ...]:
@@ -85,6 +87,12 @@ class Monitor:
     def signalled(self) -> int:
         """The process, or the negated group, to which an env has last sent a signal."""
         return self._read_words(8 * SIGNALLED, 1)[0]
+
+    def count_job_signal(self) -> None:
+        """For a signal handler, so it leaves the file's position alone."""
+        self._job_signals += 1
+        if not self._file.closed:
+            os.pwrite(self._file.fileno(), struct.pack("q", self._job_signals), 8 * JOB_SIGNALS)
 
     def mark_killed(self) -> None:
         """Tell the worker to report nothing more: what goes wrong from here on is our doing."""

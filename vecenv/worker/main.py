@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from vecenv.supervisor import signals
 from vecenv.system.trees import system
 from vecenv.transport import heartbeat
 from vecenv.transport.messages import Phase
@@ -47,6 +48,7 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
     beat = heartbeat.attach(heartbeat_path)
     stacks = os.open(heartbeat_path, os.O_WRONLY)
     os.lseek(stacks, beat.nbytes, os.SEEK_SET)
+    signals.outlive_only_the_jobs(lambda: beat[heartbeat.JOB_SIGNALS])
     faulthandler.enable(stacks)
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.

@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from vecenv.transport.messages import Snapshots
 from vecenv.worker.reporter import Reporter
@@ -31,6 +31,7 @@ class SnapshotSchedule:
         self.due_at = math.inf  # no step that ends before this needs to call `after_step`
         self._reporter = reporter
         self._dues: dict[int, _Due] = {}
+        self._cost = math.inf  # of the latest, in seconds
         self._paid_at = -math.inf  # when all the time spent so far is within its share
 
     def add(self, runner: EnvRunner) -> None:
@@ -67,9 +68,12 @@ class SnapshotSchedule:
             if runner.state:
                 parts[runner.index] = runner.state.save()
             problems.update(runner.take_problems())
-        spent = perf_counter() - began
+        saved, sending = perf_counter(), thread_time()  # a wait for the trainer is not its cost
         if parts or problems:
             self._reporter.send_aside(Snapshots(parts, problems))
-        self._paid_at = max(self._paid_at, began) + spent / _SHARE
+        spent = saved - began + thread_time() - sending
+        # Nor is one stall of the machine, which would otherwise leave a long gap.
+        self._cost = min(spent, 4 * max(self._cost, 0.005))
+        self._paid_at = max(self._paid_at, began) + self._cost / _SHARE
         times = [due.time if due.step == math.inf else 0.0 for due in self._dues.values()]
         self.due_at = max(min(times, default=math.inf), self._paid_at - _CREDIT)
