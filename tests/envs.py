@@ -106,3 +106,20 @@ class Levels(FaultyEnv):
         result = super().step(action)
         self.level += 1
         return result
+
+
+class Mirror(gymnasium.Env):
+    """Returns the values that it is built with, and says just what action it got. Episodes have two steps."""
+
+    def __init__(self, obs=None, reward=1.0, observation_space=None, action_space=None):
+        self.observation_space = spaces.Box(-9, 9, (2,)) if observation_space is None else observation_space
+        self.action_space = spaces.Discrete(3) if action_space is None else action_space
+        self.obs, self.reward = np.ones(2, np.float32) if obs is None else obs, reward
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return self.obs, {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.obs, self.reward, self.steps == 2, False, {"action": f"{type(action)} {action!r}"}

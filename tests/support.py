@@ -67,6 +67,10 @@ def wait_for_spares(envs, count=1):
     return wait_until(ready, "spares")
 
 
+def has_torch(worker):
+    return any("libtorch" in part.path for part in psutil.Process(worker.pid).memory_maps())
+
+
 def kinds(envs):
     return [event.kind for event in envs.events]
 

@@ -51,3 +51,13 @@ def test_no_modules_import_each_other():
 def test_each_folder_has_its_tests():
     folders = {path.parent.name for path in (ROOT / "vecenv").glob("*/__init__.py")} - {"testing"}
     assert folders == {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+
+
+def test_drop_ins_reach_into_no_pool():
+    for module in (name for name in MODULES if name.startswith("vecenv.compat.")):
+        assert not any(other.startswith("vecenv.pool") for other in imports_of(module)), module
+        for node in ast.walk(ast.parse(MODULES[module].read_text())):
+            if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]:
+                assert ast.unparse(node.value) in ("self", "super()") and node.attr != "_pool", ast.unparse(
+                    node
+                )

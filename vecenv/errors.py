@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 ErrorPhase = Literal["build", "reset", "step", "call", "close"]
 
@@ -71,6 +72,42 @@ def blamed(
     if cause is not None:
         error.__cause__ = cause
     return error
+
+
+class RemoteError(Exception):
+    """Internal: stands in for a failure in a worker. Its text has the traceback from there."""
+
+    error_class: Any = None  # pickled
+
+
+def class_of(error: VecEnvError) -> type | None:
+    """Internal: the class of what the env raised, if it raised."""
+    cause = error.__cause__
+    if not isinstance(cause, RemoteError):
+        return None if cause is None else type(cause)
+    with contextlib.suppress(Exception):
+        return cause.error_class.open() if cause.error_class else None
+    return None
+
+
+def also_of_class(error: Error, other: type | None) -> Error:
+    """Internal: `error`, but also of a class that code written for another library expects."""
+    own = type(error)
+    if other is None or isinstance(error, other):
+        return error
+    members = {
+        "__init__": Exception.__init__,
+        "__str__": Exception.__str__,
+        "__module__": "vecenv",
+        "__reduce__": lambda self: (own, self.args, vars(self)),
+    }
+    try:
+        both = type(own.__name__, (own, other), members)(*error.args)
+    except Exception:  # such a class cannot always be made
+        return error
+    vars(both).update(vars(error))
+    both.__cause__ = error.__cause__
+    return both
 
 
 def warn_caller(message: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar, cast, overload
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
@@ -18,7 +19,7 @@ from vecenv.vector.multi_agent import MultiAgentVectorEnv
 from vecenv.vector.single_agent import VectorEnv
 from vecenv.vector.tensors import Output, make_output
 
-Factory = str | Callable[..., Any]
+Factory = str | EnvSpec | Callable[..., Any]
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     class MultiAgentOptions(Options, total=False):
         behavior_of: Callable[[Any], str] | Mapping[Any, str] | None
         max_agents: int | Mapping[str, int] | None
+        state: bool
 else:
     Device = DType = object  # annotations must resolve where torch is never imported
 
@@ -129,8 +131,8 @@ def make(
     """Start single-agent envs in supervised worker processes.
 
     Args:
-        env: A Gymnasium id (also `"module:Id"`), a callable that builds an env, or a list with one for each
-            env. A callable with a parameter named `ctx` gets an `EnvContext`.
+        env: A Gymnasium id (also `"module:Id"`), an `EnvSpec`, a callable that builds an env, or a list with
+            one for each env. A callable with a parameter named `ctx` gets an `EnvContext`.
         num_envs: The number of envs. By default the length of a list in `env` or `env_kwargs`, or else 1.
         env_kwargs: Keywords for the env: one dict, or a list with one for each env.
         wrappers: Callables that are applied to each env, in its worker.
@@ -223,8 +225,9 @@ def make_multi_agent(
     cluster: RayCluster | None = None,
     behavior_of: Callable[[Any], str] | Mapping[Any, str] | None = None,
     max_agents: int | Mapping[str, int] | None = None,
+    state: bool = True,
 ) -> MultiAgentVectorEnv[Any]:
-    """Start PettingZoo, SMAC-like, Unity or Tuple-per-agent envs in supervised worker processes.
+    """Start PettingZoo, RLlib-style, SMAC-like, Unity or Tuple-per-agent envs in supervised workers.
 
     Args:
         env, num_envs, env_kwargs, wrappers, num_workers, device, obs_dtype, autoreset_mode, seed, copy,
@@ -232,6 +235,7 @@ def make_multi_agent(
         behavior_of: A function or dict from an agent's name to its behavior's. By default that is the
             agent's name, less a trailing number.
         max_agents: The number of agent slots: one number, or a dict by behavior. By default it grows.
+        state: With `False` the global state is left out, so that envs with unequal ones can share a pool.
 
     Returns:
         The pool, with every env built. Call its `reset` next.
@@ -251,7 +255,9 @@ def make_multi_agent(
         torch.Size([2, 3])
     """
     arguments = dict(locals())
-    agents = {name: arguments.pop(name) for name in ("behavior_of", "max_agents")}
+    agents = {name: arguments.pop(name) for name in ("behavior_of", "max_agents", "state")}
+    if not isinstance(state, bool):
+        raise TypeError(f"state must be True or False, not {state!r}")
     if not (behavior_of is None or callable(behavior_of) or isinstance(behavior_of, Mapping)):
         raise TypeError(f"behavior_of must be a function or a dict, not {behavior_of!r}")
     if max_agents is not None:

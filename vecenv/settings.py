@@ -10,13 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
-from vecenv.data.factories import EnvFactory, make_factories
+from vecenv.data.factories import EnvFactory, make_factories, spec_of
+from vecenv.data.heritage import Heritage
+from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.system.trees import system
 from vecenv.transport.heartbeat import MAX_ENVS
+from vecenv.transport.messages import Misfits
 
 T = TypeVar("T")
 _SPARE_DESCRIPTORS = 32
@@ -42,8 +46,12 @@ class Settings:
     cluster: RayCluster | None
     agents: Pickled | None
     raw_finals: bool
-    same_bounds: bool = True  # else observation spaces need only agree in shape and dtype
-    vector_rewards: bool = False
+    spec: EnvSpec | None
+    heritage: Heritage | None
+    large_arrays: LargeArrays
+    # For the drop-ins.
+    loose_spaces: tuple[str, ...] = ()  # "observation" or "action": they need only agree in shape and dtype
+    misfits: Misfits = "refuse"
 
     @property
     def num_envs(self) -> int:
@@ -93,7 +101,9 @@ def resolve(
         # The envs may turn out to be separate simulators, unless `env_vars` knows of fewer workers.
         with contextlib.suppress(LookupError):
             variables += [_env_vars(env_vars, worker) for worker in range(len(variables), num_envs)]
-    return Settings(
+    large_arrays = LargeArrays()
+    arrays = large_arrays if system.FORKS and cluster is None else None
+    settings = Settings(
         title=title_of(env),
         batched=batched,
         mode=None if batched and autoreset_mode is None else parse_mode(autoreset_mode),
@@ -101,7 +111,12 @@ def resolve(
         timeouts=_option("timeouts", timeouts, Timeouts),
         zeromq=_uses_zeromq(transport, cluster),
         env_vars=variables,
-        factories=make_factories(env, num_envs, env_kwargs, wrappers, live=inline, batched=batched),
+        factories=make_factories(
+            env, num_envs, env_kwargs, wrappers, live=inline, batched=batched, arrays=arrays
+        ),
+        spec=spec_of(env, env_kwargs),
+        heritage=None if inline else Heritage.of_this_process(),
+        large_arrays=large_arrays,
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_dir=_log_dir(log_dir),
         shares=shares,
@@ -112,6 +127,8 @@ def resolve(
         cluster=cluster,
         raw_finals=raw_finals,
     )
+    large_arrays.forget_originals()
+    return settings
 
 
 def _option(name: str, value: Any, kind: type[T]) -> T:
@@ -226,7 +243,7 @@ def _log_dir(given: Any) -> str | None:
 
 def title_of(env: Any) -> str:
     first = env[0] if isinstance(env, list | tuple) and env else env
-    first = getattr(first, "func", first)
+    first = first.id if isinstance(first, EnvSpec) else getattr(first, "func", first)
     return first if isinstance(first, str) else getattr(first, "__name__", type(first).__name__)
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import os
+import time
 
 import gymnasium
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from gymnasium import error, spaces
 
 import vecenv
-from tests.envs import Echo, Gated
+from tests.envs import Echo, Gated, Mirror
 from tests.support import assert_same, kill, kinds
 from vecenv.compat.gymnasium import AsyncVectorEnv
 from vecenv.testing import FaultyEnv
@@ -126,3 +128,58 @@ def test_vector_rewards_come_as_from_the_original():
             assert_same(ours.step([1, 2]), theirs.step([1, 2]))
         kill(ours.workers[0].pid)
         assert ours.step([0, 0])[1].tolist() == [[0, 0], [2, 7]]
+
+
+PAIR = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 1, (2,))])
+
+
+@pytest.mark.parametrize(
+    ("options", "actions"),
+    [
+        ({}, [0, 1]),
+        ({}, np.array([0.5, 1])),
+        ({"action_space": spaces.Box(-1, 1, (3,))}, np.zeros((2, 4, 3), np.float32)),
+        ({"action_space": PAIR}, (np.array([1, 2]), np.ones((2, 2), np.float32))),
+        ({"action_space": PAIR}, ([1, 2], np.ones((2, 5)))),
+        ({"obs": np.array([[0.1], [0.2]]), "reward": np.ones(1)}, np.array([0, 1], np.int32)),
+        ({"obs": np.array([1.5, 2]), "observation_space": spaces.Box(0, 9, (2,), np.uint8)}, [0, 1]),
+    ],
+)
+def test_what_fits_no_space_goes_through_as_in_the_original(options, actions):
+    factories, same_step = [lambda: Mirror(**options)] * 2, {"autoreset_mode": "SameStep"}
+    original = gymnasium.vector.AsyncVectorEnv(factories, context="fork", **same_step)
+    with contextlib.closing(original) as theirs, AsyncVectorEnv(factories, **same_step) as ours:
+        assert_same(ours.reset(), theirs.reset())
+        for _ in range(3):
+            assert_same(ours.step(actions), theirs.step(actions))
+
+
+def test_max_concurrency_holds_through_a_kill(tmp_path):
+    class Counting(FaultyEnv):
+        def step(self, action):
+            (mine := tmp_path / str(os.getpid())).touch()
+            time.sleep(0.05)
+            together = len(os.listdir(tmp_path))
+            mine.unlink()
+            return *super().step(action)[:4], {"together": together}
+
+    with AsyncVectorEnv([Counting] * 4, max_concurrency=1) as envs:
+        envs.reset()
+        envs.call("arm", "kill", env_ids=[0])
+        for _ in range(3):
+            assert envs.step([0] * 4)[4]["together"].max() == 1
+        assert kinds(envs) == ["exit"] and len(envs.workers) == 4
+    with pytest.raises(ValueError, match="max_concurrency"):
+        AsyncVectorEnv([Counting], max_concurrency=0)
+
+
+def test_a_method_may_have_a_keyword_called_name_and_workers_are_no_mpi_ranks(monkeypatch):
+    class Named(FaultyEnv):
+        def variable(self, name):
+            return os.environ.get(name)
+
+    monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "3")
+    with AsyncVectorEnv([Named]) as envs:
+        envs.call_async("variable", name="OMPI_COMM_WORLD_RANK")
+        assert envs.call_wait() == (None,) and envs.call("variable", name="PATH") == (os.environ["PATH"],)
+        assert gymnasium.vector.VectorEnv in type(envs).__bases__  # which is where skrl looks

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from tests.support import kill, kinds
+from tests.support import has_torch, kill, kinds
 from vecenv.testing import BattleEnv
 
 torch = pytest.importorskip("torch")
@@ -34,6 +34,7 @@ class EpisodeBatch:
     def update(self, data, bs, ts, mark_filled):
         for key, value in {**data, **({"filled": [1] * len(bs)} if mark_filled else {})}.items():
             assert isinstance(value, list | torch.Tensor)
+            assert getattr(value[0], "dtype", None) != bool  # the original PyMARL cannot convert those
             self[key][bs, ts] = torch.as_tensor(np.array(value)).float().reshape(len(bs), *WIDTHS[key])
 
 
@@ -114,3 +115,8 @@ def test_an_episode_cut_by_a_crash_is_not_learned_from(runner, victim):
         decided = not (allies.any() and enemies.any())
         assert batch["terminated"][i].sum() == decided and (decided or length == 9)
         assert batch["reward"][i].sum() == 12 - 4 * enemies.sum() + 10 * (not enemies.any())
+
+
+def test_its_workers_do_not_load_torch(runner):
+    runner.run()
+    assert not any(map(has_torch, runner.pool.workers))

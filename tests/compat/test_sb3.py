@@ -5,10 +5,11 @@ import contextlib
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 import vecenv
-from tests.envs import Echo
-from tests.support import assert_same, kill, kinds
+from tests.envs import Echo, Mirror
+from tests.support import assert_same, has_torch, kill, kinds
 from vecenv.testing import FaultyEnv
 
 sb3 = pytest.importorskip("stable_baselines3")
@@ -102,3 +103,43 @@ def test_vector_rewards_pass_and_a_bug_is_also_the_originals_error():
             envs.step(np.array([0]))
     finally:
         envs.close()
+
+
+PAIR = spaces.Tuple([spaces.Discrete(9)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "actions"),
+    [
+        ({"action_space": PAIR}, [(1, 2), (3, 4)]),
+        ({"action_space": PAIR}, np.array([[1, 2], [3, 4]])),
+        ({"action_space": spaces.Dict(a=PAIR)}, [{"a": (1, 2)}, {"a": (3, 4)}]),
+        ({}, np.zeros((2, 4, 3), np.float16)),
+        ({"reward": np.float32(0.1), "obs": np.array([0.1, 0.2])}, [0, "any"]),
+        ({"reward": 2, "obs": np.ones((3, 3), np.uint8)}, np.array([0, 1], np.int32)),
+        ({"reward": np.ones(1, np.float32), "obs": [1, 2]}, np.array([0, 1])),
+    ],
+)
+def test_what_fits_no_space_goes_through_as_in_the_original(options, actions):
+    factories = [lambda: Mirror(**options)] * 2
+    original = sb3.common.vec_env.SubprocVecEnv(factories, "fork")
+    with contextlib.closing(original) as theirs, contextlib.closing(SubprocVecEnv(factories)) as ours:
+        assert_same(ours.reset(), theirs.reset())
+        for _ in range(3):
+            *arrays, infos = theirs.step(actions)
+            assert_same(ours.step(actions), (*arrays, list(infos)))
+        with pytest.raises(ValueError):
+            ours.step(actions[:1])
+
+
+def test_envs_may_differ_in_bounds_and_no_question_loads_torch():
+    factories = [lambda n=n: Echo(spaces.Box(0, n, (2,)), spaces.Discrete(n)) for n in (2, 3)]
+    with contextlib.closing(SubprocVecEnv(factories)) as envs:
+        envs.seed(0)
+        assert envs.reset().shape == (2, 2) and envs.action_space.n == 2
+        assert (
+            envs.env_is_wrapped(Monitor) == [False] * 2
+            and envs.has_attr("options")
+            and envs.get_attr("options")
+        )
+        assert not any(map(has_torch, envs.pool.workers))

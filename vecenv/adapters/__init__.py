@@ -13,7 +13,9 @@ from vecenv.adapters.base import Adapter
 from vecenv.adapters.batched import Batched
 from vecenv.adapters.gym_agents import GymAgents
 from vecenv.adapters.pettingzoo import Parallel, TurnBased
+from vecenv.adapters.rllib import Rllib
 from vecenv.adapters.row_writer import RowWriter
+from vecenv.adapters.share import Share
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac import Smac
 from vecenv.adapters.unity import Unity
@@ -21,7 +23,7 @@ from vecenv.errors import BadEnv
 from vecenv.transport.messages import Setup
 
 # The first that fits is used, so the more specific come first.
-_SEVERAL: tuple[type[AgentsAdapter], ...] = (Unity, Smac, TurnBased, Parallel, GymAgents)
+_SEVERAL: tuple[type[AgentsAdapter], ...] = (Unity, Smac, TurnBased, Parallel, Rllib, GymAgents)
 
 
 def wrap(env: Any, wrapper: Callable[[Any], Any]) -> Any:
@@ -41,7 +43,7 @@ def adapt(env: Any, index: int, writer: RowWriter, progress: memoryview, setup: 
         )
     env = old_gym.modernize(env)
     if agents is None and SingleAgent.fits(env):
-        return SingleAgent(env, index, writer, progress)
+        return (Share if Share.fits(env) else SingleAgent)(env, index, writer, progress)
     for kind in _SEVERAL:
         if kind.fits(env):
             if agents is None:

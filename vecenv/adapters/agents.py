@@ -34,12 +34,14 @@ class AgentsAdapter(base.Adapter):
         progress: memoryview,
         behavior_of: Any,
         max_agents: int | Mapping[str, int] | None,
+        state: bool,
     ) -> None:
         super().__init__(env, index, writer, progress)
         self.groups: dict[str, AgentGroup] = {}
         self.agents: list[Agent] = []
         # What a subclass sets in a step, for the env as a whole.
         self.state: Any = None
+        self.wants_state = state
         self.team_reward: float | None = None
         self.terminated = self.truncated = False
         self.changed = True  # the description must be sent again
@@ -133,6 +135,8 @@ class AgentsAdapter(base.Adapter):
             "first": Column(VIEW, "bool", on_crash=0, on_skip=0),
             "roster_key": Column(VIEW, "int64"),
         }
+        if not self.wants_state:
+            described.state_space = None
         if described.state_space is not None:
             self._state = Tree(described.state_space, "state")
             columns.update(state_columns := base.view_columns("state", self._state))

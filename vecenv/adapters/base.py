@@ -30,7 +30,7 @@ class Adapter(abc.ABC):
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
     READ_ONLY: ClassVar[tuple[str, ...]] = ("render",)  # methods that are known to change nothing
-    KEEPS_SPARES_EPISODE: ClassVar[bool] = False  # a reset is too slow for a takeover
+    keeps_spares_episode = False  # a reset is too slow for a takeover
 
     def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
         self.env, self.index, self.writer, self.progress = env, index, writer, progress
@@ -95,6 +95,14 @@ class Adapter(abc.ABC):
             return value
         self.altered = self.altered or name not in self.READ_ONLY
         return value(*arguments[0], **arguments[1])
+
+    def has_attr(self, name: str, _: None = None) -> bool:
+        return any(hasattr(layer, name) for layer in layers(self.env))
+
+    def is_wrapped(self, name: str, _: None = None) -> bool:
+        """By a class's full name: the class itself could make the worker import torch."""
+        kinds = (kind for layer in layers(self.env) for kind in type(layer).__mro__)
+        return any(f"{kind.__module__}.{kind.__qualname__}" == name for kind in kinds)
 
     def has_method(self, name: str) -> bool:
         return any(inspect.isroutine(inspect.getattr_static(layer, name, None)) for layer in layers(self.env))

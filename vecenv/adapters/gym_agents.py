@@ -34,7 +34,7 @@ class GymAgents(AgentsAdapter):
         pairs = list(zip(obs, action)) if self._team else [(obs, action)]
         self._names = [f"agent_{i}" for i in range(len(pairs))]
         self.enrol((name, *pair) for name, pair in zip(self._names, pairs))
-        self._get_state = self._offered("get_state") if self._team else None
+        self._get_state = self._offered("get_state") if self._team and self.wants_state else None
         self._get_masks = self._offered("get_avail_actions") if self._team else None
         # Such envs are modelled on SMAC. Any other shows at its first step whether the reward is shared.
         self.description.team_reward = self._get_masks is not None

@@ -14,9 +14,11 @@ from vecenv.data.descriptions import Behavior
 from vecenv.errors import BadData
 
 
-class _PettingZoo(AgentsAdapter):
+class NamedAgents(AgentsAdapter):
+    """Agents with names, who may come and go."""
+
     def describe(self) -> None:
-        roster = getattr(self.env, "possible_agents", None)
+        roster = self._roster()
         self._fixed = roster is not None
         self.enrol((name, *self._spaces(name)) for name in roster or ())
         # state() always exists, and raises where there is none.
@@ -24,6 +26,9 @@ class _PettingZoo(AgentsAdapter):
             if isinstance(space := getattr(layer, "state_space", None), spaces.Space):
                 self.description.state_space = space
                 break
+
+    def _roster(self) -> Any:
+        return getattr(self.env, "possible_agents", None)
 
     def _spaces(self, name: Hashable) -> tuple[spaces.Space, spaces.Space]:
         return self.env.observation_space(name), self.env.action_space(name)
@@ -43,9 +48,12 @@ class _PettingZoo(AgentsAdapter):
             self.enrol([(name, *self._spaces(name))])
         return self.join(name)
 
-    def _conclude(self) -> None:
+    def _read_state(self) -> None:
         if self.description.state_space is not None:
             self.state = self.env.state()
+
+    def _conclude(self) -> None:
+        self._read_state()
         for agent in self.agents:
             if not agent.done:
                 return
@@ -53,7 +61,7 @@ class _PettingZoo(AgentsAdapter):
         self.truncated = any(agent.truncated for agent in self.agents)
 
 
-class Parallel(_PettingZoo):
+class Parallel(NamedAgents):
     KIND = "a parallel PettingZoo env"
     METHODS = ("reset", "step", "observation_space(agent)", "action_space(agent)")
 
@@ -99,7 +107,7 @@ def _over(name: Hashable, terminated: Any, truncated: Any) -> bool:
     return bool(terminated.get(name) or truncated.get(name))
 
 
-class TurnBased(_PettingZoo):
+class TurnBased(NamedAgents):
     KIND = "a turn-based PettingZoo env"
     METHODS = ("reset", "step", "last", "observe", "agent_iter")
 

@@ -35,7 +35,7 @@ class RowWriter:
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
-        self.vector_rewards = setup.vector_rewards
+        self.misfits = setup.misfits
         self.env_ids = range(0)
         self.batched = setup.batched
         self.action_columns: tuple[str, ...] = ()

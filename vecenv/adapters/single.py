@@ -8,24 +8,34 @@ from typing import Any
 from gymnasium import spaces
 
 # By name: Python cannot cache lookups in a module that has __getattr__.
-from numpy import float64, ndarray
+from numpy import asarray, copyto, float64, ndarray, zeros
 
 from vecenv.adapters import base, info_row
 from vecenv.adapters.base import STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import pickling
-from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, Column
+from vecenv.data.buffers import ACTION, COMMON_COLUMNS, OUTCOME, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import Tree, as_array, is_tensor
+from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, is_tensor
 from vecenv.errors import BadData
 
 _SEVERAL = "; for an env with several agents, use vecenv.make_multi_agent"
 _VECTOR = f"{_SEVERAL}. Only the drop-ins in vecenv.compat take a vector of rewards"
+# Columns that only the drop-ins have. A reward's type is NumPy's letter for it, or zero for a float.
+WHOLE_ACTION, REWARD_TYPE = "action#whole", "reward#type"
+_LENIENT_COLUMNS = {WHOLE_ACTION: Column(ACTION, "object"), REWARD_TYPE: Column(OUTCOME, "uint8")}
 
 
 def is_gymnasium(env: Any) -> bool:
     found = [getattr(env, name, None) for name in ("observation_space", "action_space")]
     return all(isinstance(space, spaces.Space) for space in found) and hasattr(env, "step")
+
+
+def _is_exact(value: Any, leaf: Leaf) -> bool:
+    if leaf.dtype is OBJECT or is_tensor(value):
+        return True
+    array = asarray(value)
+    return array.dtype == leaf.dtype and array.shape == leaf.shape
 
 
 class SingleAgent(base.Adapter):
@@ -51,6 +61,7 @@ class SingleAgent(base.Adapter):
             **info_row.COLUMNS,
             **COMMON_COLUMNS,
             **base.action_columns("action", self._actions),
+            **({} if writer.misfits == "refuse" else _LENIENT_COLUMNS),
         }
         writer.declare(index, self.description)
 
@@ -76,7 +87,7 @@ class SingleAgent(base.Adapter):
             self._info_row.write(self._info, row)
 
     def step(self, action: Any, row: int) -> bool:
-        if not self._flat_actions:
+        if not self._flat_actions and WHOLE_ACTION not in self.writer.action_columns:
             action = self._actions.join([action] if len(self._actions.leaves) == 1 else action)
         result = self.env.step(action)
         if type(result) is not tuple or len(result) != 5:
@@ -104,14 +115,13 @@ class SingleAgent(base.Adapter):
         return self.ended
 
     def _as_reward(self, reward: Any, row: int) -> float:
-        try:
+        if self.writer.misfits == "refuse":
             return base.as_reward(reward, _VECTOR)
-        except BadData:
-            if not self.writer.vector_rewards:
-                raise
-        vector = as_array(reward, "the reward")
-        self.writer.add_payload(row, "reward", pickling.dumps(vector))
-        return float(vector.sum())
+        array = as_array(reward, "the reward")
+        self.writer.cells[REWARD_TYPE][row] = ord(array.dtype.char)
+        if array.ndim:
+            self.writer.add_payload(row, "reward", pickling.dumps(array))
+        return float(array.sum())
 
     def _write_obs(self, obs: Any, row: int) -> None:
         writer = self.writer
@@ -124,16 +134,34 @@ class SingleAgent(base.Adapter):
                 pass
         elif self._is_vector:
             writer.vectors[row] = writer.arrays["obs0"][row].data
-        if self._obs.flat:
+        if self._obs.flat and writer.misfits == "refuse":
             writer.arrays["obs0"][row] = base.encode(obs, self._obs.leaves[0])
             return
         values = self._obs.split(obs, extra_keys=True)
+        encode = base.encode if writer.misfits == "refuse" else self._encode_anyhow
         for name, leaf, value in zip(self._obs_names, self._obs.leaves, values):
-            writer.arrays[name][row] = base.encode(value, leaf)
+            writer.arrays[name][row] = encode(value, leaf)
+        if writer.misfits == "pass" and not all(map(_is_exact, values, self._obs.leaves)):
+            self._latest = obs
+            if (raw := self.raw_final()) is not None:
+                writer.add_payload(row, "obs", raw)
+
+    def _encode_anyhow(self, value: Any, leaf: Leaf) -> Any:
+        try:
+            return base.encode(value, leaf)
+        except BadData:
+            if leaf.dtype is OBJECT:
+                raise
+            array, row = as_array(value, leaf.label), zeros(leaf.shape, leaf.dtype)
+            if array.size in (1, row.size):
+                copyto(row.reshape(-1), array.reshape(-1), casting="unsafe")
+            elif self.writer.misfits == "cast":
+                raise
+            return row
 
     def raw_final(self) -> bytes | None:
         obs = self._latest
-        if type(obs) is ndarray and obs.dtype is self._dtype:
+        if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._obs.leaves[0].shape:
             return None
         # The trainer may lack a tensor's device.
         if any(

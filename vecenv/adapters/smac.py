@@ -2,54 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from gymnasium import spaces
 
 from vecenv.adapters.agent_groups import Agent
 from vecenv.adapters.agents import AgentsAdapter, all_of, unbounded
-from vecenv.adapters.base import layers
-from vecenv.errors import BadData, GameRelaunched
+from vecenv.adapters.smac_game import SmacGame
+from vecenv.errors import BadData
 
 
 class Smac(AgentsAdapter):
     KIND = "a SMAC-like env"
     METHODS = ("reset", "step", "get_obs", "get_state", "get_avail_actions", "get_env_info")
     READ_ONLY = ("render", "save_replay", "get_stats", *METHODS[2:])
-    KEEPS_SPARES_EPISODE = True
+    keeps_spares_episode = True
 
     def describe(self) -> None:
         facts = self.env.get_env_info()
         self._names = [f"agent_{i}" for i in range(facts["n_agents"])]
         both = unbounded(facts["obs_shape"]), spaces.Discrete(int(facts["n_actions"]))
         self.enrol((name, *both) for name in self._names)
-        self._game = next((layer for layer in layers(self.env) if hasattr(layer, "force_restarts")), None)
-        self._has_ended = False
+        self._game = SmacGame(self.env)
         self._keywords = inspect.signature(self.env.reset).parameters
         limit = facts.get("episode_limit")
         self.description.episode_limit = None if limit is None else int(limit)
         self.description.state_space = unbounded(facts["state_shape"])
         self.description.team_reward = bool(getattr(self.env, "common_reward", True))
         # EPyMARL's StarCraft wrappers accept a seed, and pass it to a getter that raises.
-        self.description.takes_seed = "seed" in self._keywords and self._game is None
+        self.description.takes_seed = "seed" in self._keywords and not self._game
 
     @property
     def must_finish_episode(self) -> bool:
-        """Until it has counted an episode, each reset of SMAC's launches a game and adds to `max_reward`."""
-        return self._game is not None and not getattr(self._game, "_episode_count", self._has_ended)
-
-    @contextlib.contextmanager
-    def _watching_the_game(self) -> Iterator[None]:
-        """SMAC relaunches a dead game, and goes on with the old units or a false ending."""
-        relaunches = getattr(self._game, "force_restarts", 0)
-        try:
-            yield
-        finally:
-            if getattr(self._game, "force_restarts", 0) != relaunches:
-                raise GameRelaunched("its game died, and the env relaunched it")
+        return self._game.must_finish_episode
 
     def begin(self, seed: int | None, options: Mapping[str, Any] | None) -> Any:
         keywords: dict[str, Any] = {}
@@ -59,7 +46,7 @@ class Smac(AgentsAdapter):
             keywords["options"] = options
         elif options:
             keywords.update(options)
-        with self._watching_the_game():
+        with self._game.watching():
             self.env.reset(**keywords)
         for name in self._names:
             self.join(name)
@@ -67,7 +54,7 @@ class Smac(AgentsAdapter):
         return {}
 
     def advance(self, actions: list[tuple[Agent, Any]]) -> Any:
-        with self._watching_the_game():
+        with self._game.watching():
             result = self.env.step([int(action) for _, action in actions])
         if not isinstance(result, tuple | list) or len(result) not in (3, 5):
             raise BadData("step() must return (reward, terminated, info), or Gymnasium's five values")
@@ -77,10 +64,10 @@ class Smac(AgentsAdapter):
         timed_out = all_of(terminated) and isinstance(info, dict) and bool(info.get("episode_limit"))
         self.terminated = all_of(terminated) and not timed_out
         self.truncated = all_of(truncated) or timed_out
-        self._has_ended = self._has_ended or self.terminated or self.truncated
+        self._game.has_ended = self._game.has_ended or self.terminated or self.truncated
         self._observe(reward)
         return info
 
     def _observe(self, reward: Any) -> None:
-        self.state = self.env.get_state()
+        self.state = self.env.get_state() if self.wants_state else None
         self.report_team(self.env.get_obs(), reward, self.env.get_avail_actions())

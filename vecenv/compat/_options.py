@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from vecenv.factory import make
+from vecenv.errors import VecEnvError, also_of_class
+from vecenv.factory import make, prepare
+from vecenv.settings import Settings
+from vecenv.transport.messages import Misfits
+from vecenv.vector.tensors import Output
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
 del _DEFAULTS["batched"]  # an original takes one factory for each env
@@ -22,3 +28,23 @@ def make_arguments(who: str, envs: list[Any], options: dict[str, Any], **fixed: 
         if name not in _DEFAULTS:
             raise TypeError(f"{who} got an unexpected argument {name!r}")
     return {**_DEFAULTS, "num_workers": len(envs), **options, **fixed}
+
+
+def lenient_arguments(
+    who: str,
+    envs: list[Any],
+    options: dict[str, Any],
+    misfits: Misfits = "pass",
+    loose_spaces: tuple[str, ...] = ("observation", "action"),
+    **fixed: Any,
+) -> tuple[Settings, Output]:
+    settings, output = prepare(**make_arguments(who, envs, options, **fixed))
+    return replace(settings, misfits=misfits, loose_spaces=loose_spaces), output
+
+
+def through_a_pipe(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In most originals, an env that fails ends its worker, and the trainer gets an `EOFError`."""
+    try:
+        return function(*arguments)
+    except VecEnvError as ours:
+        raise also_of_class(ours, EOFError if ours.env_ids else None) from ours.__cause__

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium import Space, error
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_differing_spaces
+from gymnasium.vector.async_vector_env import AsyncState
+from gymnasium.vector.utils import batch_differing_spaces, clear_mpi_env_vars
 
-from vecenv.compat._options import make_arguments
-from vecenv.errors import SpecMismatchError, VecEnvError
-from vecenv.factory import prepare
-from vecenv.pool.failures import also_of_class, class_of
+from vecenv.compat._concurrency import take_turns
+from vecenv.compat._options import lenient_arguments
+from vecenv.errors import SpecMismatchError, VecEnvError, also_of_class, class_of
 from vecenv.steps import Nested
 from vecenv.vector.base import Seed
+from vecenv.vector.lenient import Lenient, Timed
 from vecenv.vector.single_agent import VectorEnv
 
 __all__ = ["AsyncVectorEnv"]
@@ -33,7 +35,8 @@ def _like_the_original(function: Callable[..., Any], *arguments: Any) -> Any:
         raise also_of_class(ours, theirs) from ours.__cause__
 
 
-class AsyncVectorEnv(VectorEnv[np.ndarray]):
+# skrl knows a Gymnasium env by its direct bases.
+class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
     """Gymnasium's class of this name, with restarts. Its methods are the original's.
 
     Args:
@@ -43,6 +46,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray]):
         worker: Refused, since vecenv runs its own worker loop.
         observation_mode: "same", "different", or the batched space and the single one.
         autoreset_mode: As in the original, next-step by default.
+        max_concurrency: The most envs that may step or reset at once. Their deadlines count the wait.
         **options: Those of `vecenv.make`, such as `restart` and `timeouts`.
 
     Raises:
@@ -70,6 +74,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray]):
         worker: Any = None,
         observation_mode: str | tuple[Space, Space] = "same",
         autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
         **options: Any,
     ) -> None:
         if worker is not None:
@@ -78,85 +83,95 @@ class AsyncVectorEnv(VectorEnv[np.ndarray]):
             raise ValueError(
                 f"observation_mode must be 'same', 'different' or two spaces, not {observation_mode!r}"
             )
-        self.env_fns, self.shared_memory, self.copy = env_fns, shared_memory, copy
+        if isinstance(observation_mode, tuple) and not all(
+            isinstance(one, Space) for one in observation_mode
+        ):
+            raise TypeError(f"observation_mode must hold two spaces, not {observation_mode!r}")
+        self.env_fns, self.shared_memory, self.copy, self.worker = env_fns, shared_memory, copy, worker
         self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
-        self._waiting: str | None = None
-        self._call: Any = None
-        fixed = {"copy": copy, "autoreset_mode": autoreset_mode}
-        settings, output = prepare(**make_arguments("AsyncVectorEnv", list(env_fns), options, **fixed))
-        settings = replace(settings, same_bounds=observation_mode == "same", vector_rewards=True)
-        _like_the_original(super().__init__, settings, output)
+        self.max_concurrency, self._state = max_concurrency, AsyncState.DEFAULT
+        if max_concurrency is not None:
+            if not isinstance(max_concurrency, int | np.integer) or max_concurrency < 1:
+                raise ValueError(
+                    f"max_concurrency must be a positive integer or None, not {max_concurrency!r}"
+                )
+            self._turns = tempfile.TemporaryDirectory(prefix="vecenv-turns-", ignore_cleanup_errors=True)
+            limit = functools.partial(take_turns, self._turns.name, int(max_concurrency))
+            options["wrappers"] = [*(options.get("wrappers") or ()), limit]
+        loose = () if observation_mode == "same" else ("observation",)
+        arguments = lenient_arguments(
+            "AsyncVectorEnv", list(env_fns), options, "cast", loose, copy=copy, autoreset_mode=autoreset_mode
+        )
+        with clear_mpi_env_vars():
+            _like_the_original(super().__init__, *arguments)
+        self._lenient = Lenient(self)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "different":
-            described = [self._described[env] for env in range(self.num_envs)]
-            spaces = [one.behaviors["agent"].observation_space for one in described]
-            self.observation_space = batch_differing_spaces(spaces)
+            self.observation_space = batch_differing_spaces(self._lenient.spaces_of_each())
 
     def _check_state(self, method: str, awaited: str | None = None) -> None:
         if self.closed:
             raise error.ClosedEnvironmentError(f"{method}() was called after close()")
-        if awaited is None and self._waiting is not None:
-            raise error.AlreadyPendingCallError(
-                f"{method}() was called before {self._waiting}_wait()", self._waiting
-            )
-        if awaited is not None and self._waiting != awaited:
+        waiting = self._state.value
+        if awaited is None and self._state is not AsyncState.DEFAULT:
+            raise error.AlreadyPendingCallError(f"{method}() was called before {waiting}_wait()", waiting)
+        if awaited is not None and waiting != awaited:
             raise error.NoAsyncCallError(
                 f"{method}() was called with no {awaited}_async() before it", awaited
             )
 
-    def _wait(self, name: str, collect: Callable[[], Any]) -> Any:
+    def _await(self, state: AsyncState, result: Timed) -> None:
+        self._state, self._result = state, result
+
+    def _wait(self, state: AsyncState, timeout: float | None) -> Any:
         """After a timeout the call stays pending, so its results can still be had."""
-        self._check_state(f"{name}_wait", name)
-        self._waiting = None
+        self._check_state(f"{state.value}_wait", state.value)
+        self._state = AsyncState.DEFAULT
         try:
-            return _like_the_original(collect)
+            return _like_the_original(self._result, timeout)
         except TimeoutError as late:
             if type(late) is not TimeoutError:  # an env's own
                 raise
-            self._waiting = name
-            raise multiprocessing.TimeoutError(f"{name}_wait(): {late}") from None
+            self._state = state
+            raise multiprocessing.TimeoutError(f"{state.value}_wait(): {late}") from None
 
     def reset_async(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         self._check_state("reset_async")
-        self._resetting = self._begin_reset(seed, options)
-        self._waiting = "reset"
+        self._await(AsyncState.WAITING_RESET, self._lenient.begin_reset(seed, options))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Nested[np.ndarray], dict[str, Any]]:
-        return self._wait(
-            "reset", lambda: self._pool.end_reset(self._results.of_reset, self._resetting, timeout)
-        )
+        return self._wait(AsyncState.WAITING_RESET, timeout)
 
     def reset(
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         self._check_state("reset")
-        return _like_the_original(functools.partial(super().reset, seed=seed, options=options))
+        return _like_the_original(self._lenient.begin_reset(seed, options), None)
 
     def step_async(self, actions: Any) -> None:
         self._check_state("step_async")
-        self.send(actions)
-        self._waiting = "step"
+        _like_the_original(self._lenient.send_batch, actions)
+        self._await(AsyncState.WAITING_STEP, self._lenient.begin_recv())
 
     def step_wait(
         self, timeout: float | None = None
     ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        return self._wait("step", lambda: self._pool.receive(self._results.of_step, None, timeout))
+        return self._wait(AsyncState.WAITING_STEP, timeout)
 
     def step(
         self, actions: Any
     ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self._check_state("step")
-        return _like_the_original(super().step, actions)
+        _like_the_original(self._lenient.send_batch, actions)
+        return _like_the_original(self._lenient.begin_recv(), None)
 
-    def call_async(self, name: str, *args: Any, **kwargs: Any) -> None:
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         self._check_state("call_async")
-        self._call = self._method_call(name, args, kwargs, None)
-        self._pool.begin_call(self._call)
-        self._waiting = "call"
+        self._await(AsyncState.WAITING_CALL, self._lenient.begin_call(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._wait("call", lambda: self._pool.finish_call(self._call, timeout))
+        return self._wait(AsyncState.WAITING_CALL, timeout)
 
     def call(self, name: str, /, *args: Any, env_ids: Any = None, **kwargs: Any) -> tuple[Any, ...]:
         self._check_state("call")

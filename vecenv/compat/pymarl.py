@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from vecenv.compat._options import make_arguments
 from vecenv.config import options_from
@@ -30,8 +29,8 @@ def _build(factory: Callable[..., Any], kwargs: dict[str, Any], ctx: EnvContext)
 
 
 def _as_lists(fields: dict[str, np.ndarray]) -> dict[str, list[np.ndarray]]:
-    """A list with a row for each env is the one form that both frameworks convert."""
-    return {key: list(rows) for key, rows in fields.items()}
+    """A list with a row for each env is the one form that both frameworks convert, unless it has bools."""
+    return {key: list(rows.view(np.uint8) if rows.dtype == bool else rows) for key, rows in fields.items()}
 
 
 class _Tally:
@@ -121,6 +120,8 @@ class ParallelRunner:
 
     def _play(self, batch: Any, running: list[int], test_mode: bool, tally: _Tally) -> list[int]:
         """Run these envs to the ends of their episodes. Returns those whose episodes a failure truncated."""
+        import torch  # not at the top, since workers import this module for `_build`
+
         self.mac.init_hidden(batch_size=self.batch_size)
         returns: dict[int, Any] = dict.fromkeys(running, 0.0)
         choosing, crashed, steps = running, [], 0

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import functools
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from vecenv.adapters import Adapter
-from vecenv.adapters.base import layers
-from vecenv.compat._options import make_arguments
-from vecenv.errors import VecEnvError
-from vecenv.factory import prepare
-from vecenv.pool.batch import Batch
-from vecenv.pool.failures import also_of_class
+from vecenv.compat._options import lenient_arguments, through_a_pipe
+from vecenv.vector.lenient import Lenient
 from vecenv.vector.single_agent import VectorEnv
 
 try:
@@ -26,18 +20,6 @@ except ImportError as error:
     ) from error
 
 __all__ = ["SubprocVecEnv"]
-
-
-def _get(name: str, adapter: Adapter) -> Any:
-    return adapter.get_attr(name)
-
-
-def _has(name: str, adapter: Adapter) -> bool:
-    return any(hasattr(layer, name) for layer in layers(adapter.env))
-
-
-def _is_wrapped(wrapper: type, adapter: Adapter) -> bool:
-    return any(isinstance(layer, wrapper) for layer in layers(adapter.env))
 
 
 class SubprocVecEnv(VecEnv):
@@ -51,7 +33,7 @@ class SubprocVecEnv(VecEnv):
         **options: Those of `vecenv.make`, such as `restart` and `timeouts`.
 
     Attributes:
-        pool: The `vecenv.VectorEnv` beneath, for its `events`, `workers` and `stats()`.
+        pool: The `vecenv.VectorEnv` beneath, for its `events`, `workers`, `stats()` and checkpoints.
 
     Raises:
         TypeError: An option cannot apply to a drop-in.
@@ -61,84 +43,59 @@ class SubprocVecEnv(VecEnv):
     def __init__(
         self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
     ) -> None:
-        arguments = make_arguments(
-            "SubprocVecEnv", list(env_fns), options, autoreset_mode="same_step", copy=True
+        fixed: dict[str, Any] = {"autoreset_mode": "same_step", "copy": True}
+        self.pool: VectorEnv[np.ndarray] = VectorEnv(
+            *lenient_arguments("SubprocVecEnv", list(env_fns), options, **fixed)
         )
-        settings, output = prepare(**arguments)
-        self.pool: VectorEnv[np.ndarray] = VectorEnv(replace(settings, vector_rewards=True), output)
+        self._lenient = Lenient(self.pool)
         self.waiting = self.closed = False
         super().__init__(
             self.pool.num_envs, self.pool.single_observation_space, self.pool.single_action_space
         )
 
     def reset(self) -> Any:
-        requests = {}
-        for env, (seed, options) in enumerate(zip(self._seeds, self._options)):
-            requests[env] = self.pool._request(seed, options or None)
-        self.pool._pool.begin_reset(requests)
-        self.waiting = False
-        obs, self.reset_infos = self._receive(self._reset_results)
+        self.waiting, options = False, [one or None for one in self._options]
+        obs, self.reset_infos = through_a_pipe(self._lenient.reset_each, self._seeds, options)
         self._reset_seeds()
         self._reset_options()
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
-        self.pool.send(actions)
+        self._lenient.send_each(actions)
         self.waiting = True
 
     def step_wait(self) -> Any:
         self.waiting = False
-        return self._receive(self._step_results)
-
-    def _receive(self, build: Callable[[Batch], Any]) -> Any:
-        try:
-            return self.pool._pool.receive(build)
-        except VecEnvError as ours:
-            # An env that fails ends the original's worker, and with it the pipe.
-            raise also_of_class(ours, EOFError if ours.env_ids else None) from ours.__cause__
-
-    def _reset_results(self, batch: Batch) -> Any:
-        return self.pool._results.observations(batch), batch.info_dicts()
-
-    def _step_results(self, batch: Batch) -> Any:
-        results, infos = self.pool._results, batch.info_dicts(before_resets=True)
-        reward, terminated, truncated, crashed = (
-            batch.arrays[name][batch.rows] for name in ("reward", "terminated", "truncated", "crashed")
-        )
-        for info, timed_out in zip(infos, (truncated & ~terminated).tolist()):
+        steps = through_a_pipe(self._lenient.recv_each)
+        for info, timed_out in zip(steps.infos, (steps.truncated & ~steps.terminated).tolist()):
             info["TimeLimit.truncated"] = timed_out
-        reset_infos = batch.info_dicts() if batch.ended else []
-        for env, row, _ in batch.last_steps():
-            self.reset_infos[env] = reset_infos[env]
-            infos[env]["terminal_observation"] = results.final_observation(batch, row)
-            if crashed[env]:
-                infos[env]["crashed"] = True
-        return (
-            results.observations(batch),
-            results.rewards(reward.copy(), batch),
-            terminated | truncated,
-            infos,
-        )
+        for env, last in steps.final_obs.items():
+            self.reset_infos[env], steps.infos[env]["terminal_observation"] = steps.reset_infos[env], last
+            if steps.crashed[env]:
+                steps.infos[env]["crashed"] = True
+        return steps.obs, steps.reward, steps.terminated | steps.truncated, steps.infos
 
     def close(self) -> None:
         self.closed = True
         self.pool.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return list(self.pool.render()) if self.render_mode == "rgb_array" else [None] * self.num_envs
+        if self.render_mode == "rgb_array":
+            return list(self.pool.render())
+        warnings.warn(f"images need render_mode='rgb_array', not {self.render_mode!r}", stacklevel=2)
+        return [None] * self.num_envs
 
     def _ids(self, indices: Any) -> list[int]:
         return [range(self.num_envs)[index] for index in self._get_indices(indices)]
 
-    def _run(self, function: Callable[[Any, Adapter], Any], argument: Any, indices: Any) -> list[Any]:
-        name = getattr(argument, "__name__", argument)
-        return list(self.pool._ask("run", name, functools.partial(function, argument), self._ids(indices)))
-
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._run(_has, attr_name, None))
+        return all(self._lenient.ask("has_attr", attr_name, None, None))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
-        return self._run(_get, attr_name, indices)
+        return self._ask("get_attr", attr_name, None, indices)
+
+    def _ask(self, verb: str, name: str, argument: Any, indices: Any) -> list[Any]:
+        return self._lenient.ask(verb, name, argument, self._ids(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         ids = self._ids(indices)
@@ -147,7 +104,9 @@ class SubprocVecEnv(VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any
     ) -> list[Any]:
-        return list(self.pool._ask("call", method_name, (method_args, method_kwargs), self._ids(indices)))
+        return self._ask("call", method_name, (method_args, method_kwargs), indices)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        return self._run(_is_wrapped, wrapper_class, indices)
+        return self._ask(
+            "is_wrapped", f"{wrapper_class.__module__}.{wrapper_class.__qualname__}", None, indices
+        )

@@ -50,8 +50,8 @@ class Description:
 class Descriptions:
     """The union of all envs' descriptions, for the whole run."""
 
-    def __init__(self, same_bounds: bool) -> None:
-        self._same_bounds = same_bounds
+    def __init__(self, loose_spaces: tuple[str, ...]) -> None:
+        self._loose_spaces = loose_spaces
         self.of_env: dict[int, Description] = {}
         self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
         self._first: dict[str, tuple[int, Any]] = {}
@@ -59,26 +59,26 @@ class Descriptions:
     def add(self, peers: range, description: Description) -> None:
         env = peers.start
         for name, behavior in description.behaviors.items():
-            obs: Any = behavior.observation_space
-            if not self._same_bounds:
-                obs = [f"{leaf.label}: {leaf.dtype}{leaf.shape}" for leaf in Tree(obs, "obs").leaves]
-            self._agree(env, f"the observation space of behavior {name!r}", obs)
-            self._agree(env, f"the action space of behavior {name!r}", behavior.action_space)
+            for kind in ("observation", "action"):
+                space = getattr(behavior, f"{kind}_space")
+                if kind in self._loose_spaces:
+                    space = [f"{leaf.label}: {leaf.dtype}{leaf.shape}" for leaf in Tree(space, kind).leaves]
+                self._agree(env, f"the {kind} space of behavior {name!r}", space)
             roster = "open" if behavior.roster is None else "fixed"
             self._agree(env, f"the roster of behavior {name!r}", roster)
         self._agree(env, "the autoreset mode", description.mode)
         if description.state_space is not None:
-            self._agree(env, "the state space", description.state_space)
+            self._agree(env, "the state space", description.state_space, " state=False leaves the state out.")
         self.of_env.update(dict.fromkeys(peers, description))
         if description.roster_key:
             self.changes.append((env, description))
 
-    def _agree(self, env: int, what: str, value: Any) -> None:
+    def _agree(self, env: int, what: str, value: Any, advice: str = "") -> None:
         other, known = self._first.setdefault(what, (env, value))
         if value is not known and not _same(value, known):
             error = SpecMismatchError(
                 f"Env {other} and env {env} disagree about {what}: env {other} has {known}, and env {env} "
-                f"has {value}. Give them equal spaces (a wrapper can pad them), or a pool each."
+                f"has {value}. Give them equal spaces (a wrapper can pad them), or a pool each.{advice}"
             )
             raise blamed(error, sorted({other, env}), None)
 

@@ -13,9 +13,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
+from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv
+
+_taken_over: set[str] = set()  # the ids that this worker has from its trainer
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class EnvFactory:
     def build(self, ctx: Any, num_envs: int | None = None) -> Any:
         """The env, before its wrappers. `num_envs` is for a batched one."""
         factory, kwargs = self.factory.open(), self.kwargs.open()
+        self._register(lambda name: name in gymnasium.registry)  # the caller may have changed those
         if self.takes_ctx:
             kwargs = {**kwargs, "ctx": ctx}
         if num_envs is not None:
@@ -38,7 +43,7 @@ class EnvFactory:
                 return factory(**kwargs)
             except gymnasium.error.UnregisteredEnv:
                 # Only now, since opening every entry may import much that this env does not need.
-                if not self._register_missing():
+                if not self._register(lambda name: name not in gymnasium.registry):
                     raise
                 return factory(**kwargs)
         except (
@@ -48,18 +53,28 @@ class EnvFactory:
         ) as error:
             raise BadEnv(str(error)) from error
 
-    def _register_missing(self) -> bool:
-        missing = [name for name in self.registry if name not in gymnasium.registry]
-        # A package that is imported later registers the same ids again.
-        warnings.filterwarnings("ignore", message=".*Overriding environment")
-        for name in missing:
+    def _register(self, wanted: Callable[[str], bool]) -> bool:
+        """Take over some of the caller's ids. Returns whether there were any."""
+        names = [name for name in self.registry.keys() - _taken_over if wanted(name)]
+        _taken_over.update(names)
+        if not gymnasium.registry.keys() >= set(
+            names
+        ):  # a package that is imported later registers them again
+            warnings.filterwarnings("ignore", message=".*Overriding environment")
+        for name in names:
             with contextlib.suppress(Exception):
                 gymnasium.registry[name] = self.registry[name].open()
-        return bool(missing)
+        return bool(names)
 
 
 def make_factories(
-    env: Any, count: int, env_kwargs: Any, wrappers: Any, live: bool, batched: bool = False
+    env: Any,
+    count: int,
+    env_kwargs: Any,
+    wrappers: Any,
+    live: bool,
+    batched: bool = False,
+    arrays: LargeArrays | None = None,
 ) -> list[EnvFactory]:
     """One factory for each env. `live` ones are for the caller's own process, and are not pickled."""
     if wrappers is not None and not (isinstance(wrappers, Sequence) and all(map(callable, wrappers))):
@@ -68,18 +83,20 @@ def make_factories(
         raise ValueError(
             "batched=True takes one factory and one env_kwargs, not a list with one for each env"
         )
-    packed_wrappers = Pickled(list(wrappers or ()), "wrappers", live=live)
+    packed_wrappers = Pickled(list(wrappers or ()), "wrappers", live=live, arrays=arrays)
     registry = {} if live or isinstance(env, str) else _pack_registry()
 
     def pack_factory(factory: Any) -> tuple[Pickled, bool]:
         if isinstance(factory, str):
             factory = _factory_of_id(factory, batched)
+        elif isinstance(factory, EnvSpec):
+            factory = _factory_of_spec(_portable(factory), batched)
         if not callable(factory):
             raise TypeError(
-                f"env must be an id, a callable or a list of callables, not a {type(factory).__name__}. "
+                f"env must be an id, an EnvSpec, a callable or a list of callables, not a {type(factory).__name__}. "
                 "Each worker builds its own envs, so pass the function or class that makes one."
             )
-        return Pickled(factory, "env", live=live), _takes_ctx(factory)
+        return Pickled(factory, "env", live=live, arrays=arrays), _takes_ctx(factory)
 
     def pack_kwargs(kwargs: Any) -> Pickled:
         if kwargs is not None and not isinstance(kwargs, Mapping):
@@ -88,7 +105,7 @@ def make_factories(
             raise ValueError(
                 "with batched=True each worker gets its share as num_envs: leave it out of env_kwargs"
             )
-        return Pickled(dict(kwargs or {}), "env_kwargs", live=live)
+        return Pickled(dict(kwargs or {}), "env_kwargs", live=live, arrays=arrays)
 
     return [
         EnvFactory(factory, kwargs, packed_wrappers, takes_ctx, registry)
@@ -116,11 +133,7 @@ def _takes_ctx(factory: Callable[..., Any]) -> bool:
 def _factory_of_id(name: str, batched: bool) -> Callable[..., Any]:
     if ":" in name and not name.startswith("__main__:"):
         return functools.partial(_make_from_module, name, batched)
-    name = name.removeprefix("__main__:")
-    namespace, base, version = _parse_id(name)
-    if version is None:
-        latest = gymnasium.envs.registration.find_highest_version(namespace, base)
-        name = name if latest is None else f"{name}-v{latest}"
+    name = _with_version(name.removeprefix("__main__:"))
     try:
         spec = _portable(gymnasium.spec(name))
     except gymnasium.error.Error as error:
@@ -131,11 +144,31 @@ def _factory_of_id(name: str, batched: bool) -> Callable[..., Any]:
             f"Gymnasium {gymnasium.__version__} does not know the env id {name!r}: {error} If a package "
             f"registers it, import that first, or write 'package:{name}'."
         ) from None
+    return _factory_of_spec(spec, batched)
+
+
+def spec_of(env: Any, env_kwargs: Any) -> EnvSpec | None:
+    """The one that all envs are made from, where this process knows it."""
+    spec = gymnasium.registry.get(_with_version(env.rpartition(":")[2])) if isinstance(env, str) else env
+    if not isinstance(spec, EnvSpec) or isinstance(env_kwargs, list | tuple):
+        return None
+    kwargs = {**spec.kwargs, **(env_kwargs or {})}
+    limit = kwargs.pop("max_episode_steps", None)
+    return replace(spec, kwargs=kwargs, max_episode_steps=spec.max_episode_steps if limit is None else limit)
+
+
+def _with_version(name: str) -> str:
+    namespace, base, version = _parse_id(name)
+    latest = gymnasium.envs.registration.find_highest_version(namespace, base) if version is None else None
+    return name if latest is None else f"{name}-v{latest}"
+
+
+def _factory_of_spec(spec: EnvSpec, batched: bool) -> Callable[..., Any]:
     if not batched:
         return functools.partial(gymnasium.make, spec)
     if spec.vector_entry_point is None:
         raise ValueError(
-            f"{name} has no vector_entry_point: leave batched=True out, or pass a vector env's factory"
+            f"{spec.id} has no vector_entry_point: leave batched=True out, or pass a vector env's factory"
         )
     return functools.partial(gymnasium.make_vec, spec, vectorization_mode="vector_entry_point")
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import io
 import pickle
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
+from vecenv.data.large_arrays import LargeArrays, Place
 from vecenv.errors import Unreadable
 
 
@@ -45,19 +48,47 @@ def loads(data: bytes, name: str) -> Any:
         raise Unreadable(f"{name} cannot be unpickled by the trainer ({error!r})") from error
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle drops the name of a function's file, which tracebacks need."""
+        if type(value) is not CodeType:
+            return super().reducer_override(value)
+        build, arguments = self.dispatch_table[CodeType](value)
+        place = arguments.index(value.co_name, 6) - 1  # in every Python, it comes just before the name
+        return build, (*arguments[:place], value.co_filename, *arguments[place + 1 :])
+
+
+def _dumps_by_value(value: Any, stays_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
+    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL, stays_inside).dump(value)
+    return file.getvalue()
+
+
 class Pickled:
     """A value that is opened where an error can be blamed on it. A `live` one stays in this process."""
 
-    def __init__(self, value: Any, name: str, *, live: bool = False) -> None:
+    def __init__(
+        self, value: Any, name: str, *, live: bool = False, arrays: LargeArrays | None = None
+    ) -> None:
+        """Large arrays go to `arrays`, if that is given."""
         self._live = live
+        self._places: list[Place] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            place = None if arrays is None else arrays.add(buffer)
+            self._places += filter(None, [place])
+            return place is None
+
         try:
-            self._content = value if live else cloudpickle.dumps(value)
+            self._content = value if live else _dumps_by_value(value, stays_inside)
         except Exception as error:
             if not fails(cloudpickle.dumps, value):
                 raise
+            advice = "Create it inside the env"
+            if "through inheritance" in str(error):
+                advice = "Use a multiprocessing.Manager's instead, such as Manager().Queue()"
             raise TypeError(
                 f"{culprit(value, name)} cannot be pickled, so it cannot go to another process "
-                f"({error}). Create it inside the env, or try num_workers=0."
+                f"({error}). {advice}, or try num_workers=0."
             ) from error
 
     @classmethod
@@ -75,7 +106,9 @@ class Pickled:
         return 0 if self._live else len(self._content)
 
     def open(self) -> Any:
-        return self._content if self._live else pickle.loads(self._content)
+        return (
+            self._content if self._live else pickle.loads(self._content, buffers=map(Place.map, self._places))
+        )
 
 
 def culprit(value: Any, name: str, depth: int = 6) -> str:

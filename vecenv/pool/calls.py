@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from vecenv.data.pickling import Pickled, fails
-from vecenv.errors import EnvError, blamed
-from vecenv.pool.failures import Failure, also_of_class, cause_of, class_of
+from vecenv.errors import EnvError, also_of_class, blamed, class_of
+from vecenv.pool.failures import Failure, cause_of
 from vecenv.pool.units import Units
 from vecenv.transport.messages import Fault
 

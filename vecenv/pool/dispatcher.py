@@ -57,7 +57,7 @@ class Dispatcher:
                 seeds = first + i, first + i, None if settings.seed is None else first + i
                 self.envs.append(Env(i, worker, settings.factories[i], Budget(settings.restart), *seeds))
         self.first_envs = np.array([share.start for share in settings.shares])  # of each worker
-        self.descriptions = Descriptions(settings.same_bounds)
+        self.descriptions = Descriptions(settings.loose_spaces)
         self.group = WorkerGroup(settings, launcher, self.queues, self.workers)
         self.admission: Admission | None = None  # set once every worker has a machine
         self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
@@ -181,7 +181,8 @@ class Dispatcher:
             batched=settings.batched,
             fatal=self._fatal,
             raw_finals=settings.raw_finals,
-            vector_rewards=settings.vector_rewards,
+            misfits=settings.misfits,
+            heritage=settings.heritage,
             recycle_episodes=settings.restart.recycle_episodes,
             keep_attrs=settings.restart.keep_attrs,
             keep_state=settings.restart.keep_state,

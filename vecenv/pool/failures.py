@@ -9,9 +9,17 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
-from vecenv.errors import EnvError, Error, ErrorPhase, RestartLimitError, StartupError, VecEnvError, blamed
+from vecenv.errors import (
+    EnvError,
+    Error,
+    ErrorPhase,
+    RemoteError,
+    RestartLimitError,
+    StartupError,
+    VecEnvError,
+    blamed,
+)
 from vecenv.options import RestartPolicy
 from vecenv.records import Event
 from vecenv.system.memory import limits_in_force
@@ -45,12 +53,6 @@ def name_envs(env_ids: Sequence[int]) -> str:
     return f"envs {shown}" + (f" and {len(env_ids) - 8} more" if len(env_ids) > 8 else "")
 
 
-class RemoteError(Exception):
-    """Stands in for a failure in a worker. Its text has the traceback from there."""
-
-    error_class: Pickled | None = None
-
-
 def cause_of(fault: Fault) -> BaseException:
     """The env's own exception where that can be had without importing anything, and else a stand-in."""
     stand_in = RemoteError(f"\n{fault.traceback.rstrip()}")
@@ -62,36 +64,6 @@ def cause_of(fault: Fault) -> BaseException:
                 error.__cause__ = stand_in
             return error
     return stand_in
-
-
-def class_of(error: VecEnvError) -> type | None:
-    """The class of what the env raised, if it raised."""
-    cause = error.__cause__
-    if not isinstance(cause, RemoteError):
-        return None if cause is None else type(cause)
-    with contextlib.suppress(Exception):
-        return cause.error_class.open() if cause.error_class else None
-    return None
-
-
-def also_of_class(error: Error, other: type | None) -> Error:
-    """`error`, but also of another class, which code that was written for another library expects."""
-    own = type(error)
-    if other is None or isinstance(error, other):
-        return error
-    members = {
-        "__init__": Exception.__init__,
-        "__str__": Exception.__str__,
-        "__module__": "vecenv",
-        "__reduce__": lambda self: (own, self.args, vars(self)),
-    }
-    try:
-        both = type(own.__name__, (own, other), members)(*error.args)
-    except Exception:  # such a class cannot always be made
-        return error
-    vars(both).update(vars(error))
-    both.__cause__ = error.__cause__
-    return both
 
 
 @dataclass(frozen=True)

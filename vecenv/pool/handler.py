@@ -50,10 +50,10 @@ class Handler:
             self._spares.give_up(str(error))
 
     def short_of_memory(self, shortage: m.Shortage) -> None:
-        if shortage.fits is None:
-            self._event_log.warn(shortage.message)
-        else:
-            self._dispatcher.errors.setdefault(None, InsufficientMemoryError(shortage.message, shortage.fits))
+        self._dispatcher.errors.setdefault(None, InsufficientMemoryError(shortage.message, shortage.fits))
+
+    def warned(self, message: str) -> None:
+        self._event_log.warn(message)
 
     def is_awaited(self, worker: Worker) -> bool:
         assert worker.launch is not None

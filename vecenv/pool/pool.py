@@ -457,4 +457,5 @@ class Pool:
             self._launcher.close()
             self.rows.release()
             self._queues.release()
+            self.settings.large_arrays.close()
             self._event_log.flush()

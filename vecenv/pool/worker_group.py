@@ -32,6 +32,7 @@ class Listener(Protocol):
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None: ...
     def stranded(self, worker: Worker, error: VecEnvError) -> None: ...
     def short_of_memory(self, shortage: m.Shortage) -> None: ...
+    def warned(self, message: str) -> None: ...
     def is_awaited(self, worker: Worker) -> bool: ...
     def ticked(self) -> None: ...
 
@@ -167,6 +168,8 @@ class WorkerGroup:
         node.booted, node.pinged, node.silence = True, False, 0.0
         if isinstance(message, m.Shortage):
             self.listener.short_of_memory(message)
+        elif isinstance(message, m.Warned):
+            self.listener.warned(message.message)
         worker = self._launches.get(getattr(message, "launch", -1))
         if worker is None or worker.launch is None:
             return
@@ -268,7 +271,7 @@ class WorkerGroup:
     # Closing
 
     def close(self, grace: float | None, busy_timeout: float | None) -> None:
-        """Have every env closed, and end every process. Nothing is reported to the listener."""
+        """Have every env closed, and end every process. The listener hears only warnings."""
         try:
             # Stop first, or a supervisor would report the exits that follow.
             self.broadcast(m.Stop(grace, busy_timeout))
@@ -280,6 +283,9 @@ class WorkerGroup:
                 if not inbox:
                     self.poller.serve(self.poller.wait(TICK))
                 remaining -= {connection for connection, message in inbox if message is None}
+                for _, message in inbox:
+                    if isinstance(message, m.Warned):
+                        self.listener.warned(message.message)
                 inbox.clear()
         finally:
             self._let_go()

@@ -53,7 +53,10 @@ def start(role: str, **options: Any) -> subprocess.Popen[bytes]:
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
     with signals.held():
-        return subprocess.Popen([sys.executable, "-c", _PROGRAM, role], stdin=subprocess.PIPE, **options)
+        flags = vars(subprocess)["_args_from_interpreter_flags"]()  # as multiprocessing passes them on
+        return subprocess.Popen(
+            [sys.executable, *flags, "-c", _PROGRAM, role], stdin=subprocess.PIPE, **options
+        )
 
 
 def send_work(process: subprocess.Popen[bytes], path: list[str], function: Any, *arguments: Any) -> None:

@@ -10,7 +10,7 @@ from vecenv.sizes import format_size
 from vecenv.supervisor.memory import Limits, pick_victim, soft_threshold
 from vecenv.supervisor.watched import WatchedWorker
 from vecenv.system.trees import system
-from vecenv.transport.messages import OverSoftLimit, Shortage, Surveyed
+from vecenv.transport.messages import OverSoftLimit, Shortage, Surveyed, Warned
 
 _REPEAT_WARNING = 600.0
 # Seconds: a worker that is to go again this soon may need that memory, so it gets a moment to stop growing.
@@ -43,7 +43,7 @@ class MemoryGuard:
                 f"A fresh worker takes {format_size(size)}, which is above soft_limit ({format_size(soft)}). "
                 f"It will be recycled at {format_size(soft_threshold(soft, size))} instead."
             )
-            self._tell(Shortage(message, None))
+            self._tell(Warned(message))
 
     def survey(self, asked: list[WatchedWorker], everyone: list[WatchedWorker], now: float) -> Surveyed:
         sizes = {worker.order.launch: self.measure(worker, now) for worker in asked}
@@ -120,9 +120,7 @@ class MemoryGuard:
             self._next_keep_free = now + 0.3
             if now - self._warned_at >= _REPEAT_WARNING:
                 self._warned_at = now
-                self._tell(
-                    Shortage(f"Low on memory: {problem}, and replacing a worker would free little.", None)
-                )
+                self._tell(Warned(f"Low on memory: {problem}, and replacing a worker would free little."))
         elif victim.meter.needed is None and now < self._replaced_at.get(victim.order.worker, -_SOON) + _SOON:
             self._on_trial, self._next_keep_free = victim, now + _MOMENT
         else:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import resource
 import signal
+import weakref
 from collections.abc import Callable
 from typing import BinaryIO
 
@@ -165,6 +167,17 @@ def scratch_file() -> tuple[BinaryIO, str]:
     """A file that leaves nothing behind, and a path by which a child can open it."""
     fd = memory_file("vecenv-heartbeat")
     return open(fd, "r+b", buffering=0), f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def map_privately(path: str, offset: int, size: int) -> memoryview:
+    """Part of a file, copy-on-write. Through libc, since Python's mmap would keep a descriptor for each."""
+    _libc.mmap.restype = ctypes.c_ssize_t
+    length, access = ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_WRITE
+    with open(path, "rb") as file:
+        address = _libc.mmap(None, length, access, mmap.MAP_PRIVATE, file.fileno(), ctypes.c_long(offset))
+    memory = (ctypes.c_char * size).from_address(_checked(address))
+    weakref.finalize(memory, _libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(memory)
 
 
 def discard_scratch(path: str) -> None:

@@ -5,12 +5,17 @@ from __future__ import annotations
 import enum
 import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
+from vecenv.data.heritage import Heritage
 from vecenv.data.pickling import Pickled
 from vecenv.data.snapshots import Kept, Snapshot
+
+# What becomes of an observation that does not fit its space: an error; a cast at any loss, as in Gymnasium; or it
+# is passed on as it is. With either of the last two, so are actions and rewards.
+Misfits = Literal["refuse", "cast", "pass"]
 
 
 class Phase(enum.IntEnum):
@@ -50,7 +55,8 @@ class Setup(NamedTuple):
     batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages
     fatal: Pickled
     raw_finals: bool  # final observations are wanted just as the env gave them
-    vector_rewards: bool
+    misfits: Misfits
+    heritage: Heritage | None
     recycle_episodes: int | None
     keep_attrs: tuple[str, ...]
     keep_state: bool
@@ -297,7 +303,11 @@ class OverSoftLimit(NamedTuple):
 
 class Shortage(NamedTuple):
     message: str
-    fits: int | None  # None: only a warning
+    fits: int
+
+
+class Warned(NamedTuple):
+    message: str
 
 
 class Surveyed(NamedTuple):

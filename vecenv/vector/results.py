@@ -138,7 +138,7 @@ class Results:
     def _add_numpy_keys(self, info: dict[str, Any], batch: Batch) -> None:
         """As in Gymnasium, these are there only in the steps that need them."""
         if batch.has_finals:
-            finals = {position: self.final_observation(batch, row) for position, row, _ in batch.last_steps()}
+            finals = {position: self.observation_in(batch, row) for position, row, _ in batch.last_steps()}
             info["final_obs"] = infos.objects(finals, batch.selection.count)
             info["_final_obs"] = info["_final_info"].copy()
         crashed = batch.arrays["crashed"][batch.rows].copy()
@@ -146,7 +146,7 @@ class Results:
             info["crashed"] = crashed | info["crashed"].astype(bool) if "crashed" in info else crashed
             info["_crashed"] = crashed | info.get("_crashed", False)
 
-    def final_observation(self, batch: Batch, row: int) -> Any:
+    def observation_in(self, batch: Batch, row: int) -> Any:
         """One env's, just as it gave it."""
         if "obs" in batch.payloads.get(row, ()):
             return pickling.loads(batch.payloads[row]["obs"], "obs")

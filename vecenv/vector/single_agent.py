@@ -32,6 +32,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         num_envs: The number of envs.
         device: Where results are put; `None` for NumPy.
         autoreset_mode: When an env that has ended is reset.
+        spec: The `EnvSpec` of an id, or the one given; else `None`.
         single_observation_space: One env's observations. `observation_space` is a batch of them.
         single_action_space: One env's actions. `action_space` is a batch of them.
 
@@ -45,6 +46,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
 
     def _adopt_specs(self) -> None:
         behavior = self._described[0].behaviors["agent"]
+        self.spec = self._pool.settings.spec
         self.single_observation_space = behavior.observation_space
         self.single_action_space = behavior.action_space
         self.observation_space = batch_space(behavior.observation_space, self.num_envs)

@@ -93,6 +93,8 @@ class Worker:
     def _set_up(self, setup: m.Setup) -> None:
         self._reporter.enter(Phase.BUILD)
         self._setup, self._queues = setup, setup.shared
+        if setup.heritage is not None:
+            setup.heritage.adopt(setup.worker)
         self._reporter.fatal = setup.fatal.open()
         self._writer = RowWriter(self._reporter.announce, setup)
         self._host.set_up(setup, self._writer)

@@ -6,9 +6,13 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import gc
+import io
 import os
 import sys
+import threading
 import traceback
+from bdb import BdbQuit
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -37,7 +41,7 @@ def main(heartbeat_path: str, connection: Any) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        # Not sys.exit: a fork must not unwind into the supervisor, nor wait for an env's threads.
+        # Not sys.exit: a fork must not unwind into the supervisor.
         os._exit(code & 0xFF)
 
 
@@ -54,12 +58,27 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
     _show_signals_sent(beat)
+    if "PYTHONBREAKPOINT" not in os.environ:  # which may name a remote debugger
+        sys.breakpointhook = _refuse_breakpoint
     if isinstance(connection, int):
         LocalServer(connection, beat).run()
     else:
         _serve_over_zeromq(connection, beat)
     beat[heartbeat.CALL] = Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
+    _end_as_an_interpreter_does()
+
+
+def _end_as_an_interpreter_does() -> None:
+    vars(threading)["_shutdown"]()  # which waits for the threads that are no daemons
     atexit._run_exitfuncs()
+    for value in gc.get_objects():
+        if issubclass(type(value), io.IOBase):
+            with contextlib.suppress(Exception):
+                value.flush()
+
+
+def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
+    raise BdbQuit
 
 
 def _show_signals_sent(beat: memoryview) -> None:

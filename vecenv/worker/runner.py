@@ -86,7 +86,7 @@ class EnvRunner:
         """For a spare, which has been built and reset."""
         self.index = self.adapter.index = index
         self._order, self._next_seed = order, order.first_seed
-        self.was_reset = self.unchanged = self.adapter.KEEPS_SPARES_EPISODE
+        self.was_reset = self.unchanged = self.adapter.keeps_spares_episode
         self.adapter.writer.declare(index, self.adapter.description)
 
     def restore(self, kept: Kept) -> None:
@@ -110,7 +110,7 @@ class EnvRunner:
 
     def needs_a_reset_for(self, verb: str, name: str) -> bool:
         """A rebuilt env that was never reset would give answers that fit no episode."""
-        if self.was_reset or not self._order.replaces or verb not in ("call", "run"):
+        if self.was_reset or not self._order.replaces or verb not in ("call", "run", "get_attr", "has_attr"):
             return False
         # It could not be reset again to make a method's change hold.
         changes = verb == "call" and name not in self.adapter.READ_ONLY and self.adapter.has_method(name)

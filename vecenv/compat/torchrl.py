@@ -1,0 +1,218 @@
+"""A pool as a TorchRL env."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from vecenv.steps import MultiAgentStep
+from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.single_agent import VectorEnv
+
+try:
+    from tensordict import TensorDict
+    from torchrl import data
+    from torchrl.envs import EnvBase
+except ImportError as error:
+    raise ImportError(
+        "vecenv.compat.torchrl needs TorchRL: run `pip install torchrl`, or install vecenv's extra `torchrl`"
+    ) from error
+
+__all__ = ["PoolEnv"]
+
+_ENDINGS = "done", "terminated", "truncated"
+
+
+def _parts(space: spaces.Space) -> dict[str, Any] | None:
+    """A Dict's or Tuple's own keys, by their names in a TensorDict."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return {
+            str(key): key for key in (space.keys() if isinstance(space, spaces.Dict) else range(len(space)))
+        }
+    return None
+
+
+def _spec(space: Any, leading: tuple[int, ...], like: Any = None) -> Any:
+    """`like` is a batch from the pool, whose dtypes may not be the space's."""
+    if (parts := _parts(space)) is not None:
+        specs = {name: _spec(space[key], leading, like and like[key]) for name, key in parts.items()}
+        return data.Composite(specs, shape=leading)
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        raise ValueError(f"TorchRL needs spaces with fixed shapes, not {space}")
+    shape = *leading, *(space.shape or ())
+    dtype = torch.from_numpy(np.zeros(0, space.dtype)).dtype if like is None else like.dtype
+    if isinstance(space, spaces.MultiBinary):
+        return data.Binary(shape=shape, dtype=dtype)
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif np.any(space.start):
+        low, high = (
+            space.start,
+            space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1,
+        )
+    elif isinstance(space, spaces.Discrete):
+        return data.Categorical(int(space.n), shape=shape, dtype=dtype)
+    else:
+        return data.MultiCategorical(torch.tensor(space.nvec).expand(shape), shape=shape, dtype=dtype)
+    if not (np.isfinite(low).any() or np.isfinite(high).any()):
+        return data.Unbounded(shape, dtype=dtype)
+    bounds = [torch.tensor(bound).to(dtype).expand(shape).clone() for bound in (low, high)]
+    return data.Bounded(*bounds, shape, dtype=dtype)
+
+
+def _named(value: Any) -> Any:
+    """Tuples as dicts, for a TensorDict."""
+    if isinstance(value, Mapping | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {str(key): _named(part) for key, part in items}
+    return value
+
+
+def _unnamed(space: Any, value: Any) -> Any:
+    if (parts := _parts(space)) is None:
+        return value
+    values = {key: _unnamed(space[key], value[name]) for name, key in parts.items()}
+    return values if isinstance(space, spaces.Dict) else tuple(values.values())
+
+
+def _endings(terminated: Any, truncated: Any) -> dict[str, Any]:
+    flags = terminated | truncated, terminated, truncated
+    return {name: flag.unsqueeze(-1) for name, flag in zip(_ENDINGS, flags)}
+
+
+def _flags(*leading: int) -> Any:
+    return data.Categorical(2, shape=(*leading, 1), dtype=torch.bool)
+
+
+class PoolEnv(EnvBase):
+    """A TorchRL env over either kind of pool, with batch size `[num_envs]`. Closing it closes the pool.
+
+    With one agent the keys are "observation", "action" and "reward". With several, each behavior is a group
+    that has those, with "mask" for the agents that must act and any "action_mask", and "state" is at the
+    root. `("next", "crashed")` marks the rows that are no real transitions.
+
+    Args:
+        pool: From `make` or `make_multi_agent`, with a device, in any autoreset mode. It is reset here.
+
+    Raises:
+        ValueError: The pool has no device, or a space has no fixed shape.
+    """
+
+    def __init__(self, pool: VectorEnv[Any] | MultiAgentVectorEnv[Any]) -> None:
+        if pool.device is None:
+            raise ValueError("PoolEnv needs tensors: make the pool with a device, such as 'cpu'")
+        super().__init__(device=pool.device, batch_size=[pool.num_envs])
+        self.pool: Any = pool
+        self._several, self._seed = isinstance(pool, MultiAgentVectorEnv), None
+        self._same_step = pool.autoreset_mode == AutoresetMode.SAME_STEP
+        # The pool's latest observations, and the envs in which they begin an episode that was not handed on.
+        self._latest = self._reset_pool(None, None)
+        self._unused = torch.ones(pool.num_envs, dtype=torch.bool, device=pool.device)
+        self._behaviors = pool.behavior_specs
+        self._make_specs()
+        self.is_closed = False
+
+    def _make_specs(self) -> None:
+        count, latest = self.pool.num_envs, self._latest
+        seen, acts, rewards, ends = (data.Composite(shape=(count,)) for _ in range(4))
+        seen["crashed"] = _flags(count)
+        ends.update({name: _flags(count) for name in _ENDINGS})
+        for name, behavior in self._behaviors.items():
+            shape = (count, behavior.max_agents) if self._several else (count,)
+            obs = latest.behaviors[name].obs if self._several else latest
+            groups = [
+                {"observation": _spec(behavior.observation_space, shape, obs)},
+                {"action": _spec(behavior.action_space, shape)},
+                {"reward": data.Unbounded((*shape, 1))},
+                {name: _flags(*shape) for name in _ENDINGS if self._several},
+            ]
+            if self._several:
+                groups[0]["mask"] = data.Categorical(2, shape=shape, dtype=torch.bool)
+                if (mask := latest.behaviors[name].action_mask) is not None:
+                    groups[0]["action_mask"] = data.Categorical(2, shape=mask.shape, dtype=torch.bool)
+            for spec, group in zip((seen, acts, rewards, ends), groups):
+                spec.update({name: data.Composite(group, shape=shape)} if self._several else group)
+        if self._several and latest.state is not None:
+            seen["state"] = _spec(self.pool.state_space, (count,), latest.state)
+        self.full_observation_spec, self.full_action_spec, self.full_reward_spec, self.full_done_spec = (
+            spec.to(self.device) for spec in (seen, acts, rewards, ends)
+        )
+
+    def _reset_pool(self, seed: int | None, mask: Any) -> Any:
+        result = self.pool.reset(seed=seed, options=None if mask is None else {"reset_mask": mask})
+        return result if self._several else result[0]
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = seed  # type: ignore[assignment]
+
+    def _reset(self, tensordict: Any = None, **_: Any) -> Any:
+        mask = None if tensordict is None else tensordict.get("_reset", None)
+        if mask is None:
+            if self._seed is not None or not self._unused.all():
+                self._latest, self._seed = self._reset_pool(self._seed, None), None
+            self._unused = torch.zeros_like(self._unused)
+        else:
+            mask = mask.reshape(-1)
+            if (needed := mask & ~self._unused).any():
+                self._latest = self._reset_pool(None, needed)
+            self._unused = self._unused & ~mask
+        return self._handed_on(self._latest, torch.zeros_like(self._unused))
+
+    def _step(self, tensordict: Any) -> Any:
+        if self._several:
+            actions = {
+                n: _unnamed(b.action_space, tensordict[n, "action"]) for n, b in self._behaviors.items()
+            }
+            self._latest = step = self.pool.step(actions)
+            last, terminated, truncated, crashed = (
+                step.final or step,
+                step.terminated,
+                step.truncated,
+                step.crashed,
+            )
+            result = self._handed_on(last, crashed)
+            for name, agents in last.behaviors.items():
+                result[name].update(_endings(agents.terminated, agents.truncated))
+                result[name, "reward"] = agents.reward.unsqueeze(-1).clone()
+        else:
+            action = _unnamed(self.pool.single_action_space, tensordict["action"])
+            self._latest, reward, terminated, truncated, info = self.pool.step(action)
+            result = self._handed_on(info.get("final_obs", self._latest), info["crashed"])
+            result["reward"] = reward.unsqueeze(-1)
+        self._unused = (terminated | truncated) & self._same_step
+        return result.update(_endings(terminated, truncated))
+
+    def _handed_on(self, seen: Any, crashed: Any) -> Any:
+        fields = self._groups(seen) if self._several else {"observation": _named(seen)}
+        # A copy, since TorchRL writes into what it gets, and the pool's results may be views.
+        return TensorDict({**fields, "crashed": crashed.unsqueeze(-1)}, self.batch_size, self.device).clone()
+
+    def _groups(self, step: MultiAgentStep[Any]) -> dict[str, Any]:
+        fields: dict[str, Any] = {} if step.state is None else {"state": _named(step.state)}
+        for name, agents in step.behaviors.items():
+            if name not in self._behaviors or agents.active.shape[1] != self._behaviors[name].max_agents:
+                raise ValueError(
+                    f"TorchRL's specs are fixed, but behavior {name!r} is new or has gained slots. Pass "
+                    "max_agents=, and have every behavior appear in the first reset."
+                )
+            group = {"observation": _named(agents.obs), "mask": agents.active}
+            if agents.action_mask is not None:
+                group["action_mask"] = agents.action_mask
+                if isinstance(spec := self.full_action_spec[name, "action"], data.Categorical):
+                    self._mask_random_actions(spec, self._latest.behaviors[name].action_mask)
+            fields[name] = TensorDict(group, agents.active.shape)
+        return fields
+
+    @staticmethod
+    def _mask_random_actions(spec: Any, mask: Any) -> None:
+        if mask.shape[:-1] == spec.shape:
+            spec.update_mask(mask | ~mask.any(-1, keepdim=True))
+
+    def close(self, *, raise_if_closed: bool = True) -> None:
+        self.pool.close()
+        super().close(raise_if_closed=raise_if_closed)
