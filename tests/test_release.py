@@ -29,7 +29,8 @@ def play(make, env, mode, **options):
             results.append(result := envs.step(envs.sample_actions()))
             ended = result[2] | result[3] if make is vecenv.make else result.terminated | result.truncated
             mask = ended if mode == "disabled" else np.arange(4) == turn % 17
-            if mask.any():
+            # A SMAC-like env that is reset within its first episode is rebuilt, to spare it a second game.
+            if mask.any() and (mode == "disabled" or env is not BattleEnv or turn >= 20):
                 results.append(envs.reset(options={"reset_mask": mask}))
         return results, envs.events, envs.workers, envs.behavior_specs, envs.stats()
 

@@ -34,7 +34,7 @@ class EpisodeBatch:
     def update(self, data, bs, ts, mark_filled):
         for key, value in {**data, **({"filled": [1] * len(bs)} if mark_filled else {})}.items():
             assert isinstance(value, list | torch.Tensor)
-            assert getattr(value[0], "dtype", None) != bool  # the original PyMARL cannot convert those
+            assert str(getattr(value[0], "dtype", "")) != "bool"  # the original PyMARL cannot convert those
             self[key][bs, ts] = torch.as_tensor(np.array(value)).float().reshape(len(bs), *WIDTHS[key])
 
 

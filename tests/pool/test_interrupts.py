@@ -77,7 +77,7 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
     )
     pids = [worker.pid for worker in envs.workers]
     works_again(envs, 0)
-    # Such a rollout has 12,000 of them, nearly all in assembling steps as `step` does.
+    # With several agents a rollout has 12,000 of them, nearly all in assembling steps as `step` does.
     for at in itertools.count(0, 37 if several and use == "rollout" else 1):
         actions = ones(envs)
         struck = interrupted(lambda actions=actions: USES[use](envs, actions), at)
