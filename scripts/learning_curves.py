@@ -16,8 +16,8 @@ if __name__ == "__main__":
         (left, "PPO on CartPole", train_ppo.train, 5),
         (
             middle,
-            "The same, with normalisers in each env",
-            functools.partial(train_ppo.train, normalize=True),
+            "PPO on Acrobot, normalised in each env",
+            functools.partial(train_ppo.train, task="Acrobot-v1"),
             5,
         ),
         (right, "Actor-critic on BattleEnv", train_battle.train, 20),
@@ -29,8 +29,8 @@ if __name__ == "__main__":
                 panel.plot(steps, means, color=color, linewidth=1.2, label=None if seed else label)
                 print(f"{title}, seed {seed}: {means[-1]:.1f} at {steps[-1]} steps, {restarts[-1]} kills")
         panel.set(xlabel="env steps", ylabel="mean return of the last 100 episodes", title=title)
-    for panel in (left, middle):
-        panel.axhline(train_ppo.GOAL, color="black", linestyle=":", label="solved")
+    for panel, (goal, *_) in zip((left, middle), train_ppo.TASKS.values()):
+        panel.axhline(goal, color="black", linestyle=":", label="solved")
     right.axhline(baseline := train_battle.random_play(), color="black", linestyle=":", label="random play")
     print(f"Random play: {baseline:.1f}")
     for panel in (left, middle, right):

@@ -1,18 +1,21 @@
-"""PPO on CartPole, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5"""
+"""PPO, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5"""
 
 import argparse
 import random
+from collections import deque
 
 import psutil
 import torch
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 from torch import nn
 from torch.distributions import Categorical
 
 import vecenv
 
 ENVS, HORIZON, EPOCHS, MINIBATCHES = 16, 64, 6, 4
-GAMMA, LAMBDA, CLIP, GOAL = 0.99, 0.95, 0.2, 475
+GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
+# For each task: the mean return that solves it, a scale for its rewards, and wrappers for each env.
+TASKS = {"CartPole-v1": (475, 0.1, []), "Acrobot-v1": (-100, 1.0, [NormalizeObservation, NormalizeReward])}
 
 
 def mlp(inputs, outputs):
@@ -22,7 +25,7 @@ def mlp(inputs, outputs):
 
 
 @torch.no_grad()
-def collect(envs, actor, critic):
+def collect(envs, actor, critic, reward_scale):
     def policy(obs):
         odds = Categorical(logits=actor(obs))
         action = odds.sample()
@@ -31,7 +34,9 @@ def collect(envs, actor, critic):
     batch = envs.rollout(policy, HORIZON, batch_size=ENVS)  # one batch, so that a seeded run repeats
     values, next_values = critic(batch.obs)[..., 0], critic(batch.next_obs)[..., 0]
     # A crash row is no real transition. With no error of its own, it only ends the trace.
-    advantages = (0.1 * batch.reward + GAMMA * next_values * ~batch.terminated - values) * batch.valid
+    advantages = (
+        reward_scale * batch.reward + GAMMA * next_values * ~batch.terminated - values
+    ) * batch.valid
     for step in reversed(range(HORIZON - 1)):
         advantages[step] += GAMMA * LAMBDA * ~batch.first[step + 1] * advantages[step + 1]
     fields = batch.obs, batch.actions, batch.extras["log_prob"], advantages, advantages + values
@@ -50,30 +55,29 @@ def improve(batch, actor, critic, optimizer):
             optimizer.step()
 
 
-def train(kill_every=0, seed=0, device="cpu", updates=400, normalize=False):
+def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1"):
     """Yields the steps taken, the mean return of the last 100 episodes, and the restarts."""
     torch.manual_seed(seed)
     random.seed(seed)
-    actor, critic = mlp(4, 2).to(device), mlp(4, 1).to(device)
-    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
-    restart = vecenv.RestartPolicy(max_restarts=updates)
-    options = {
-        "wrappers": [NormalizeObservation, NormalizeReward] * normalize,
-        "device": device,
-        "seed": seed,
-    }
-    with vecenv.make("CartPole-v1", ENVS, num_workers=4, restart=restart, **options) as envs:
+    (goal, reward_scale, wrappers), returns = TASKS[task], deque(maxlen=100)
+    options = {"wrappers": [RecordEpisodeStatistics, *wrappers], "restart": vecenv.RestartPolicy(updates)}
+    with vecenv.make(task, ENVS, num_workers=4, device=device, seed=seed, **options) as envs:
+        inputs, choices = envs.single_observation_space.shape[0], int(envs.single_action_space.n)
+        actor, critic = mlp(inputs, choices).to(device), mlp(inputs, 1).to(device)
+        optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
         envs.reset()
         for update in range(1, updates + 1):
             if kill_every and update % kill_every == 0:
                 psutil.Process(random.choice(envs.workers).pid).kill()
-            improve(collect(envs, actor, critic), actor, critic, optimizer)
-            stats = envs.stats()
-            # CartPole pays 1 a step, so its lengths are its returns before any normalising.
-            mean = sum(stats["recent_lengths"]) / len(stats["recent_lengths"])
-            yield stats["steps"], mean, stats["restarts"]
-            if mean >= GOAL:
-                return
+            improve(collect(envs, actor, critic, reward_scale), actor, critic, optimizer)
+            returns.extend(
+                episode.info["episode"]["r"] for episode in envs.pop_episodes() if not episode.crashed
+            )
+            if returns:
+                stats, mean = envs.stats(), sum(returns) / len(returns)
+                yield stats["steps"], mean, stats["restarts"]
+                if mean >= goal:
+                    return
 
 
 if __name__ == "__main__":
@@ -81,7 +85,7 @@ if __name__ == "__main__":
     parser.add_argument("--kill-every", type=int, default=5, help="updates between kills; 0 for none")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--normalize", action="store_true", help="observations and rewards, in each env")
+    parser.add_argument("--task", choices=TASKS, default="CartPole-v1")
     torch.set_num_threads(1)
     for steps, mean, restarts in train(**vars(parser.parse_args())):
         print(f"{steps} steps, {restarts} restarts, mean return {mean:.1f}")

@@ -130,6 +130,7 @@ def test_vector_rewards_come_as_from_the_original():
         assert ours.step([0, 0])[1].tolist() == [[0, 0], [2, 7]]
 
 
+GRAPH = spaces.Graph(spaces.Box(0, 1, (2,)), None, seed=0)
 PAIR = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 1, (2,))])
 
 
@@ -137,6 +138,7 @@ PAIR = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 1, (2,))])
     ("options", "actions"),
     [
         ({}, [0, 1]),
+        ({"action_space": GRAPH}, (GRAPH.sample(), GRAPH.sample())),
         ({}, np.array([0.5, 1])),
         ({"action_space": spaces.Box(-1, 1, (3,))}, np.zeros((2, 4, 3), np.float32)),
         ({"action_space": PAIR}, (np.array([1, 2]), np.ones((2, 2), np.float32))),

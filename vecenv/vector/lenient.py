@@ -12,11 +12,11 @@ import numpy as np
 from gymnasium.vector.utils import iterate
 
 from vecenv.adapters.single import REWARD_TYPE, WHOLE_ACTION
-from vecenv.data.spaces import OBJECT, Leaf, Tree
+from vecenv.data.spaces import OBJECT, Leaf, Tree, to_numpy
 from vecenv.errors import BadData
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
-from vecenv.vector.actions import pickled, plain
+from vecenv.vector.actions import pickled
 from vecenv.vector.base import EnvIds, Seed
 from vecenv.vector.single_agent import VectorEnv
 
@@ -49,14 +49,15 @@ class Lenient:
 
     def send_batch(self, actions: Any) -> None:
         """Actions as Gymnasium batches them."""
+        actions = _without_tensors(actions)
         if self._fit_exactly(actions):
             self._pool.send(self._envs._everyone, self._envs._actions.write, actions)
         else:
-            self._send_pickles(list(iterate(self._envs.action_space, _without_tensors(actions))))
+            self._send_pickles(list(iterate(self._envs.action_space, actions)))
 
     def send_each(self, actions: Any) -> None:
         """A sequence with an entry for each env."""
-        actions = plain(actions)
+        actions = _without_tensors(actions)
         if isinstance(actions, Mapping) or (self._envs._action_tree.flat and self._fit_exactly(actions)):
             self._envs.send(actions)
         else:
@@ -151,8 +152,9 @@ class Lenient:
 
 
 def _without_tensors(actions: Any) -> Any:
-    if isinstance(actions, Mapping):
+    """Anything else stays as it is: a Graph's action is a named tuple."""
+    if type(actions) is dict:
         return {key: _without_tensors(part) for key, part in actions.items()}
-    if isinstance(actions, tuple):
-        return tuple(map(_without_tensors, actions))
-    return plain(actions)
+    if type(actions) in (tuple, list):
+        return type(actions)(map(_without_tensors, actions))
+    return to_numpy(actions)
