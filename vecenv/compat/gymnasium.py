@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import multiprocessing
+import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -95,8 +97,9 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
                 raise ValueError(
                     f"max_concurrency must be a positive integer or None, not {max_concurrency!r}"
                 )
-            self._turns = tempfile.TemporaryDirectory(prefix="vecenv-turns-", ignore_cleanup_errors=True)
-            limit = functools.partial(take_turns, self._turns.name, int(max_concurrency))
+            folder = tempfile.mkdtemp(prefix="vecenv-turns-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            limit = functools.partial(take_turns, folder, int(max_concurrency))
             options["wrappers"] = [*(options.get("wrappers") or ()), limit]
         loose = () if observation_mode == "same" else ("observation",)
         arguments = lenient_arguments(

@@ -265,7 +265,7 @@ class Supervisor:
             late = now >= self._stop_at or (busy and (now >= self._stop_busy_at or worker.is_spare))
             if worker.watched and late:
                 worker.kill("exit", "the pool was closed")
-            if not worker.watched and worker.reading.phase == m.Phase.CLOSE:
+            if not worker.watched and (worker.reading.phase == m.Phase.CLOSE or now >= self._stop_at):
                 text = (
                     f"Worker {worker.order.worker} was killed before its envs and their threads had finished "
                     "closing. If they need longer, pass timeouts=vecenv.Timeouts(close=...)."
