@@ -34,5 +34,6 @@ if __name__ == "__main__":
     right.axhline(baseline := train_battle.random_play(), color="black", linestyle=":", label="random play")
     print(f"Random play: {baseline:.1f}")
     for panel in (left, middle, right):
+        panel.locator_params(axis="x", nbins=5)
         panel.legend(frameon=False, loc="lower right")
     figure.savefig("docs/learning.png")

@@ -27,7 +27,7 @@ class Host:
         self.earlier_episodes = 0  # of envs that were rebuilt in this process
         self._reporter = reporter
         self._spare: EnvRunner | None = None  # until it is given a row
-        self._modules = set(sys.modules)  # those that no env has loaded
+        self._preloaded = len(sys.modules)
 
     def set_up(self, setup: m.Setup, writer: RowWriter) -> None:
         self._setup, self._writer = setup, writer
@@ -74,7 +74,7 @@ class Host:
                 break
         if self._reporter.own_process:
             envs = [runner.adapter.env for runner in tried if hasattr(runner, "adapter")]
-            self._reporter.reply(m.Sources(source_files(sys.modules.keys() - self._modules, envs)))
+            self._reporter.reply(m.Sources(source_files(self._preloaded, envs)))
         self._reporter.reply(
             m.Built([runner.index for runner in tried], self._reporter.take_faults(), has_simulator)
         )

@@ -13,8 +13,8 @@ from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 
 _EVERY = 1.0  # seconds
-_SHARE = 0.008  # of the worker's time; the trainer has a little to do as well
-_CREDIT = 4.0  # seconds' worth of that share that may be spent at once
+_SHARE = 0.006  # of the worker's time; the trainer has a little to do as well
+_CREDIT = 5.0  # seconds' worth of that share that may be spent at once
 
 
 @dataclass
