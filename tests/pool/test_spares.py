@@ -1,5 +1,6 @@
 """A spare takes over a failed or recycled env's row."""
 
+import math
 import os
 
 import pytest
@@ -8,7 +9,7 @@ import vecenv
 from tests.envs import Echo, Levels, Runner
 from tests.support import assert_same, is_alive, kill, kinds, wait_for_spares, wait_until, zeros
 from vecenv.testing import FaultyEnv, SimulatorEnv
-from vecenv.transport.messages import Prepared
+from vecenv.transport.messages import Completion, Exited, Prepared
 
 
 def with_spares(count=1, **more):
@@ -110,6 +111,21 @@ def test_one_that_got_ready_while_the_trainer_was_away_is_used(make, tmp_path):
     kill(worker)
     envs.step([0])
     assert envs.workers[0].pid == int((tmp_path / "1").read_text())
+
+
+def test_a_worker_that_raises_and_then_dies_costs_one_spare(make):
+    envs = make(FaultyEnv, restart=with_spares())
+    envs.reset()
+    (spare,), worker, group = wait_for_spares(envs), envs.workers[0].pid, envs._pool._group
+    envs.call("arm", "raise")
+    envs._pool._waiter.look_at = math.inf  # so that the send hears nothing
+    envs.send([0])
+    wait_until(lambda: Completion in [type(message) for _, message in group.unheard()])
+    kill(worker)
+    wait_until(lambda: Exited in [type(message) for _, message in group.unheard()])
+    group.poller.inbox.reverse()  # as when the supervisor's socket is read first
+    assert envs.recv()[4]["crashed"][0] and envs.workers[0].pid == spare
+    assert wait_for_spares(envs) != [spare] and kinds(envs) == ["exception"]
 
 
 def test_more_failures_than_spares_and_the_death_of_a_spare(make, transport):

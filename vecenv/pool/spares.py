@@ -40,11 +40,8 @@ class Spares:
             if not self._has_room(spare):
                 self._look_at = time.monotonic() + _LOOK_FOR_ROOM_EVERY
                 continue
-            launch.readiness, index, first = (
-                Readiness.PREPARING,
-                next(self._indices),
-                self._dispatcher.envs[0],
-            )
+            launch.readiness = Readiness.PREPARING
+            index, first = next(self._indices), self._dispatcher.envs[0]
             seed = int(np.random.SeedSequence([first.latest_seed, index]).generate_state(1)[0]) >> 1
             appends = self._dispatcher.descriptions.of_env[0].has_monitor_file
             self._group.post(

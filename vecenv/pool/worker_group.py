@@ -187,7 +187,8 @@ class WorkerGroup:
         launch.connection.drain()
         for connection, reply in list(inbox):
             if connection is launch.connection and reply is not None:
-                self.listener.replied(worker, reply)
+                self.listener.replied(connection.owner, reply)
+        worker = launch.connection.owner  # one of those replies may have led to a takeover
         self.disconnect(worker)
         self.listener.died(worker, launch, end)
 
@@ -203,9 +204,8 @@ class WorkerGroup:
         self._nodes.remove(node)
         # Before any crash row is written: its workers may still be writing in the buffers.
         fate = node.finish(_CLEANUP if reason is None else 0.0)
-        for number, worker in list(self._launches.items()):
-            if worker.node is node:
-                self._bury(worker, m.Exited(number, "lost", reason or fate))
+        for number in [number for number, worker in self._launches.items() if worker.node is node]:
+            self._bury(self._launches[number], m.Exited(number, "lost", reason or fate))
 
     def _tick(self) -> None:
         now = time.monotonic()
