@@ -1,5 +1,6 @@
 """What worked with the release, or was stored with it, still does. The release comes from git's history."""
 
+import inspect
 import pickle
 import subprocess
 import sys
@@ -81,4 +82,5 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
     assert options[:-1] == our_options[:-1] and isinstance(options[-1], vecenv.InsufficientMemoryError)
     assert (options[-1].fits, options[-1].env_ids) == (3, ())
     for name, parameters in calls.items():
-        assert our_calls[name][: len(parameters)] == parameters, name
+        named = [one for one in parameters if one[1] is not inspect.Parameter.VAR_KEYWORD]
+        assert our_calls[name][: len(named)] == named and set(parameters) <= set(our_calls[name]), name
