@@ -81,6 +81,7 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
         assert stats.keys() == ours[4].keys() and all(stats[key] == ours[4][key] for key in counts)
     assert options[:-1] == our_options[:-1] and isinstance(options[-1], vecenv.InsufficientMemoryError)
     assert (options[-1].fits, options[-1].env_ids) == (3, ())
+    del calls["drop-in", "call_async"]  # it takes `name` both ways, which its own test holds
     for name, parameters in calls.items():
         named = [one for one in parameters if one[1] is not inspect.Parameter.VAR_KEYWORD]
         assert our_calls[name][: len(named)] == named and set(parameters) <= set(our_calls[name]), name

@@ -184,4 +184,6 @@ def test_a_method_may_have_a_keyword_called_name_and_workers_are_no_mpi_ranks(mo
     with AsyncVectorEnv([Named]) as envs:
         envs.call_async("variable", name="OMPI_COMM_WORLD_RANK")
         assert envs.call_wait() == (None,) and envs.call("variable", name="PATH") == (os.environ["PATH"],)
+        envs.call_async(name="resets")
+        assert envs.call_wait() == (0,)
         assert gymnasium.vector.VectorEnv in type(envs).__bases__  # which is where skrl looks

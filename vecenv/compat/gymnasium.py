@@ -169,8 +169,10 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
         _like_the_original(self._lenient.send_batch, actions)
         return _like_the_original(self._lenient.begin_recv(), None)
 
-    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+    def call_async(self, name: str | None = None, /, *args: Any, **kwargs: Any) -> None:
+        """After a method's name, `name=` is that method's own keyword. With none before it, it is the name."""
         self._check_state("call_async")
+        name = kwargs.pop("name") if name is None else name
         self._await(AsyncState.WAITING_CALL, self._lenient.begin_call(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
