@@ -296,8 +296,9 @@ def test_the_public_names_are_the_contracts():
         "PolicyOutput", "Rollout", "MultiAgentRollout", "Episode",
     }  # fmt: skip
     single, multi = (inspect.signature(f).parameters for f in (vecenv.make, vecenv.make_multi_agent))
-    assert list(multi.values())[:-2] == list(single.values())[:-1] and list(multi)[-2:] == [
+    assert list(multi.values())[:-3] == list(single.values())[:-1] and list(multi)[-3:] == [
         "behavior_of",
         "max_agents",
+        "state",
     ]
     assert issubclass(vecenv.VectorEnv, gymnasium.vector.VectorEnv)
