@@ -57,6 +57,11 @@ class Settings:
     def num_envs(self) -> int:
         return len(self.factories)
 
+    @property
+    def steps_past_end(self) -> bool:
+        """With autoreset disabled, a drop-in's original steps an env that has ended like any other."""
+        return self.mode == AutoresetMode.DISABLED and self.misfits != "refuse"
+
 
 def resolve(
     env: Any,

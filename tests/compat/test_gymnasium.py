@@ -187,3 +187,56 @@ def test_a_method_may_have_a_keyword_called_name_and_workers_are_no_mpi_ranks(mo
         envs.call_async(name="resets")
         assert envs.call_wait() == (0,)
         assert gymnasium.vector.VectorEnv in type(envs).__bases__  # which is where skrl looks
+
+
+class Unordered(gymnasium.Env):
+    """It needs no reset, and goes on after its end."""
+
+    observation_space, action_space = spaces.Box(0, 99, (2,)), spaces.Discrete(2)
+    steps = resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.steps, self.resets = 0, self.resets + 1
+        return np.float32([0, self.resets]), {"seed": -1 if seed is None else seed}
+
+    def step(self, action):
+        self.steps += 1
+        return np.float32([self.steps, self.resets]), 1.0, self.steps in (2, 4), False, {}
+
+
+@pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
+def test_steps_before_the_first_reset_and_past_an_end_reach_the_env(mode, transport):
+    original = gymnasium.vector.AsyncVectorEnv([Unordered] * 2, context="fork", autoreset_mode=mode)
+    with (
+        contextlib.closing(original) as theirs,
+        AsyncVectorEnv([Unordered] * 2, autoreset_mode=mode, transport=transport) as ours,
+    ):
+        for _ in range(2):
+            for _ in range(5):
+                assert_same(ours.step([0, 1]), theirs.step([0, 1]))
+            assert_same(ours.reset(), theirs.reset())
+        assert {episode.length for episode in ours.pop_episodes()} == {2} and not ours.events
+
+
+def test_an_env_that_needs_a_reset_says_so_and_the_seed_waits_for_one():
+    with AsyncVectorEnv(CARTS) as envs:
+        with pytest.raises(error.ResetNeeded):
+            envs.step([0] * 3)
+        envs.reset()
+        assert envs.step([0] * 3)[1].tolist() == [1] * 3 and not envs.events
+    with AsyncVectorEnv([Unordered] * 2, seed=5) as envs:
+        envs.step([0, 0])
+        assert envs.reset()[1]["seed"].tolist() == [5, 6]
+
+
+def test_an_env_that_fails_after_its_end_gives_crash_rows_until_it_is_reset():
+    with AsyncVectorEnv([Unordered] * 2, autoreset_mode="Disabled") as envs:
+        envs.reset()
+        assert [envs.step([0, 0]) for _ in range(2)][-1][2].all()
+        kill(envs.workers[0].pid)
+        for _ in range(2):
+            *_, truncated, info = envs.step([0, 0])
+            assert truncated.tolist() == info["crashed"].tolist() == [True, False]
+        envs.reset(options={"reset_mask": np.array([True, False])})
+        assert envs.step([0, 0])[0][:, 0].tolist() == [1, 5]
+        assert [episode.crashed for episode in envs.pop_episodes()] == [False, False]

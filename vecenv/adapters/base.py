@@ -75,8 +75,8 @@ class Adapter(abc.ABC):
         cells = self.writer.cells
         cells["terminated"][row], cells["truncated"][row] = terminated, truncated
         cells["flags"][row] |= ENDED
-        self.ended = True
-        if not self.description.endless:
+        had_ended, self.ended = self.ended, True
+        if not (self.description.endless or had_ended):
             cells["episode_over"][row] = True
             self.progress[EPISODES] += 1
             if info and (found := infos.numbers(info)):

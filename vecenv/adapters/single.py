@@ -81,6 +81,13 @@ class SingleAgent(base.Adapter):
         self._latest, self._info = result
         self._return, self._length = 0.0, 0
 
+    def skip_reset(self, *_: Any) -> None:
+        """For a drop-in that is stepped before any reset. Only a crash row can show this observation."""
+        leaves = [
+            None if leaf.dtype is OBJECT else zeros(leaf.shape, leaf.dtype) for leaf in self._obs.leaves
+        ]
+        self._latest, self._info = self._obs.join(leaves), {}
+
     def write_start(self, row: int) -> None:
         self._write_obs(self._latest, row)
         if self._info:

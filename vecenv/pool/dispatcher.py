@@ -142,7 +142,7 @@ class Dispatcher:
         peers, rows = self.units.peers(leader), self.rows
         has_last_step, had_ended = self.states.has_last_step(leader), all(map(rows.had_ended, peers))
         for env in peers:
-            if has_last_step or had_ended:
+            if has_last_step or (had_ended and not self.settings.steps_past_end):
                 self.queue_reset(env, Request(resumes=has_last_step))
                 continue
             rows.write_crash_row(env, self.descriptions.of_env[env].endless)
@@ -177,6 +177,7 @@ class Dispatcher:
             num_workers=self.queues.num_workers,
             worker=worker.place,
             same_step=self.rows.same_step,
+            steps_past_end=settings.steps_past_end,
             agents=settings.agents,
             batched=settings.batched,
             fatal=self._fatal,

@@ -103,10 +103,8 @@ class Pool:
                 f"{given.name.lower()}. Leave autoreset_mode out, or set the env's own through env_kwargs."
             )
         self.mode = given or own or AutoresetMode.SAME_STEP
-        self.rows.same_step, self._manual = (
-            self.mode == AutoresetMode.SAME_STEP,
-            self.mode == AutoresetMode.DISABLED,
-        )
+        self.rows.same_step = self.mode == AutoresetMode.SAME_STEP
+        self._manual = self.mode == AutoresetMode.DISABLED and not self.settings.steps_past_end
 
     # Errors
 
@@ -286,6 +284,10 @@ class Pool:
         ) from error.__cause__
 
     # Resetting
+
+    @property
+    def was_reset(self) -> bool:
+        return self._counters.began is not None
 
     def begin_reset(self, requests: dict[int, Request]) -> None:
         """Start these resets, in place of whatever those envs were doing."""

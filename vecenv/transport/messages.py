@@ -51,6 +51,7 @@ class Setup(NamedTuple):
     num_workers: int
     worker: int  # its place in the queues
     same_step: bool
+    steps_past_end: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
     batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages
     fatal: Pickled

@@ -49,6 +49,8 @@ class Lenient:
 
     def send_batch(self, actions: Any) -> None:
         """Actions as Gymnasium batches them."""
+        if not self._pool.was_reset:
+            self._skip_reset()
         actions = _without_tensors(actions)
         if self._fit_exactly(actions):
             self._pool.send(self._envs._everyone, self._envs._actions.write, actions)
@@ -57,11 +59,18 @@ class Lenient:
 
     def send_each(self, actions: Any) -> None:
         """A sequence with an entry for each env."""
+        if not self._pool.was_reset:
+            self._skip_reset()
         actions = _without_tensors(actions)
         if isinstance(actions, Mapping) or (self._envs._action_tree.flat and self._fit_exactly(actions)):
             self._envs.send(actions)
         else:
             self._send_pickles(list(actions))
+
+    def _skip_reset(self) -> None:
+        """It is for the envs to say whether they can step as they were built."""
+        self._envs._ask("skip_reset", "step", None, None)
+        self._pool.end_reset(lambda batch: None, self._envs._begin_reset(None, None), None)
 
     def _fit_exactly(self, actions: Any) -> bool:
         try:

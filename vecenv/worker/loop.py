@@ -188,7 +188,7 @@ class Worker:
         no_step: list[int] = []
         for member, action in zip(plan.members, plan.begin(writer, sent)):
             adapter, env, row, call = member
-            if adapter.ended:
+            if adapter.ended and not self._setup.steps_past_end:
                 no_step.append(env)
                 self._begin_episode(env, row)
                 continue

@@ -53,8 +53,10 @@ class Reporter:
         if self.phase != Phase.CALL:
             runner.unchanged = False
         progress = m.Progress(*runner.progress)
+        # An env that was stepped before any reset would refuse that after a restart too.
+        fatal = Exception if self.phase == Phase.STEP and not runner.was_reset else self.fatal
         self.faults.append(
-            describe_fault(runner.index, self.phase, progress, error, self.fatal, not self.own_process)
+            describe_fault(runner.index, self.phase, progress, error, fatal, not self.own_process)
         )
         self.unproven.add(runner.index)
 

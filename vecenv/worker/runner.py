@@ -123,6 +123,8 @@ class EnvRunner:
             kept, self._next_seed = argument
             self.unchanged = False
             return self.restore(kept)
+        if verb == "skip_reset":
+            self.unchanged = True  # which makes it stand for the next reset
         self.adapter.altered = False
         try:
             return getattr(self.adapter, verb)(name, argument)
@@ -136,7 +138,9 @@ class EnvRunner:
     ) -> None:
         if not (self.unchanged and self._has_unused_reset(seed, options)):
             self.reset(seed, options, standing)
-        self.playing, self._next_seed, self.adapter.ended = True, None, False
+        self.playing, self.adapter.ended = True, False
+        if self.was_reset:
+            self._next_seed = None
         self.adapter.write_start(row)
 
     def _has_unused_reset(self, seed: int | None, options: Pickled | None) -> bool:
