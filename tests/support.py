@@ -110,6 +110,11 @@ def side_packages(name):
     return str(folder)
 
 
+def other_python(name):
+    """One of those that scripts/setup makes."""
+    return os.path.join(side_packages(name), "bin", "python")
+
+
 def assert_same(ours, theirs, where="result"):
     """Equal in structure, dtype and value."""
     if dataclasses.is_dataclass(theirs):

@@ -6,8 +6,8 @@ import graphlib
 from tests.support import ROOT
 
 LAYERS = [
-    {"__main__"}, {"cli", "compat"}, {"config"}, {"factory"}, {"vector", "unity"}, {"pool"}, {"launch"},
-    {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"}, {"system"}, {"testing"},
+    {"__main__"}, {"cli", "compat"}, {"config"}, {"factory"}, {"vector", "unity"}, {"external", "pool"}, {"launch"},
+    {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"}, {"guest"}, {"system"}, {"testing"},
     {"rollouts"}, {"options", "records", "specs", "steps"}, {"errors", "sizes", "version"},
 ]  # fmt: skip
 MODULES = {

@@ -1,5 +1,7 @@
 """Fast vectorized RL environments that outlive their simulators."""
 
+from __future__ import annotations
+
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
         StartupError,
         VecEnvError,
     )
+    from vecenv.external import external_env
     from vecenv.factory import make, make_multi_agent
     from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
     from vecenv.records import EnvContext, Event, WorkerStatus
@@ -50,6 +53,7 @@ __all__ = [
     "VecEnvError",
     "VectorEnv",
     "WorkerStatus",
+    "external_env",
     "make",
     "make_from_config",
     "make_multi_agent",
@@ -57,7 +61,18 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `vecenv doctor` starts even where NumPy or Gymnasium is broken.
-_HOMES = ("errors", "options", "records", "specs", "steps", "rollouts", "factory", "unity", "config")
+_HOMES = (
+    "errors",
+    "options",
+    "records",
+    "specs",
+    "steps",
+    "rollouts",
+    "factory",
+    "external",
+    "unity",
+    "config",
+)
 
 if not TYPE_CHECKING:
 
@@ -65,7 +80,8 @@ if not TYPE_CHECKING:
         if name == "testing":
             return importlib.import_module("vecenv.testing")
         for home in _HOMES if name in __all__ else ():
-            if hasattr(module := importlib.import_module(f"vecenv.{home}"), name):
+            module = importlib.import_module(f"vecenv.{home}")
+            if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'vecenv' has no attribute {name!r}")
 

@@ -7,9 +7,12 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-ErrorPhase = Literal["build", "reset", "step", "call", "close"]
+if sys.version_info >= (3, 8):  # an env's own Python may be older
+    from typing import Literal
+
+    ErrorPhase = Literal["build", "reset", "step", "call", "close"]
 
 PROGRAMMING_ERRORS: tuple[type[BaseException], ...] = (
     AssertionError,
@@ -128,6 +131,14 @@ class BadEnv(Exception):
 
 class GameRelaunched(Exception):
     """Internal: the env replaced its own dead simulator, so only its episode is lost."""
+
+
+class SimulatorExited(Exception):
+    """Internal: the process of an env in another Python has ended."""
+
+    def __init__(self, message: str, exit_code: int | None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
 
 
 class MustRebuild(Exception):

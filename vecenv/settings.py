@@ -222,7 +222,12 @@ def _uses_zeromq(transport: Any, cluster: RayCluster | None) -> bool:
 
 
 def _env_vars(given: Any, worker: int) -> dict[str, str]:
-    values = given(worker) if callable(given) else {} if given is None else given
+    return check_env_vars(given(worker) if callable(given) else given)
+
+
+def check_env_vars(values: Any) -> dict[str, str]:
+    if values is None:
+        return {}
     if not isinstance(values, Mapping):
         raise TypeError(f"env_vars must be a dict, or a function from worker index to dict, not {values!r}")
     for name, value in values.items():

@@ -8,6 +8,7 @@ import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.engine import many_cores, protocol, release
+from scripts.benchmark.external import external
 from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
@@ -26,6 +27,7 @@ SECTIONS = {
         starting,
         failures,
         restarts,
+        external,
         policies,
         waits,
         neighbours,

@@ -11,7 +11,17 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.support import ROOT, examples, kill, kinds, linux_only, python_env, run_python, side_packages
+from tests.support import (
+    ROOT,
+    examples,
+    kill,
+    kinds,
+    linux_only,
+    other_python,
+    python_env,
+    run_python,
+    side_packages,
+)
 
 pytestmark = linux_only
 RUNNER, GHOST = "Runner?team=0", "Ghost?team=1"
@@ -42,8 +52,22 @@ def act(step, push=0.5):
     return actions
 
 
-def test_every_row_arrives_once(make_unity, build, transport):
-    envs = make_unity(vecenv.unity_player(build, time_scale=7), 2, transport=transport)
+@pytest.fixture(params=["our Python", "its own Python"])
+def make_player(request, build, make_unity, make_multi):
+    """In its own, ML-Agents has the versions that it pins, and the worker cannot import it."""
+
+    def make(count=1, time_scale=20, **options):
+        python = other_python("mlagents") if "own" in request.param else None
+        player = vecenv.unity_player(build, time_scale=time_scale, python=python)
+        return (make_multi if python else make_unity)(player, count, **options)
+
+    if "own" in request.param:
+        build.write_text(build.read_text().replace(sys.executable, other_python("mlagents")))
+    return make
+
+
+def test_every_row_arrives_once(make_player, transport):
+    envs = make_player(2, time_scale=7, transport=transport)
     assert envs.behavior_specs == {}
     steps = [envs.reset(options={"gravity": 9})]
     for _ in range(6):
@@ -71,8 +95,8 @@ def test_every_row_arrives_once(make_unity, build, transport):
     assert envs.stats()["episodes"] == 6
 
 
-def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_unity, build, tmp_path):
-    envs = make_unity(vecenv.unity_player(build), log_dir=tmp_path / "logs")
+def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_player, tmp_path):
+    envs = make_player(log_dir=tmp_path / "logs")
     step = envs.reset(options={"gravity": 3})
     for _ in range(5):
         step = envs.step(act(step))
@@ -110,6 +134,21 @@ def test_the_users_own_log_file_and_side_channels_are_kept(make_unity, build, tm
     player = vecenv.unity_player(build, args=["-LOGFILE", tmp_path / "mine.log"], side_channels=channels)
     assert make_unity(player, log_dir=tmp_path).reset().behaviors[RUNNER].obs[0][0, 0, 3] == 2
     assert (tmp_path / "mine.log").read_text().lower().count("-logfile") == 1
+
+
+def test_a_config_names_the_python_and_the_side_channels_there(build, tmp_path):
+    build.write_text(build.read_text().replace(sys.executable, python := other_python("mlagents")))
+    (config := tmp_path / "unity.yaml").write_text(f"""
+        factory: vecenv:unity_player
+        multi_agent: true
+        python: {python}
+        env_kwargs: {{file_name: {build}, side_channels: "far_envs:engine_channel"}}
+        env_vars: {{PYTHONPATH: {ROOT / "tests/external"}}}
+    """)
+    with vecenv.make_from_config(config, device=None) as envs:
+        assert envs.reset().behaviors[RUNNER].obs[0][0, 0, 3] == 2
+    with pytest.raises(TypeError, match="'module:callable'"):
+        vecenv.unity_player(build, python=python, side_channels=list)
 
 
 def test_a_player_that_never_connects_gives_the_port_and_what_to_check(make_unity, build):

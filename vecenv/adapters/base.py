@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import gymnasium
@@ -17,9 +17,9 @@ from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
 from vecenv.data.descriptions import Description
 from vecenv.data.spaces import OBJECT, Leaf, Tree, cast, to_numpy
 from vecenv.errors import BadData
+from vecenv.guest.layers import layers, owner_of
 
 STEPS, EPISODES = range(2)  # the words of an env's progress
-_ABSENT = object()
 _NUMBERS = (float, int, np.floating, np.integer)
 _BOOLS = (bool, np.bool_)
 
@@ -87,7 +87,8 @@ class Adapter(abc.ABC):
         return None
 
     def get_attr(self, name: str, _: None = None) -> Any:
-        return getattr(self._holder(name), name)
+        value = getattr(self._holder(name), name)
+        return value.refuse() if isinstance(value, pickling.Unavailable) else value
 
     def call(self, name: str, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> Any:
         value = self.get_attr(name)
@@ -112,9 +113,7 @@ class Adapter(abc.ABC):
         if hasattr(type(self.env), "set_wrapper_attr"):
             self.env.set_wrapper_attr(name, value)
             return
-        # A wrapper that forwards reads would otherwise get an attribute that its env never sees.
-        owners = (layer for layer in layers(self.env) if owns(layer, name))
-        setattr(next(owners, self.env), name, value)
+        setattr(owner_of(self.env, name), name, value)
 
     def run(self, _: str, function: Callable[[Adapter], Any]) -> Any:
         """For vecenv's own tools, which need code of theirs to run beside an env."""
@@ -122,23 +121,6 @@ class Adapter(abc.ABC):
 
     def _holder(self, name: str) -> Any:
         return next((layer for layer in layers(self.env) if hasattr(layer, name)), self.env)
-
-
-def layers(env: Any) -> Iterator[Any]:
-    """`env`, and each env that it wraps, from the outside in."""
-    seen = set()
-    while env is not None and id(env) not in seen:
-        seen.add(id(env))
-        yield env
-        own = getattr(env, "__dict__", {})
-        env = next(
-            (own[name] for name in ("env", "_env", "aec_env") if hasattr(own.get(name), "reset")), None
-        )
-
-
-def owns(layer: Any, name: str) -> bool:
-    """Whether it has the attribute itself, and not by asking the env that it wraps."""
-    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
 
 
 def reset_takes(layer: Any, keyword: str) -> bool:

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.data.pickling import Unavailable
+
 _LIBRARIES = "gymnasium", "gym", "stable_baselines3"
 # By class name, which the vector wrappers and old Gym's share. A version may lack some of the attributes.
 _KEPT = {
@@ -60,8 +62,8 @@ def restore_statistics(layer: Any, values: dict[str, Any]) -> None:
             if np.size(value["mean"]) != np.size(moments.mean):
                 raise ValueError(f"{name} has shape {np.shape(value['mean'])}, not {np.shape(moments.mean)}")
             vars(moments).update(value)
-        else:
-            setattr(layer, name, value)
+            value = moments  # a copy, if the layer is in another Python
+        setattr(layer, name, value)
 
 
 def _skip_videos(layer: Any, values: dict[str, Any]) -> None:
@@ -74,7 +76,9 @@ def _skip_videos(layer: Any, values: dict[str, Any]) -> None:
 
 
 def has_monitor_file(layers: Iterable[Any]) -> bool:
-    return any(kind_of(layer) == "Monitor" and getattr(layer, "results_writer", None) for layer in layers)
+    """In this Python."""
+    writers = [getattr(layer, "results_writer", None) for layer in layers if kind_of(layer) == "Monitor"]
+    return any(writer and not isinstance(writer, Unavailable) for writer in writers)
 
 
 def expected_final_info(layers: Iterable[Any]) -> dict[str, Any]:

@@ -7,10 +7,12 @@ import itertools
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
-from vecenv.adapters.base import layers, reset_takes
+from vecenv.adapters.base import reset_takes
 from vecenv.errors import BadEnv
+from vecenv.guest.layers import layers
 
 
 def _from_gym(kind: Any) -> bool:
@@ -39,9 +41,13 @@ def convert_space(space: Any) -> spaces.Space:
     if "Box" in kinds:
         return spaces.Box(space.low, space.high, space.shape, space.dtype)
     if "Discrete" in kinds:
-        return spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+        converted = spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
+        converted.dtype = np.dtype(
+            getattr(space, "dtype", np.int64)
+        )  # which Gymnasium 1.1 takes no argument for
+        return converted
     if "MultiDiscrete" in kinds:
-        return spaces.MultiDiscrete(space.nvec, space.dtype)
+        return spaces.MultiDiscrete(space.nvec, space.dtype, start=getattr(space, "start", None))
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(space.n)
     if "Tuple" in kinds:
@@ -52,7 +58,9 @@ def convert_space(space: Any) -> spaces.Space:
         charset = getattr(space, "character_set", None) or space.charset
         return spaces.Text(space.max_length, min_length=space.min_length, charset=charset)
     if "Sequence" in kinds:
-        return spaces.Sequence(convert_space(space.feature_space))
+        return spaces.Sequence(convert_space(space.feature_space), stack=getattr(space, "stack", False))
+    if "OneOf" in kinds:
+        return spaces.OneOf(map(convert_space, space.spaces))
     if "Graph" in kinds:
         nodes: Any = convert_space(space.node_space)
         edges: Any = None if space.edge_space is None else convert_space(space.edge_space)

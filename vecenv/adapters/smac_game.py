@@ -6,8 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from vecenv.adapters.base import layers
 from vecenv.errors import GameRelaunched
+from vecenv.guest.layers import layers
 
 
 class SmacGame:

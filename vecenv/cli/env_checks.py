@@ -14,6 +14,7 @@ from vecenv.cli.findings import Finding, judge
 from vecenv.cli.target import Target, load_target
 from vecenv.data.spaces import OBJECT, Leaf, Tree
 from vecenv.errors import VecEnvError
+from vecenv.external.proxies import describe_python
 
 _STEPS, _SECONDS = 200, 10.0
 _REWARD = Leaf("the reward", spaces.Box(-np.inf, np.inf, (), np.float64), np.dtype(np.float64), ())
@@ -23,8 +24,8 @@ Seen = list[tuple[Leaf, Any]]
 def check_env(name: str) -> list[Finding]:
     try:
         target = load_target(name)
-        first, actions, events = _play(target, None)
-        second, _, _ = _play(target, actions)
+        first, actions, events, python = _play(target, None)
+        second, *_ = _play(target, actions)
     except VecEnvError as error:
         return [Finding("env", "error", str(error), "Mend the env, and run doctor again.")]
     values = [pair for step in first for pair in step]
@@ -32,6 +33,7 @@ def check_env(name: str) -> list[Finding]:
     outside = next(((leaf, v) for leaf, v in values if not _inside(leaf, v)), None)
     differs = next((i for i, steps in enumerate(zip(first, second)) if not _same(*steps)), None)
     return [
+        *([Finding("env python", "ok", python)] if python else []),
         judge(
             "env",
             events[0].message if events else f"{len(actions)} random steps ran",
@@ -64,8 +66,8 @@ def check_env(name: str) -> list[Finding]:
     ]
 
 
-def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[Any], list[Any]]:
-    """What one env showed at each step, the actions that it got, and its events."""
+def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[Any], list[Any], str | None]:
+    """What one env showed at each step, the actions that it got, its events, and any other Python that it is in."""
     options: dict[str, Any] = {"num_workers": 1, "device": None, "seed": 0, "copy": True}
     if not target.batched:
         options["autoreset_mode"] = "next_step"
@@ -80,7 +82,8 @@ def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[An
                 break
             if script is None and time.monotonic() > began + _SECONDS:
                 break
-        return seen, actions, envs.events
+        (python,) = envs._ask("run", "its Python", lambda adapter: describe_python(adapter.env), None)
+        return seen, actions, envs.events, python
 
 
 def _values(envs: Any, result: Any) -> Iterator[tuple[Leaf, Any]]:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from vecenv.config.yaml_file import read_yaml
+from vecenv.external import external_env
 from vecenv.factory import make, make_multi_agent
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts
 from vecenv.settings import parse_mode
@@ -104,6 +105,7 @@ class _File(_Section):
     format: Literal[1] = 1
     env: str | list[str] | None = None
     factory: str | None = None
+    python: str | None = None
     multi_agent: bool = False
     num_envs: Annotated[Whole, Field(ge=1, le=MAX_CONFIG_ENVS)] | None = None
     env_kwargs: dict[str, Any] | list[dict[str, Any]] | None = None
@@ -181,9 +183,14 @@ def load_callable(name: str) -> Any:
 def options_from(keys: Any) -> dict[str, Any]:
     """`make`'s options from a section of some other program's config."""
     try:
-        return _arguments(_File.model_validate(keys))
+        file = _File.model_validate(keys)
     except ValidationError as error:
         raise ValueError(f"the vecenv section: {_explain(error)}") from None
+    if file.python is not None:
+        raise ValueError(
+            "the vecenv section: python cannot apply here. Register a vecenv.external_env as the env"
+        )
+    return _arguments(file)
 
 
 def _config_of(file: _File) -> Config:
@@ -194,19 +201,26 @@ def _config_of(file: _File) -> Config:
         raise ValueError(f"{min(misplaced)} needs `multi_agent: true`")
     if file.multi_agent and arguments.pop("batched", False):
         raise ValueError("batched is for envs with one agent, so it cannot go with `multi_agent: true`")
-    if file.factory is not None:
+    name: Any = file.factory or file.env
+    if file.factory is not None and (file.python is None or file.factory.endswith(":unity_player")):
         arguments["env"] = load_callable(file.factory)
-        if arguments["env"] is unity_player:  # it makes a factory, not an env
-            options = dict(arguments.pop("env_kwargs", None) or {})
-            if isinstance(options.get("side_channels"), str):
-                options["side_channels"] = load_callable(options["side_channels"])
-            arguments["env"] = unity_player(**options)
+    elif file.python is not None and isinstance(name, list):
+        arguments["env"] = [external_env(one, file.python) for one in name]
+    elif file.python is not None:
+        arguments["env"] = external_env(name, file.python)
+    if arguments["env"] is unity_player:  # it makes a factory, not an env
+        options = {"python": file.python, **dict(arguments.pop("env_kwargs", None) or {})}
+        if isinstance(channels := options.get("side_channels"), str) and options["python"] is None:
+            options["side_channels"] = load_callable(channels)
+        arguments["env"] = unity_player(**options)
     return Config(arguments, file.multi_agent)
 
 
 def _arguments(file: _File) -> dict[str, Any]:
     arguments = {
-        k: value for k, value in file.given().items() if k not in ("format", "factory", "multi_agent")
+        k: value
+        for k, value in file.given().items()
+        if k not in ("format", "factory", "python", "multi_agent")
     }
     if file.wrappers:
         arguments["wrappers"] = [

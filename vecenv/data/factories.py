@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import inspect
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv
+from vecenv.guest.factories import takes_ctx
 
 _taken_over: set[str] = set()  # the ids that this worker has from its trainer
 
@@ -96,7 +96,7 @@ def make_factories(
                 f"env must be an id, an EnvSpec, a callable or a list of callables, not a {type(factory).__name__}. "
                 "Each worker builds its own envs, so pass the function or class that makes one."
             )
-        return Pickled(factory, "env", live=live, arrays=arrays), _takes_ctx(factory)
+        return Pickled(factory, "env", live=live, arrays=arrays), takes_ctx(factory)
 
     def pack_kwargs(kwargs: Any) -> Pickled:
         if kwargs is not None and not isinstance(kwargs, Mapping):
@@ -108,8 +108,8 @@ def make_factories(
         return Pickled(dict(kwargs or {}), "env_kwargs", live=live, arrays=arrays)
 
     return [
-        EnvFactory(factory, kwargs, packed_wrappers, takes_ctx, registry)
-        for (factory, takes_ctx), kwargs in zip(
+        EnvFactory(factory, kwargs, packed_wrappers, with_ctx, registry)
+        for (factory, with_ctx), kwargs in zip(
             _each(env, count, "env", pack_factory), _each(env_kwargs, count, "env_kwargs", pack_kwargs)
         )
     ]
@@ -121,13 +121,6 @@ def _each(given: Any, count: int, name: str, pack: Callable[[Any], Any]) -> list
         raise ValueError(f"{name} has {len(values)} entries, but num_envs is {count}")
     packed = {key: pack(value) for key, value in {id(value): value for value in values}.items()}
     return [packed[id(value)] for value in values]
-
-
-def _takes_ctx(factory: Callable[..., Any]) -> bool:
-    try:
-        return "ctx" in inspect.signature(factory).parameters
-    except (TypeError, ValueError):
-        return False
 
 
 def _factory_of_id(name: str, batched: bool) -> Callable[..., Any]:

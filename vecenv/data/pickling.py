@@ -8,12 +8,30 @@ import io
 import pickle
 from collections.abc import Callable, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 
 from vecenv.data.large_arrays import LargeArrays, Place
-from vecenv.errors import Unreadable
+from vecenv.errors import BadData, Unreadable
+
+
+class Unavailable:
+    """An attribute whose value cannot leave another Python. A look for it succeeds, and any use is refused."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise BadData(self._reason)
+
+    __reduce_ex__ = __iter__ = __getitem__ = __float__ = __index__ = refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(self._reason)
+
+    def __repr__(self) -> str:
+        return f"<{self._reason}>"
 
 
 def fails(function: Callable[..., Any], *arguments: Any) -> bool:
@@ -81,7 +99,7 @@ class Pickled:
         try:
             self._content = value if live else _dumps_by_value(value, stays_inside)
         except Exception as error:
-            if not fails(cloudpickle.dumps, value):
+            if isinstance(error, BadData) or not fails(cloudpickle.dumps, value):
                 raise
             advice = "Create it inside the env"
             if "through inheritance" in str(error):

@@ -83,14 +83,16 @@ class Failure:
 
     @classmethod
     def of_fault(cls, fault: Fault, worker: int, env_ids: tuple[int, ...], found: Inspected) -> Failure:
-        after = f" (after {plain_text(found.dead_child, LINE_LIMIT)})" if found.dead_child else ""
+        untold = found.dead_child if fault.kind != "exited" else None
+        after = f" (after {plain_text(untold, LINE_LIMIT)})" if untold else ""
         return cls(
-            kind="simulator_exit" if fault.kind == "relaunched" else "exception",
+            kind="simulator_exit" if fault.kind in ("relaunched", "exited") else "exception",
             worker=worker,
             env_ids=env_ids,
             culprit=fault.env if len(env_ids) == 1 else None,
             phase=fault.phase,
             reason=fault.summary + after,
+            exit_code=fault.exit_code,
             traceback=fault.traceback,
             log_tail=plain_text(found.log_tail, TRACEBACK_LIMIT),
             progress=fault.progress,

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from vecenv.options import MemoryPolicy, Timeouts
-from vecenv.supervisor import signals
+from vecenv.system import signals
 
 ONE_THREAD = dict.fromkeys(
     (

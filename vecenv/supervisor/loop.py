@@ -13,14 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vecenv.supervisor import signals
 from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
 from vecenv.supervisor.output import LogFile, Terminal
 from vecenv.supervisor.spawn import Spawner
 from vecenv.supervisor.watched import OUT_OF_MEMORY, WatchedWorker
-from vecenv.system import trees
+from vecenv.system import signals, trees
 from vecenv.system.process import TAG, Process
 from vecenv.system.trees import system
 from vecenv.transport import messages as m
@@ -285,12 +284,12 @@ class Supervisor:
         for pid in system.children(os.getpid()):
             if pid in known or (process := system.look(pid)) is None:
                 continue
-            tag = system.tag_of(pid)
+            tag = system.tag_of(pid) or ""
             owners = [
                 worker
                 for worker in workers
                 if process.group == worker.pid
-                or tag == f"{self._config.pool}:{worker.order.launch}:"
+                or tag.startswith(f"{self._config.pool}:{worker.order.launch}:")
                 or any(process.key == seen.key for seen in worker.below)
             ]
             if not owners and process.key not in self._unowned:

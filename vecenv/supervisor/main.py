@@ -11,10 +11,10 @@ import sys
 import traceback
 from typing import NoReturn
 
-from vecenv.supervisor import boot, signals
+from vecenv.supervisor import boot
 from vecenv.supervisor.feed import remove_socket
 from vecenv.supervisor.loop import Supervisor
-from vecenv.system import trees
+from vecenv.system import signals, trees
 from vecenv.system.trees import system
 
 

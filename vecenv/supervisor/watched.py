@@ -121,17 +121,22 @@ class WatchedWorker:
         self.kill_tree()
 
     def _dump_stack(self) -> str | None:
-        if system.STACK_SIGNAL is None:
+        """The worker's, and then that of an env in another Python."""
+        if (number := system.STACK_SIGNAL) is None:
             return None
-        with contextlib.suppress(OSError):
-            os.kill(self.pid, system.STACK_SIGNAL)
-            os.kill(self.pid, signal.SIGCONT)
+        self.walk()
+        others = [one.pid for one in self.below if one.exit_code is None and system.catches(one.pid, number)]
         stack, deadline = "", time.monotonic() + 0.5
-        while time.monotonic() < deadline:
-            time.sleep(0.005)
-            before, stack = stack, self._monitor.stack()
-            if stack.endswith("\n") and stack == before:
-                break
+        for pid in [self.pid, *others]:
+            with contextlib.suppress(OSError):
+                os.kill(pid, number)
+                os.kill(pid, signal.SIGCONT)
+            earlier = stack
+            while time.monotonic() < deadline:
+                time.sleep(0.005)
+                before, stack = stack, self._monitor.stack()
+                if stack.endswith("\n") and stack == before != earlier:
+                    break
         return stack or None
 
     def kill_tree(self) -> None:

@@ -63,6 +63,11 @@ def tag_of(pid: int) -> str | None:
     return None
 
 
+def catches(pid: int, number: int) -> bool:
+    mask = _read(f"/proc/{pid}/status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
+
+
 def nap(pid: int) -> int | None:
     """If the process is in a plain timed sleep, a number that changes when it wakes."""
     call = _read(f"/proc/{pid}/syscall").split()

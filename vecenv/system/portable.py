@@ -42,6 +42,11 @@ def tag_of(pid: int) -> str | None:
     return None
 
 
+def catches(pid: int, number: int) -> bool:
+    """There is no telling here."""
+    return False
+
+
 def nap(pid: int) -> int | None:
     """There is no telling a sleep from a wait here, so assume the harmless one."""
     return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import NamedTuple
 
-# Set in the environment of every worker, and so of what it starts: "<pool>:<launch>".
+# Set in the environment of every worker, and so of what it starts: "<pool>:<launch>:". Another Python adds to it.
 TAG = "VECENV_WORKER"
 
 

@@ -171,13 +171,14 @@ class InfoKind(NamedTuple):
 class Fault(NamedTuple):
     env: int
     phase: Phase
-    kind: str  # "exception", "fatal", "data", "unusable", "relaunched" or "rebuild"
+    kind: str  # "exception", "fatal", "data", "unusable", "relaunched", "exited" or "rebuild"
     summary: str
     traceback: str
     progress: Progress
     module: str  # of the exception's class
     error_class: Pickled | None
     error: Pickled | None
+    exit_code: int | None  # of its simulator, if that has "exited"
 
 
 class Built(NamedTuple):

@@ -9,10 +9,16 @@ from typing import Any
 
 from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
-from vecenv.errors import BadData, BadEnv, GameRelaunched, MustRebuild
+from vecenv.errors import BadData, BadEnv, GameRelaunched, MustRebuild, SimulatorExited
 from vecenv.transport.messages import Fault, Phase, Progress
 
-_OWN_KINDS = {BadData: "data", BadEnv: "unusable", GameRelaunched: "relaunched", MustRebuild: "rebuild"}
+_OWN_KINDS = {
+    BadData: "data",
+    BadEnv: "unusable",
+    GameRelaunched: "relaunched",
+    MustRebuild: "rebuild",
+    SimulatorExited: "exited",
+}
 _LARGEST_ERROR = 1 << 20
 
 
@@ -35,4 +41,7 @@ def describe_fault(
             pickled = Pickled(error, "the error", live=live) if summary == text else None
     if pickled is not None and pickled.size > _LARGEST_ERROR:
         pickled = None
-    return Fault(env, phase, kind, summary, stack, progress, type(error).__module__, error_class, pickled)
+    code = error.exit_code if isinstance(error, SimulatorExited) else None
+    return Fault(
+        env, phase, kind, summary, stack, progress, type(error).__module__, error_class, pickled, code
+    )

@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 
 from vecenv.adapters import known_wrappers
-from vecenv.adapters.base import layers, owns
 from vecenv.data import pickling
 from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, Snapshot
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import BadEnv
+from vecenv.guest.layers import copy_generator, layers, owns
 
 _GENERATORS = "_np_random", "np_random", "_np_random_seed"
 
@@ -102,10 +102,5 @@ def _load(kind: str, layer: Any, name: str, value: Any) -> None:
         known_wrappers.restore_statistics(layer, value)
     elif kind == STATE:
         layer.load_state_dict(value)
-    # In place, since the env may have handed its generator on.
-    elif kind == GENERATOR and type(known) is type(value) is np.random.Generator:
-        known.bit_generator.state = value.bit_generator.state
-    elif kind == GENERATOR and type(known) is type(value) is np.random.RandomState:
-        known.set_state(value.get_state(legacy=False))
-    else:
+    elif not (kind == GENERATOR and copy_generator(value, known)):
         setattr(layer, name, value)

@@ -28,8 +28,17 @@ from vecenv.system.ports import claim_port
 from vecenv.transport.messages import Order, Setup
 from vecenv.worker.kept_state import KeptState
 
-# For factories of vecenv's own, which must give up just before the supervisor would.
+# For factories of vecenv's own.
 start_timeout: float | None = None
+watch: tuple[str, int, int] | None = (
+    None  # the heartbeat's file, its count of job signals, and the signal for stacks
+)
+_A_YEAR = 365 * 86400
+
+
+def time_to_start() -> float:
+    """Giving up just before the supervisor would lets an error say what to check."""
+    return _A_YEAR if start_timeout is None else max(0.8 * start_timeout - 1, 1)
 
 
 def seed_globals(seed: int) -> None:

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterable
 from typing import Any
 
-from vecenv.adapters.base import layers
+from vecenv.guest.layers import layers
 
 _INSTALLED = "site-packages", "dist-packages"
 _STANDARD = sysconfig.get_path("stdlib")

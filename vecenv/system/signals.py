@@ -55,7 +55,7 @@ def take_charge() -> None:
 
 def outlive_only_the_jobs(count: Callable[[], int]) -> None:
     """For a worker. A signal that its supervisor, which counts them, did not get too is meant for it alone."""
-    seen = 0
+    seen = count()
 
     def judge(number: int, _: Any) -> None:
         nonlocal seen

@@ -1,0 +1,98 @@
+"""Launching a Unity build, or waiting for the Editor, in the Python that has ML-Agents."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from vecenv.errors import BadEnv
+from vecenv.guest.factories import find_callable
+
+INSTALL = (
+    "pip install --no-deps --ignore-requires-python mlagents-envs==1.1.0"
+    " && pip install grpcio Pillow protobuf==3.20.3"
+)
+_A_YEAR = 365 * 86400
+_SUPERVISORS_TURN = 4.0  # seconds; where there is one, it finds a dead player first, and says more of it
+
+
+def launch(
+    file_name: str | None, port: int, wait: float, time_scale: float, side_channels: Any, **options: Any
+) -> Any:
+    """`options` are `UnityEnvironment`'s."""
+    try:
+        from mlagents_envs import env_utils, environment, exception
+    except ImportError as error:
+        raise BadEnv(f"ML-Agents cannot be imported ({error}). Install it with: {INSTALL}") from error
+    if file_name is not None and env_utils.validate_environment_path(file_name) is None:
+        raise BadEnv(f"there is no Unity build at {file_name!r}")
+
+    class Environment(environment.UnityEnvironment):
+        @staticmethod
+        def _get_communicator(worker_id: int, base_port: int, timeout_wait: int) -> Any:
+            return _communicator(base_port, wait)
+
+    try:
+        env = Environment(
+            file_name=file_name,
+            base_port=port,
+            timeout_wait=5,  # left with one use: how long close() waits for the player
+            side_channels=_channels(time_scale, side_channels),
+            **options,
+        )
+    except exception.UnityTimeOutException:
+        raise ConnectionError(_advice(file_name, port, wait)) from None
+    except exception.UnityWorkerInUseException:
+        raise ConnectionError(f"port {port} is in use: end the trainer or player that holds it") from None
+    env._communicator.timeout_wait = _A_YEAR  # from here on, the pool's deadlines apply
+    return env
+
+
+def _channels(time_scale: float, given: Any) -> list[Any]:
+    from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+    from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+    from mlagents_envs.side_channel.stats_side_channel import StatsSideChannel
+
+    make = find_callable(given) if isinstance(given, str) else given
+    if given and not make:
+        raise BadEnv(f"side_channels must name a function, as in 'my_package.unity:channels', not {given!r}")
+    engine = EngineConfigurationChannel()
+    engine.set_configuration_parameters(time_scale=time_scale, target_frame_rate=-1, capture_frame_rate=60)
+    theirs = list(make()) if make else []
+    for channel in theirs:
+        if channel.channel_id == engine.channel_id:  # their settings come later, and win
+            channel.message_queue[:0] = engine.message_queue
+    taken = {channel.channel_id for channel in theirs}
+    ours = (engine, EnvironmentParametersChannel(), StatsSideChannel())
+    return theirs + [channel for channel in ours if channel.channel_id not in taken]
+
+
+def _advice(file_name: str | None, port: int, wait: float) -> str:
+    if file_name is None:
+        return (
+            f"the Unity Editor did not connect to port {port} within {wait:.0f} s. Press Play after "
+            "starting Python, and check that the agents' Behavior Type is Default."
+        )
+    return (
+        f"the Unity player did not connect to port {port} within {wait:.0f} s. Check its log, that the "
+        "agents' Behavior Type is Default, that its ML-Agents package matches mlagents-envs, and, on a "
+        "machine with no display, that no_graphics is true."
+    )
+
+
+def _communicator(port: int, wait: float) -> Any:
+    from mlagents_envs.exception import UnityTimeOutException
+    from mlagents_envs.rpc_communicator import RpcCommunicator
+
+    class Communicator(RpcCommunicator):
+        def poll_for_timeout(self, poll_callback: Any = None) -> None:
+            # The original polls every tenth of its timeout: for a short one, in a busy loop.
+            began = time.monotonic()
+            while not self.unity_to_external.parent_conn.poll(0.5):
+                waited = time.monotonic() - began
+                if poll_callback is not None and waited > _SUPERVISORS_TURN:
+                    poll_callback()  # it raises if the player is dead
+                if waited > self.timeout_wait:
+                    raise UnityTimeOutException("the player took too long to respond")
+
+    return Communicator(0, port, wait)
