@@ -44,7 +44,7 @@ def marked_processes():
     """Everything that the current test started, wherever it has been reparented to."""
     found = []
     for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             if process.pid != os.getpid() and process.environ().get(MARK) == os.environ[MARK]:
                 found.append(process)
     return found

@@ -98,7 +98,7 @@ def test_an_env_stuck_on_its_dead_simulator_is_restarted(make, transport, launch
 def test_a_simulator_that_quits_cleanly_under_a_waiting_env_is_noticed(make):
     envs = make(SimulatorEnv, wrappers=[Runner])
     envs.reset()
-    envs.call("in_next_step", lambda env: env._ours.sendall(b"\xff" * 8))
+    envs.call("in_next_step", lambda env: os.write(env._requests[1], b"\xff" * 8))
     assert envs.step([0])[4]["crashed"][0]
     assert [(event.kind, event.exit_code) for event in envs.events] == [("simulator_exit", 0)]
 
@@ -150,7 +150,7 @@ def test_an_env_that_ends_its_simulator_and_waits_raises_no_alarm_nor_does_a_job
     works = [
         relaunch(lambda env: env._process.terminate()),
         relaunch(lambda env: env._process.kill()),
-        relaunch(lambda env: env._ours.sendall(b"\xff" * 8)),
+        relaunch(lambda env: os.write(env._requests[1], b"\xff" * 8)),
         lambda env: threading.Event().wait(4),
     ]
     envs = make([SimulatorEnv] * 3 + [FaultyEnv], wrappers=[Runner])

@@ -29,6 +29,7 @@ _PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "function, arguments = pickle.load(sys.stdin.buffer); function(*arguments)"
 )
+_NO_ERROR_DIALOGS = 0x3
 
 # A worker's entry point. It gets the path of its heartbeat, and a descriptor or an address.
 WorkerMain = Callable[[str, Any], NoReturn]
@@ -48,14 +49,18 @@ class SupervisorConfig:
     worker_main: WorkerMain
 
 
-def start(role: str, **options: Any) -> subprocess.Popen[bytes]:
+def start(role: str, env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
     """An interpreter that waits for `send_work`. `role` shows in process listings."""
+    python = sys.executable
     if sys.platform == "win32":
         options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        # A virtual environment's Python is only a launcher here, and we need the interpreter's own pid.
+        if (python := vars(sys)["_base_executable"]) != sys.executable:
+            env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
     with signals.held():
         flags = vars(subprocess)["_args_from_interpreter_flags"]()  # as multiprocessing passes them on
         return subprocess.Popen(
-            [sys.executable, *flags, "-c", _PROGRAM, role], stdin=subprocess.PIPE, **options
+            [python, *flags, "-c", _PROGRAM, role], stdin=subprocess.PIPE, env=env, **options
         )
 
 
@@ -82,3 +87,7 @@ def leave_group() -> None:
         with contextlib.suppress(PermissionError):
             os.setpgid(0, 0)
     signals.take_charge()
+    if sys.platform == "win32":  # where a crash would otherwise wait for someone to close a dialog
+        import ctypes
+
+        ctypes.windll.kernel32.SetErrorMode(_NO_ERROR_DIALOGS)

@@ -16,7 +16,7 @@ _CRASHES = {
 _ORDERLY = {0, -signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGTERM, 128 + signal.SIGINT}
 _BUSY = 0.1  # share of a core
 
-Key = tuple[int, float]
+Key = tuple[int, float | None]
 
 
 @dataclass
@@ -97,7 +97,8 @@ class ChildDeaths:
             if not any(
                 other.first_command >= (member.died_in or 0) - 1
                 and not (other.resident and member.resident)
-                and (other.process.born, other.process.pid) > (member.process.born, member.process.pid)
+                and (other.process.born or 0, other.process.pid)
+                > (member.process.born or 0, member.process.pid)
                 for other in living
             )
         ]

@@ -45,7 +45,7 @@ class Supervisor:
         self._terminals = [Terminal(1), Terminal(2)]
         self._feed = Feed(config, self._selector)
         self._workers: dict[int, WatchedWorker] = {}
-        self._unowned: set[tuple[int, float]] = set()  # orphans of no known worker; they end with us
+        self._unowned: set[tuple[int, float | None]] = set()  # orphans of no known worker; they end with us
         self._clock = 0.0  # seconds of watching, without suspensions
         self._ticks = 0
         self._ticked_at = self._pinged_at = self._spoke_at = time.monotonic()
@@ -246,7 +246,7 @@ class Supervisor:
         elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK), now
         self._clock += elapsed
         self._ticks += 1
-        if not all(map(trees.is_alive, self._parents)):
+        if not all(map(trees.may_be_alive, self._parents)):
             self._stop(_ORPHAN_GRACE, 0.0)
         walking = self._ticks % _WALK_EVERY == 0
         if walking:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import resource
 import signal
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
-import psutil
-
-from vecenv.system import cgroups
+from vecenv.system import cgroups, portable
 from vecenv.system.process import TAG, Process
 
 FORKS = True
@@ -28,11 +27,24 @@ _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _read = cgroups.read
 
 
-def children(pid: int) -> list[int]:
+def is_complete() -> bool:
+    """WSL1 and CentOS 7 are Linux, but lack some of what this module needs."""
+    try:
+        os.close(memory_file("vecenv"))
+    except AttributeError:  # the C library is too old
+        return False
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM):
+            return False
+    return b"MemAvailable:" in _read("/proc/meminfo")
+
+
+pids, command_of = portable.pids, portable.command_of
+
+
+def children(pid: int) -> Sequence[int]:
     if not _LISTS_CHILDREN:
-        with contextlib.suppress(psutil.Error):
-            return [child.pid for child in psutil.Process(pid).children()]
-        return []
+        return portable.children(pid)
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:

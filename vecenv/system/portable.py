@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import signal
 import tempfile
-from typing import BinaryIO
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, TypeVar
 
 import psutil
 
@@ -16,30 +18,85 @@ FORKS = False
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 
 
-def children(pid: int) -> list[int]:
-    with contextlib.suppress(psutil.Error):
-        return [child.pid for child in psutil.Process(pid).children()]
-    return []
+# Besides its own errors, psutil lets these through on Windows and macOS, for a process that is alive and well.
+_MISREADINGS = OSError, SystemError, RuntimeError
+_MOST_KEPT = 4096
+Value = TypeVar("Value")
+
+
+def _retried(read: Callable[..., Value], *arguments: Any) -> Value:
+    """Some readings come only once, such as the search for a dead worker's simulators."""
+    for _ in range(2):
+        with contextlib.suppress(*_MISREADINGS):
+            return read(*arguments)
+    return read(*arguments)
+
+
+def _reading(default: Any) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """One that fails is skipped: the one before it stands. For a process that is gone it gives `default`."""
+
+    def guard(read: Callable[..., Value]) -> Callable[..., Value]:
+        latest: dict[tuple[Any, ...], Value] = {}
+
+        @functools.wraps(read)
+        def guarded(*arguments: Any) -> Value:
+            try:
+                value = _retried(read, *arguments)
+            except psutil.Error:
+                latest.pop(arguments, None)
+                return default
+            except _MISREADINGS:
+                return latest.get(arguments, default)
+            if len(latest) >= _MOST_KEPT:
+                latest.clear()
+            latest[arguments] = value
+            return value
+
+        return guarded
+
+    return guard
+
+
+@_reading(default=())
+def pids() -> Sequence[int]:
+    return psutil.pids()
+
+
+@_reading(default=())
+def children(pid: int) -> Sequence[int]:
+    return [child.pid for child in psutil.Process(pid).children()]
 
 
 def look(pid: int) -> Process | None:
     try:
-        process = psutil.Process(pid)
-        with process.oneshot():
-            status = process.status()
-            if status == psutil.STATUS_ZOMBIE:
-                # Only its parent can learn the real code.
-                return Process(pid, process.create_time(), process.name(), 0, 0.0, False, 0)
-            cpu, running = sum(process.cpu_times()[:2]), os.name != "nt" and status == psutil.STATUS_RUNNING
-            return Process(pid, process.create_time(), process.name(), 0, cpu, running, None)
+        process = _retried(psutil.Process, pid)
+        born = _retried(process.create_time)
     except psutil.Error:
         return None
+    except _MISREADINGS:
+        return Process(pid, None, "", 0, 0.0, False, None)
+    with process.oneshot():
+        status, name = _field(process, "status"), _field(process, "name") or ""
+        if status == psutil.STATUS_ZOMBIE:
+            return Process(pid, born, name, 0, 0.0, False, 0)  # only its parent can learn the real code
+        cpu = sum((_field(process, "cpu_times") or ())[:2])
+        return Process(pid, born, name, 0, cpu, os.name != "nt" and status == psutil.STATUS_RUNNING, None)
 
 
-def tag_of(pid: int) -> str | None:
-    with contextlib.suppress(psutil.Error, OSError):
-        return psutil.Process(pid).environ().get(TAG)
+def _field(process: psutil.Process, name: str) -> Any:
+    with contextlib.suppress(psutil.Error, *_MISREADINGS):
+        return getattr(process, name)()
     return None
+
+
+@_reading(default=None)
+def tag_of(pid: int) -> str | None:
+    return psutil.Process(pid).environ().get(TAG)
+
+
+@_reading(default="")
+def command_of(pid: int) -> str:
+    return " ".join(psutil.Process(pid).cmdline())
 
 
 def catches(pid: int, number: int) -> bool:
@@ -52,21 +109,29 @@ def nap(pid: int) -> int | None:
     return 0
 
 
+@_reading(default=0)
 def resident(pid: int) -> int:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).memory_info().rss
-    return 0
+    return psutil.Process(pid).memory_info().rss
+
+
+@_reading(default=None)
+def _unique(pid: int) -> int | None:
+    return psutil.Process(pid).memory_full_info().uss
 
 
 def proportional(pid: int) -> tuple[int, int]:
-    with contextlib.suppress(psutil.Error):
-        return (psutil.Process(pid).memory_full_info().uss,) * 2
-    return (resident(pid),) * 2
+    return (_unique(pid) or resident(pid),) * 2
+
+
+@_reading(default=None)
+def _machine() -> Any:
+    return psutil.virtual_memory()
 
 
 def memory() -> tuple[int, int]:
-    machine = psutil.virtual_memory()
-    return machine.total, machine.available
+    """With no reading, memory seems plentiful."""
+    machine = _machine()
+    return (machine.total, machine.available) if machine else (1 << 50, 1 << 50)
 
 
 def oom_kills() -> int:
@@ -97,5 +162,4 @@ def discard_scratch(path: str) -> None:
 
 
 def kill(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        psutil.Process(pid).kill()
+    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))  # on Windows, any signal is final

@@ -11,7 +11,7 @@ TAG = "VECENV_WORKER"
 
 class Process(NamedTuple):
     pid: int
-    born: float  # with the pid, tells it from a later process of the same number
+    born: float | None  # with the pid, tells it from a later process of the same number; None if unreadable
     name: str
     group: int
     cpu: float
@@ -19,7 +19,7 @@ class Process(NamedTuple):
     exit_code: int | None  # of a zombie; negative for a signal
 
     @property
-    def key(self) -> tuple[int, float]:
+    def key(self) -> tuple[int, float | None]:
         return self.pid, self.born
 
 
@@ -30,6 +30,8 @@ def describe_exit(code: int | None) -> str:
         return f"was killed by {_signal_name(-code)}"
     if 128 < code < 160:
         return f"exited with code {code} (a shell's code for {_signal_name(code - 128)})"
+    if code >> 30:  # a status of Windows' own
+        return f"exited with code {code:#x}"
     return f"exited with code {code}"
 
 

@@ -9,11 +9,18 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import psutil
-
 from vecenv.system.process import Process
 
-if TYPE_CHECKING or (sys.platform == "linux" and os.environ.get("VECENV_PORTABLE") != "1"):
+
+def _has_linux_calls() -> bool:
+    if sys.platform != "linux" or os.environ.get("VECENV_PORTABLE") == "1":
+        return False
+    from vecenv.system import linux
+
+    return linux.is_complete()
+
+
+if TYPE_CHECKING or _has_linux_calls():
     from vecenv.system import linux as system
 else:
     from vecenv.system import portable as system
@@ -33,25 +40,32 @@ def walk(roots: Iterable[int]) -> list[Process]:
 
 def is_alive(process: Process) -> bool:
     now = system.look(process.pid)
-    return now is not None and now.key == process.key and now.exit_code is None
+    return now is not None and now.born is not None and now.key == process.key and now.exit_code is None
 
 
-def kill(processes: Iterable[Process]) -> list[Process]:
-    """Kill those that still live, and return them."""
-    killed = []
-    for process in processes:
-        if is_alive(process):  # by now its number may be a stranger's
-            with contextlib.suppress(OSError):
-                system.kill(process.pid)
-            killed.append(process)
-    return killed
+def may_be_alive(process: Process) -> bool:
+    """A reading that fails is no proof of death."""
+    now = system.look(process.pid)
+    return (
+        now is not None
+        and now.exit_code is None
+        and (now.key == process.key or None in (now.born, process.born))
+    )
+
+
+def kill(processes: Iterable[Process]) -> None:
+    for process in filter(is_alive, processes):  # by now its number may be a stranger's
+        with contextlib.suppress(OSError):
+            system.kill(process.pid)
 
 
 def end(processes: list[Process], timeout: float = 2.0) -> None:
     """Kill them, and wait until they are dead."""
     deadline = time.monotonic() + timeout
-    while (processes := kill(processes)) and time.monotonic() < deadline:
-        time.sleep(0.002)
+    while processes and time.monotonic() < deadline:
+        kill(processes)
+        if processes := list(filter(may_be_alive, processes)):
+            time.sleep(0.002)
 
 
 def end_children(pids: Iterable[int]) -> None:
@@ -65,4 +79,4 @@ def end_children(pids: Iterable[int]) -> None:
 
 def tagged(prefix: str) -> list[Process]:
     """Processes anywhere that descend from a worker whose tag begins so."""
-    return walk(pid for pid in psutil.pids() if (system.tag_of(pid) or "").startswith(prefix))
+    return walk(pid for pid in system.pids() if (system.tag_of(pid) or "").startswith(prefix))

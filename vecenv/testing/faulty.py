@@ -7,7 +7,6 @@ import faulthandler
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -152,22 +151,25 @@ class SimulatorEnv(FaultyEnv):
         super().__init__(*args, ctx=ctx, **kwargs)
 
     def _launch(self) -> None:
-        # Keeping both ends is what leaves the socket open when the simulator dies.
-        self._ours, self._theirs = socket.socketpair()
+        # Keeping both ends is what leaves the pipes open when the simulator dies.
+        self._requests, self._replies = os.pipe(), os.pipe()
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("simulator.py"))]
         if self._launch_as == "shell":
             command = ["sh", "-c", f"{shlex.join(command)}; exit $?"]
         elif self._launch_as == "daemon":
             command = ["sh", "-c", f"exec 3<&0; {shlex.join(command)} <&3 &"]
         self._process = subprocess.Popen(
-            command, stdin=self._theirs.fileno(), start_new_session=self._launch_as in ("session", "daemon")
+            command,
+            stdin=self._requests[0],
+            stdout=self._replies[1],
+            start_new_session=self._launch_as in ("session", "daemon"),
         )
         if self._launch_as == "daemon":
             self._process.wait()
 
     def _simulate(self, take: int) -> None:
-        self._ours.sendall(take.to_bytes(8, "little", signed=True))
-        self.simulator_pid = int.from_bytes(self._ours.recv(8), "little")
+        os.write(self._requests[1], take.to_bytes(8, "little", signed=True))
+        self.simulator_pid = int.from_bytes(os.read(self._replies[0], 8), "little")
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         if self._relaunch:
@@ -178,10 +180,10 @@ class SimulatorEnv(FaultyEnv):
 
     def _quit(self) -> None:
         if self._process is not None:
-            self._ours.sendall((-1).to_bytes(8, "little", signed=True))
+            os.write(self._requests[1], (-1).to_bytes(8, "little", signed=True))
             self._process.wait()
-            self._ours.close()
-            self._theirs.close()
+            for end in (*self._requests, *self._replies):
+                os.close(end)
             self._process = None
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ def serve() -> bool:
             return True
         if size:
             held.append(b"\1" * size)
-        os.write(0, os.getpid().to_bytes(8, "little"))
+        os.write(1, os.getpid().to_bytes(8, "little"))
     return False
 
 

@@ -72,5 +72,15 @@ class CudaLink(Link):
         self._torch.cuda.current_stream(self._device).synchronize()
 
 
+class MpsLink(Link):
+    """Apple's GPUs have no float64."""
+
+    def upload(self, array: np.ndarray) -> Any:
+        return super().upload(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+_LINKS = {"cuda": CudaLink, "mps": MpsLink}
+
+
 def link_to(device: Any) -> Link:
-    return (CudaLink if device.type == "cuda" else Link)(device)
+    return _LINKS.get(device.type, Link)(device)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
@@ -183,12 +182,8 @@ class EnvRunner:
     @property
     def has_simulator(self) -> bool:
         """Whether it has started a process that still runs. Python's own resource tracker does not count."""
-        for pid in self._children or ():
-            with contextlib.suppress(psutil.Error):
-                command = " ".join(psutil.Process(pid).cmdline())  # a zombie has none
-                if command and "multiprocessing.resource_tracker" not in command:
-                    return True
-        return False
+        commands = map(trees.system.command_of, self._children or ())  # a zombie has none
+        return any(command and "multiprocessing.resource_tracker" not in command for command in commands)
 
     def _look(self) -> set[int] | None:
         return None if self._children is None else set(trees.system.children(os.getpid()))
