@@ -1,6 +1,5 @@
 """The command line, run as a user would."""
 
-import json
 import os
 import socket
 import stat
@@ -22,36 +21,6 @@ from tests.support import (
 from vecenv import RestartPolicy
 from vecenv.cli.bench import interleave
 from vecenv.testing import FaultyEnv
-
-MODULE = """
-import os, random, gymnasium, numpy as np
-from vecenv.testing import FaultyEnv
-class Noisy(FaultyEnv):
-    def step(self, action):
-        os.write(1, b"chatter\\n")
-        return super().step(action)
-def rude():
-    raise ValueError("[bold]\\x1b[2J[/nope]")
-class Sloppy(gymnasium.Env):
-    observation_space = gymnasium.spaces.Box(0, 1, (1,))
-    action_space = gymnasium.spaces.Discrete(2)
-    def reset(self, seed=None, options=None):
-        return np.float32([2 + random.SystemRandom().random()]), {}
-    def step(self, action):
-        return np.float32([np.nan]), 0.0, False, False, {}
-"""
-
-
-@pytest.fixture
-def vecenv(tmp_path):
-    (tmp_path / "mine.py").write_text(MODULE)
-
-    def command(*words, **options):
-        result = run(sys.executable, "-m", "vecenv", *words, cwd=tmp_path, **options)
-        assert options.get("code") == 1 or "Traceback" not in result.stderr
-        return json.loads(result.stdout) if "--json" in words else result
-
-    return command
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
@@ -106,42 +75,6 @@ def test_bad_usage_exits_with_2(vecenv, words, message):
 def test_a_failure_exits_with_1_and_its_text_stays_text(vecenv):
     shown = vecenv("run", "mine:rude", "--device", "none", code=1).stderr
     assert r"[bold]\x1b[2J[/nope]" in shown and "\x1b" not in shown and "cli/app.py" not in shown
-
-
-@linux_only
-def test_stress_finds_a_leak_and_stays_under_its_budget(vecenv, tmp_path):
-    (tmp_path / "leak.yaml").write_text(
-        "factory: vecenv.testing:SimulatorEnv\nenv_kwargs: {memory: 100MB, leak: 2MB}"
-    )
-    report = vecenv("stress", "leak.yaml", "--budget", "450MB", "--seconds", 20, "--json")
-    assert report["growth_per_step"] == pytest.approx(2e6, rel=0.1) and report["growth_per_episode"] >= 36e6
-    assert report["fits"] == 3 and [size["num_envs"] for size in report["sizes"]] == [1, 2, 3]
-    assert (
-        100e6 < report["memory_per_env"] < 130e6
-        and max(size["peak_memory"] for size in report["sizes"]) < 450e6
-    )
-    assert (
-        set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit", "per_env"}
-        and "restart" not in report["recommended"]
-        and report["seconds_until_limit"] > 0
-    )
-
-
-@linux_only
-def test_stress_drills_any_env_and_draws_a_plot(vecenv, tmp_path):
-    pytest.importorskip("matplotlib")
-    words = "--num-envs", 2, "--seconds", 0.3, "--chaos", "--plot", "a plot.png"
-    shown = vecenv("stress", "vecenv.testing:BattleEnv", *words).stdout
-    assert "No leak" in shown and all(kind in shown for kind in (" exit", " timeout", " memory"))
-    assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_stress_recommends_a_spare_for_a_slow_start(vecenv, tmp_path):
-    (tmp_path / "slow.py").write_text(
-        "import time, vecenv.testing\ndef make():\n    time.sleep(4)\n    return vecenv.testing.FaultyEnv()"
-    )
-    shown = " ".join(vecenv("stress", "slow:make", "--num-envs", 1, "--seconds", 0.1).stdout.split())
-    assert "per_env=" in shown and "RestartPolicy(spares=1)" in shown
 
 
 @linux_only

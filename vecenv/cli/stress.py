@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.cli import screen
-from vecenv.cli.chaos import inject_faults
+from vecenv.cli.chaos import describe, inject_faults
 from vecenv.cli.target import Target, random_step
 from vecenv.errors import InsufficientMemoryError
 from vecenv.factory import make
@@ -25,6 +25,8 @@ _SAMPLES = 20
 _SLOW_START = 2.0  # seconds, from which a spare is worth its memory
 # Less growth than this over a measurement is the allocator settling.
 _NOISE = _MIB // 4
+# In fewer steps a simulator may still be filling its caches, so only this much growth shows a leak.
+_ENOUGH_STEPS, _PLAIN_LEAK = 1000, 8 * _MIB
 
 
 class Sample(NamedTuple):
@@ -151,14 +153,21 @@ def growth_of(samples: list[Sample]) -> dict[str, Any]:
     """The slope of memory after the warm-up. It is a leak only if it goes on into the last third."""
     last = samples[-1]
     steady = [sample for sample in samples if sample.steps >= last.steps / 4]
-    late = next(sample for sample in reversed(samples) if sample.steps <= last.steps * 2 / 3)
-    slope = 0.0
-    if len(steady) > 1 and last.memory - steady[0].memory > _NOISE and last.memory - late.memory > _NOISE / 4:
+    earlier = [sample for sample in samples if sample.steps <= last.steps * 2 / 3]
+    peak = max(sample.memory for sample in earlier if sample in steady or sample is earlier[-1])
+    few, slope = last.steps < _ENOUGH_STEPS, 0.0
+    least = _PLAIN_LEAK if few else _NOISE
+    if len(steady) > 1 and last.memory - steady[0].memory > least and last.memory - peak > least / 4:
         slope = max(0.0, float(np.polyfit([s.steps for s in steady], [s.memory for s in steady], 1)[0]))
     # Over whole episodes, which the last, unfinished one would distort.
     ends = [b.steps for a, b in zip(samples, samples[1:]) if b.episodes > a.episodes]
     per_episode = slope * ends[-1] / last.episodes if ends else None
-    return {"leaks": slope > 0, "growth_per_step": slope, "growth_per_episode": per_episode}
+    return {
+        "leaks": slope > 0,
+        "too_few_steps": few and not slope,
+        "growth_per_step": slope,
+        "growth_per_episode": per_episode,
+    }
 
 
 def recommend(
@@ -212,6 +221,10 @@ def show(report: screen.Report) -> None:
             + ("" if episode is None else f" ({format_size(episode)} an episode)")
             + f": without recycling, {count} envs reach the budget in {report['seconds_until_limit']:,.1f} s."
         )
+    elif report["too_few_steps"]:
+        last = report["samples"][-1]
+        seconds = math.ceil(2 * _ENOUGH_STEPS * last["seconds"] / max(1, last["steps"]))
+        screen.say(f"{last['steps']:,} steps are too few to tell whether it leaks. Try --seconds {seconds}.")
     else:
         screen.say(f"No leak showed in {report['samples'][-1]['steps']:,} steps.")
     limits = ", ".join(f'{name}="{size}"' for name, size in policy.items())
@@ -220,10 +233,5 @@ def show(report: screen.Report) -> None:
         screen.say(f"An env takes {report['start_seconds']:.1f} s to start, which every restart would cost.")
         advice += ", restart=vecenv.RestartPolicy(spares=1)"
     screen.say(advice)
-    if chaos := report.get("chaos"):
-        faults, events = (
-            ", ".join(f"{n} {kind}" for kind, n in chaos[key].items()) for key in ("faults", "events")
-        )
-        screen.say(
-            f"Chaos: survived {faults}. Events: {events}. {chaos['crash_rows']} episodes were truncated."
-        )
+    if "chaos" in report:
+        screen.say(describe(report["chaos"]))
