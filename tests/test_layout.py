@@ -8,7 +8,7 @@ from tests.support import ROOT
 LAYERS = [
     {"__main__"}, {"cli", "compat"}, {"config"}, {"factory"}, {"vector", "unity"}, {"external", "pool"}, {"launch"},
     {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"}, {"guest"}, {"system"}, {"testing"},
-    {"rollouts"}, {"options", "records", "specs", "steps"}, {"errors", "sizes", "version"},
+    {"rollouts"}, {"options", "records", "specs", "steps"}, {"errors", "log_folder", "sizes", "version"},
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

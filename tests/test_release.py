@@ -1,6 +1,7 @@
 """What worked with the release, or was stored with it, still does. The release comes from git's history."""
 
 import inspect
+import json
 import pickle
 import subprocess
 import sys
@@ -85,3 +86,31 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
     for name, parameters in calls.items():
         named = [one for one in parameters if one[1] is not inspect.Parameter.VAR_KEYWORD]
         assert our_calls[name][: len(named)] == named and set(parameters) <= set(our_calls[name]), name
+
+
+def test_the_report_reads_the_releases_logs(tmp_path):
+    program = (
+        "import vecenv, vecenv.testing as t\n"
+        "faults = [dict(fault=f, after=2, launches=2) for f in ('raise', 'exit')]\n"
+        f"envs = vecenv.make(t.FaultyEnv, env_kwargs=faults, device=None, log_dir={str(tmp_path)!r})\n"
+        "envs.reset(); [envs.step([0, 0]) for _ in range(9)]"
+    )
+    try:
+        with checkout() as released:
+            run(sys.executable, "-c", program, env=python_env(released), cwd=released)
+    except subprocess.CalledProcessError:
+        pytest.skip("this checkout has no history")
+    run(sys.executable, "-c", program)
+    then, now = json.loads(run(sys.executable, "-m", "vecenv", "report", tmp_path, "--json").stdout)["runs"]
+    assert (then["run"], then["ending"], then["seconds_lost"], now["ending"]) == (
+        None,
+        "unknown",
+        None,
+        "closed",
+    )
+    causes = [sorted((one["cause"], one["count"]) for one in each["failures"]) for each in (then, now)]
+    assert (
+        causes[0]
+        == causes[1]
+        == [("RuntimeError: a planted failure", 2), ("its worker exited with code 3", 2)]
+    )

@@ -17,6 +17,7 @@ class EnvContext:
         port: A free TCP port, new at each launch.
         restarts: How often this env has been rebuilt or recycled.
         log_dir: The pool's log folder, if it has one.
+        run: The id of the pool's run, as in its events. It keeps apart the files of pools that share a folder.
     """
 
     index: int
@@ -24,6 +25,7 @@ class EnvContext:
     port: int
     restarts: int
     log_dir: Path | None
+    run: str | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from gymnasium.envs.registration import EnvSpec
@@ -17,6 +16,7 @@ from vecenv.data.factories import EnvFactory, make_factories, spec_of
 from vecenv.data.heritage import Heritage
 from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
+from vecenv.log_folder import LogFolder
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.system.trees import system
 from vecenv.transport.heartbeat import MAX_ENVS
@@ -41,7 +41,7 @@ class Settings:
     timeouts: Timeouts
     memory: MemoryPolicy
     env_vars: list[dict[str, str]]  # by worker, and then for each spare
-    log_dir: str | None
+    log_folder: LogFolder
     zeromq: bool
     cluster: RayCluster | None
     agents: Pickled | None
@@ -123,7 +123,7 @@ def resolve(
         heritage=None if inline else Heritage.of_this_process(),
         large_arrays=large_arrays,
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
-        log_dir=_log_dir(log_dir),
+        log_folder=LogFolder(log_dir),
         shares=shares,
         most_workers=len(variables) - restart.spares,
         inline=inline,
@@ -236,19 +236,6 @@ def check_env_vars(values: Any) -> dict[str, str]:
         if not name or "=" in name or "\0" in f"{name}{value}":
             raise ValueError(f"{name!r}={value!r} cannot be an environment variable")
     return {name: str(value) for name, value in values.items()}
-
-
-def _log_dir(given: Any) -> str | None:
-    if given is None:
-        return None
-    path = Path(given).expanduser()
-    try:
-        path = path.absolute()
-        path.mkdir(parents=True, exist_ok=True)
-        (path / "events.jsonl").touch()
-    except OSError as error:
-        raise ValueError(f"log_dir {str(path)!r} cannot be written: {error.strerror}") from None
-    return str(path)
 
 
 def title_of(env: Any) -> str:

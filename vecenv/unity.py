@@ -88,4 +88,9 @@ class Player:
         # Without a log directory, to the worker's own output: all players would share one default file.
         if ctx.log_dir is None:
             return [*self.args, "-logFile", "-"]
-        return [*self.args, "-logFile", str(ctx.log_dir / f"player-{ctx.index}-{ctx.restarts}.log")]
+        path = ctx.log_dir / f"player-{ctx.index}-{ctx.restarts}.log"
+        try:
+            path.touch(exist_ok=False)
+        except OSError:  # another run has that name
+            path = path.with_suffix(f".{ctx.run}.log")
+        return [*self.args, "-logFile", str(path)]

@@ -113,6 +113,12 @@ def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_
     assert len({words[words.index("--mlagents-port") + 1] for words in launches}) == 2
 
 
+def test_players_of_two_pools_keep_their_logs_apart(make_player, tmp_path):
+    for envs in [make_player(log_dir=tmp_path) for _ in range(2)]:
+        envs.reset()
+    assert len({path.read_text() for path in tmp_path.glob("player-0-0*.log")}) == 2
+
+
 def test_recycling_truncates_the_live_agents(make_unity, build):
     envs = make_unity(vecenv.unity_player(build), restart=vecenv.RestartPolicy(recycle_episodes=1))
     step = envs.reset()

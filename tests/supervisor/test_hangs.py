@@ -210,3 +210,14 @@ def test_a_killed_workers_simulator_goes_and_no_other(make, launch):
     kill(envs.workers[0].pid)
     envs.step(zeros(2))
     assert list(map(is_alive, old)) == [False, True]
+
+
+def test_the_simulator_of_a_replaced_env_explains_no_later_failure(make):
+    envs = make(SimulatorEnv, env_kwargs={"fault": "raise", "after": 2, "launches": 5})
+    envs.reset()
+    while len(envs.events) < 5:
+        envs.step([0])
+    assert not [event.message for event in envs.events if "simulator" in event.message]
+    envs.call("arm", "bug")
+    with pytest.raises(vecenv.EnvError, match="a planted bug"):
+        envs.step([0])

@@ -71,7 +71,7 @@ def stress(
     num_envs: Annotated[int | None, typer.Option(min=1, max=65_536, help="The most envs to try.")] = None,
     seconds: Seconds = 3.0,
     chaos: Annotated[
-        bool, typer.Option("--chaos", help="Then kill, freeze and bloat workers at random.")
+        bool, typer.Option("--chaos", help="Then kill and freeze workers and simulators, and bloat workers.")
     ] = False,
     seed: Seed = None,
     plot: Plot = None,
@@ -149,6 +149,25 @@ def top(
             report.update(command.snapshot(pid))
     else:
         command.watch(pid)
+
+
+@app.command()
+def report(
+    log_dir: Annotated[
+        Path, typer.Argument(help="The folder that was a pool's log_dir.", show_default=False)
+    ],
+    plot: Plot = None,
+    as_json: Json = False,
+) -> None:
+    """Show how each run in a log folder went: its end, its failures, its lost time and its memory."""
+    from vecenv.cli import plots
+    from vecenv.cli import report as command
+
+    with screen.reporting(as_json, command.show) as found:
+        plots.check(plot)
+        found.update(command.report(log_dir))
+    if plot:
+        plots.runs([(command.title(run), run) for run in found["runs"]], plot)
 
 
 def _fail(problem: Any, status: int) -> None:

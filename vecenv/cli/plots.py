@@ -1,8 +1,9 @@
-"""Pictures of the reports of `stress` and `bench`."""
+"""Pictures of the reports of `stress`, `bench` and `report`."""
 
 from __future__ import annotations
 
 import importlib.util
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,15 @@ from vecenv.cli.screen import Report
 
 _MIB = 1 << 20
 _OURS, _OTHERS = "#1f6fb2", "#a9b1b8"
+_MOST_RUNS, _MOST_NAMED_WORKERS = 8, 5
+_EVENT_COLORS = {
+    "exception": "tab:orange",
+    "exit": "tab:red",
+    "simulator_exit": "tab:brown",
+    "timeout": "tab:purple",
+    "memory": "tab:pink",
+    "recycle": "tab:green",
+}
 
 
 def check(path: Path | None) -> None:
@@ -24,11 +34,11 @@ def check(path: Path | None) -> None:
         raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {str(path)!r}")
 
 
-def panels(count: int, width: float, height: float, **options: Any) -> tuple[Any, list[Any]]:
+def panels(count: int, width: float, height: float, rows: int = 1, **options: Any) -> tuple[Any, list[Any]]:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(width, height), dpi=110, layout="constrained")
-    axes = list(figure.subplots(1, count, squeeze=False, **options)[0])
+    axes = list(figure.subplots(rows, count, squeeze=False, **options).flat)
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
     return figure, axes
@@ -70,3 +80,59 @@ def bench(reports: list[Report], path: Path) -> None:
     axes[0].set_yticks(range(len(names)), names)
     axes[0].invert_yaxis()
     figure.savefig(path)
+
+
+def runs(titled: list[tuple[str, Report]], path: Path) -> None:
+    """A row for each of the latest runs."""
+    shown = titled[-_MOST_RUNS:]
+    rows = max(1, len(shown))
+    figure, axes = panels(2, 13, 0.3 + 3.2 * rows, rows)
+    if len(shown) < len(titled):
+        figure.suptitle(f"The latest {len(shown)} of {len(titled)} runs")
+    for (title, run), memory, speed in zip(shown, axes[::2], axes[1::2]):
+        memory.set_title(title[:100], parse_math=False, loc="left", fontsize=11)
+        _draw_run(run, memory, speed)
+    figure.savefig(path)
+
+
+def _draw_run(run: Report, memory: Any, speed: Any) -> None:
+    units = [("hours", 3600), ("minutes", 60), ("seconds", 1)]
+    unit, scale = next((entry for entry in units if run["seconds"] >= 3 * entry[1]), units[-1])
+    samples = run["samples"]
+    times = [(sample["time"] - run["began"]) / scale for sample in samples]
+    span = max(run["seconds"] / scale, 0.1)
+    _draw_memory(run, times, memory)
+    rates = [math.nan if one["steps_per_second"] is None else one["steps_per_second"] for one in samples]
+    speed.plot(times, rates, color=_OURS, drawstyle="steps-pre")
+    moments: dict[str, list[float]] = {}
+    for group in run["failures"] + run["recycles"]:
+        moments.setdefault(group["kind"], []).extend(
+            (e["time"] - run["began"]) / scale for e in group["events"]
+        )
+    for panel, label in ((memory, "MiB"), (speed, "steps a second")):
+        for kind, own in moments.items():
+            # Recyclings can be many, so they get short marks.
+            height, known = 0.05 if kind == "recycle" else 1, kind in _EVENT_COLORS or kind == "lost"
+            name = f"{kind if known else 'other'} ({len(own):,})" if panel is speed else None
+            style = {"colors": _EVENT_COLORS.get(kind, "black"), "linewidth": 0.8, "alpha": 0.7, "zorder": 0}
+            panel.vlines(own, 0, height, transform=panel.get_xaxis_transform(), label=name, **style)
+        panel.set(xlabel=unit, ylabel=label, xlim=(-0.02 * span, 1.02 * span), ylim=(0, None))
+        if panel.get_legend_handles_labels()[1]:
+            panel.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _draw_memory(run: Report, times: list[float], panel: Any) -> None:
+    """Each worker's, with names for those that grew most. With no workers, the trainer's."""
+    samples = run["samples"]
+    style = ".-" if len(samples) < 20 else "-"
+    if samples and not run["workers"]:
+        panel.plot(
+            times, [one["trainer_memory"] / _MIB for one in samples], style, color=_OURS, label="trainer"
+        )
+    for place, worker in enumerate(sorted(run["workers"], key=lambda worker: -worker["growth"])):
+        index = worker["index"]
+        sizes = [sum(sample["memory"][index : index + 1]) / _MIB or math.nan for sample in samples]
+        if worker["grew"] and place < _MOST_NAMED_WORKERS:
+            panel.plot(times, sizes, style, label=f"worker {index}", zorder=3)
+        else:
+            panel.plot(times, sizes, style, color=_OTHERS, linewidth=1)

@@ -7,7 +7,6 @@ import json
 import logging
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,15 +16,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vecenv.data.text import escaped
+
 REPORT_FORMAT = 1
 Report = dict[str, Any]
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 errors = Console(stderr=True, highlight=False)
 
 
 def text(value: Any) -> Text:
-    return Text(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(value)))
+    return Text(escaped(str(value)))
 
 
 def say(message: Any) -> None:

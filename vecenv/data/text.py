@@ -14,4 +14,8 @@ def plain_text(text: str, limit: int) -> str:
     if len(text) > limit:
         kept = limit // 2
         text = f"{text[:kept]} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]}"
+    return escaped(text)
+
+
+def escaped(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -10,6 +10,7 @@ from typing import Any
 from vecenv.errors import StartupError
 from vecenv.settings import Settings
 from vecenv.supervisor.boot import SupervisorConfig
+from vecenv.supervisor.output import WorkerLogs
 from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection, Poller
 from vecenv.worker.main import main as worker_main
@@ -51,7 +52,9 @@ def supervisor_config(settings: Settings) -> SupervisorConfig:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     if home not in path:
         path.append(home)
-    options = settings.timeouts, settings.memory, settings.log_dir
+    folder = settings.log_folder
+    logs = None if folder.path is None else WorkerLogs(str(folder.path), folder.worker_log, folder.run)
+    options = settings.timeouts, settings.memory, logs
     try:
         cwd = os.getcwd()
     except FileNotFoundError:

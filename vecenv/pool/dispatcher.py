@@ -18,6 +18,7 @@ from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
 from vecenv.launch.base import Launcher
 from vecenv.pool.admission import Admission
 from vecenv.pool.calls import Call
+from vecenv.pool.downtime import Downtime
 from vecenv.pool.failures import Budget
 from vecenv.pool.members import Env, Request, Worker
 from vecenv.pool.rows import Rows
@@ -57,6 +58,7 @@ class Dispatcher:
                 seeds = first + i, first + i, None if settings.seed is None else first + i
                 self.envs.append(Env(i, worker, settings.factories[i], Budget(settings.restart), *seeds))
         self.first_envs = np.array([share.start for share in settings.shares])  # of each worker
+        self.downtime = Downtime(self.states, settings.inline)
         self.descriptions = Descriptions(settings.loose_spaces)
         self.group = WorkerGroup(settings, launcher, self.queues, self.workers)
         self.admission: Admission | None = None  # set once every worker has a machine
@@ -171,7 +173,7 @@ class Dispatcher:
         return self.states.all_built()
 
     def set_up(self, worker: Worker) -> None:
-        settings = self.settings
+        settings, folder = self.settings, self.settings.log_folder
         setup = m.Setup(
             num_envs=settings.num_envs,
             num_workers=self.queues.num_workers,
@@ -187,7 +189,8 @@ class Dispatcher:
             recycle_episodes=settings.restart.recycle_episodes,
             keep_attrs=settings.restart.keep_attrs,
             keep_state=settings.restart.keep_state,
-            log_dir=settings.log_dir,
+            log_dir=None if folder.path is None else str(folder.path),
+            run=folder.run,
             start_timeout=settings.timeouts.start,
         )
         self.group.post(worker, setup, self.queues)
@@ -238,6 +241,7 @@ class Dispatcher:
     def advance(self, worker: Worker) -> None:
         """Post the builds and resets that are due."""
         self.deferred.discard(worker)
+        self.downtime.update()
         launch, states, now = worker.launch, self.states, time.monotonic()
         if launch is None or launch.leaving or self.admission is None or self.broken:
             return
@@ -322,6 +326,7 @@ class Dispatcher:
             self.rows.fetch_left_behind(env)
             self.states.withdraw(env)
             self.errors.setdefault(env, error)
+        self.downtime.update()
         for worker in self.by_worker(env_ids):
             self.leave_gate(worker, resetting=True, through=False)
 

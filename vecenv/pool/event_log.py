@@ -5,21 +5,19 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-import secrets
 from collections import deque
-from pathlib import Path
 
+from vecenv.log_folder import EVENTS, EVENTS_FORMAT, LogFolder
 from vecenv.records import Event
 
-EVENTS_FORMAT = 1
 logger = logging.getLogger("vecenv")
 
 
 class EventLog:
-    def __init__(self, log_dir: str | None) -> None:
-        self.run = secrets.token_hex(6)
+    def __init__(self, folder: LogFolder) -> None:
+        self.run = folder.run
         self.events: deque[Event] = deque(maxlen=1000)
-        self._file = None if log_dir is None else Path(log_dir, "events.jsonl")
+        self._file = folder.path and folder.path / EVENTS
         self._unlogged: deque[tuple[int, str]] = deque()
         self._warned_of: set[str] = set()
 

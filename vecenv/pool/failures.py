@@ -78,6 +78,7 @@ class Failure:
     traceback: str | None = None
     log_tail: str = ""
     progress: Progress | None = None
+    stalled: float = 0.0  # seconds in the call that failed
     fault: Fault | None = None
     advice: str = ""  # for an error, beyond what its kind suggests
 
@@ -112,6 +113,7 @@ class Failure:
             traceback=end.stack and plain_text(end.stack, TRACEBACK_LIMIT),
             log_tail=plain_text(end.log_tail, TRACEBACK_LIMIT),
             progress=end.progress,
+            stalled=end.stalled,
         )
 
     @property

@@ -14,6 +14,7 @@ from vecenv.pool.event_log import EventLog
 from vecenv.pool.members import Launch, Worker
 from vecenv.pool.regrouping import regroup
 from vecenv.pool.restarts import Restarts
+from vecenv.pool.run_record import RunRecord
 from vecenv.pool.sources import SourceFiles
 from vecenv.pool.spares import Spares
 from vecenv.pool.states import Instance, State
@@ -24,10 +25,12 @@ from vecenv.transport import messages as m
 class Handler:
     """The worker group's listener."""
 
-    def __init__(self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, event_log: EventLog, counters: Counters, record: RunRecord
+    ) -> None:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
-        self._units = dispatcher.units
+        self._units, self._record = dispatcher.units, record
         self._spares, self._sources = Spares(dispatcher, event_log), SourceFiles(event_log.warn_once)
         self._restarts = Restarts(dispatcher, event_log, counters, self._spares, self._sources)
         self._latest: tuple[bytes, Description] | None = None
@@ -55,6 +58,9 @@ class Handler:
     def warned(self, message: str) -> None:
         self._event_log.warn(message)
 
+    def measured(self, worker: Worker, size: int, baseline: int | None) -> None:
+        self._record.measured(worker.index, size, baseline)
+
     def is_awaited(self, worker: Worker) -> bool:
         assert worker.launch is not None
         if worker.launch.calls or worker.launch.leaving:
@@ -69,6 +75,8 @@ class Handler:
             self._dispatcher.advance(worker)
         self._spares.advance()
         self._dispatcher.publish_again()
+        self._dispatcher.downtime.update()
+        self._record.tick()
 
     def replied(self, worker: Worker, reply: Any) -> None:
         if self._dispatcher.broken:
@@ -126,6 +134,7 @@ class Handler:
             regroup(dispatcher)
         if completion.is_reset and finished:
             dispatcher.probing = False
+            dispatcher.downtime.update()
             self._settle(worker)
         if unfinished or completion.has_simulator:
             dispatcher.advance(worker)
@@ -154,6 +163,8 @@ class Handler:
         dispatcher, states = self._dispatcher, self._states
         for env in self._units.with_peers(built.env_ids):
             states.move_instance(env, Instance.FRESH)
+        if worker.node and worker.launch and worker.launch.settled:
+            worker.node.connection.send(m.Rebuilt(worker.launch.number))
         self._restarts.faulted(worker, built.faults)
         if built.has_simulator:
             for env in worker.env_ids:  # it stopped short of these

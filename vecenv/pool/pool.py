@@ -32,6 +32,7 @@ from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
 from vecenv.pool.members import Request
+from vecenv.pool.run_record import RunRecord
 from vecenv.pool.shield import Shield
 from vecenv.pool.states import Instance, Selection, State
 from vecenv.pool.stats import Counters
@@ -81,8 +82,9 @@ class Pool:
             raise
         self.states, self.rows, self.units = dispatcher.states, dispatcher.rows, dispatcher.units
         self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
-        self._event_log, self._counters = EventLog(settings.log_dir), Counters(self._queues)
-        self._group.listener = Handler(dispatcher, self._event_log, self._counters)
+        self._event_log, self._counters = EventLog(settings.log_folder), Counters(self._queues)
+        self._record = RunRecord(dispatcher, self._counters, self._event_log.warn_once)
+        self._group.listener = Handler(dispatcher, self._event_log, self._counters, self._record)
         self.descriptions, self.episodes = dispatcher.descriptions, self._counters.episodes
         self.uses = 0  # grows whenever envs move on
         # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
@@ -111,6 +113,7 @@ class Pool:
     def check_open(self) -> None:
         self._shield.settle()
         if self._dispatcher.broken is not None:
+            self._record.raised(self._dispatcher.broken)
             raise copy.copy(self._dispatcher.broken)
 
     def check_usable(self) -> None:
@@ -118,6 +121,7 @@ class Pool:
         self.check_open()
         if self._errors:
             error = next(iter(self._errors.values()))
+            self._record.raised(error)
             for env in [env for env, other in self._errors.items() if other is error]:
                 del self._errors[env]
             self.uses += 1
@@ -294,6 +298,7 @@ class Pool:
         self.check_open()
         self.uses += 1
         self.episodes.unwatch()
+        self._record.raised(None)
         if unseen := [
             env.index for env in self._dispatcher.envs if not env.ran and env.index not in requests
         ]:
@@ -460,4 +465,6 @@ class Pool:
             self.rows.release()
             self._queues.release()
             self.settings.large_arrays.close()
+            self._record.close()
+            self.settings.log_folder.close()
             self._event_log.flush()

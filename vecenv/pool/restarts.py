@@ -128,6 +128,7 @@ class Restarts:
         env = self._envs[worker.env_ids[0]]
         message = f"Env {env.index} (worker {worker.index}) is being recycled: {reason}"
         self._record(Event(time.time(), "recycle", worker.index, (env.index,), message), env.index, progress)
+        self._dispatcher.downtime.begin("recycle", [env.index], 0.0)
         self._counters.recycles += 1
         self._group.dismiss(worker, 0.0)
         self._take_down([env.index])
@@ -167,6 +168,7 @@ class Restarts:
             message = f"{event.message}. That was a retry, so its whole worker is replaced"
             event = replace(event, env_ids=tuple(replaced), message=message)
         self._record(event, self._culprit(failure), failure.progress)
+        self._dispatcher.downtime.begin(event.kind, event.env_ids, failure.stalled)
         if isinstance(outcome, VecEnvError):
             self._dispatcher.fail(failure.env_ids, outcome)
             return None

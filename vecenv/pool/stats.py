@@ -16,6 +16,7 @@ from vecenv.transport.queues import STEP_TIMES, Queues
 class Counters:
     def __init__(self, queues: Queues) -> None:
         self.steps = self.restarts = self.recycles = 0
+        self.inherited_steps = 0  # those of `steps` that came with a checkpoint
         self.episodes = EpisodeLog()
         self.began: float | None = None
         self.ended: float | None = None
@@ -37,6 +38,7 @@ class Counters:
         return self._earlier + (0.0 if self.began is None else (self.ended or time.monotonic()) - self.began)
 
     def resume(self, stats: Mapping[str, Any]) -> None:
+        self.inherited_steps += stats["steps"] - self.steps
         self.steps, self.restarts, self.recycles = stats["steps"], stats["restarts"], stats["recycles"]
         self._earlier += stats["seconds"] - self._seconds()
         self.episodes.resume(stats["episodes"], zip(stats["recent_returns"], stats["recent_lengths"]))

@@ -23,7 +23,7 @@ _PING_EVERY = 0.5
 _LONGEST_TICK = 0.5
 _NEXT_PIECE = 0.01  # seconds to wait for the rest of a message
 _ANSWERS = (m.Surveyed, m.Inspected)
-_CLEANUP = 3.0
+_CLEANUP, _LAST_SURVEY = 3.0, 0.5
 
 
 class Listener(Protocol):
@@ -33,6 +33,7 @@ class Listener(Protocol):
     def stranded(self, worker: Worker, error: VecEnvError) -> None: ...
     def short_of_memory(self, shortage: m.Shortage) -> None: ...
     def warned(self, message: str) -> None: ...
+    def measured(self, worker: Worker, size: int, baseline: int | None) -> None: ...
     def is_awaited(self, worker: Worker) -> bool: ...
     def ticked(self) -> None: ...
 
@@ -168,8 +169,7 @@ class WorkerGroup:
         node.booted, node.pinged, node.silence = True, False, 0.0
         if isinstance(message, m.Shortage):
             self.listener.short_of_memory(message)
-        elif isinstance(message, m.Warned):
-            self.listener.warned(message.message)
+        self._pass_on_notice(message)
         worker = self._launches.get(getattr(message, "launch", -1))
         if worker is None or worker.launch is None:
             return
@@ -179,6 +179,14 @@ class WorkerGroup:
             self.post(worker, m.Retire(message.reason))
         elif isinstance(message, m.Exited):
             self._bury(worker, message)
+
+    def _pass_on_notice(self, message: Any) -> None:
+        """What changes no state, and so is heard during a close too."""
+        if isinstance(message, m.Warned):
+            self.listener.warned(message.message)
+        elif isinstance(message, m.Usage):
+            for number in message.memory.keys() & self._launches.keys():
+                self.listener.measured(self._launches[number], *message.memory[number])
 
     def _bury(self, worker: Worker, end: m.Exited) -> None:
         launch, inbox = worker.launch, self.poller.inbox
@@ -205,7 +213,7 @@ class WorkerGroup:
         # Before any crash row is written: its workers may still be writing in the buffers.
         fate = node.finish(_CLEANUP if reason is None else 0.0)
         for number in [number for number, worker in self._launches.items() if worker.node is node]:
-            self._bury(self._launches[number], m.Exited(number, "lost", reason or fate))
+            self._bury(self._launches[number], m.Exited(number, "lost", reason or fate, stalled=node.silence))
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -239,8 +247,8 @@ class WorkerGroup:
 
     # Asking supervisors
 
-    def ask(self, node: Node | None, question: Any) -> Any:
-        """A supervisor's answer, or `None` if it is gone. Other messages stay in the inbox."""
+    def ask(self, node: Node | None, question: Any, deadline: float = math.inf) -> Any:
+        """A supervisor's answer, or `None` if it is gone or late. Other messages stay in the inbox."""
         if node is None or node.lost:
             return None
         node.connection.send(question)
@@ -256,23 +264,27 @@ class WorkerGroup:
                     del inbox[position]
                     return message
             seen, began = len(inbox), time.monotonic()
+            if began >= deadline:
+                return None
             self.poller.serve(self.poller.wait(TICK))
             if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
                 inbox.append((node.connection, None))
 
-    def survey(self, workers: Iterable[Worker]) -> dict[Node, m.Surveyed]:
+    def survey(self, workers: Iterable[Worker], deadline: float = math.inf) -> dict[Node, m.Surveyed]:
         by_node: dict[Node, list[int]] = {}
         for worker in workers:
             if worker.launch is not None and worker.node is not None:
                 by_node.setdefault(worker.node, []).append(worker.launch.number)
-        answers = {node: self.ask(node, m.Survey(launches)) for node, launches in by_node.items()}
+        answers = {node: self.ask(node, m.Survey(launches), deadline) for node, launches in by_node.items()}
         return {node: answer for node, answer in answers.items() if answer is not None}
 
     # Closing
 
     def close(self, grace: float | None, busy_timeout: float | None) -> None:
-        """Have every env closed, and end every process. The listener hears only warnings."""
+        """Have every env closed, and end every process. The listener hears only notices."""
         try:
+            if self._settings.log_folder.path is not None:  # the record gets their last sizes
+                self.survey(self.workers, time.monotonic() + _LAST_SURVEY)
             # Stop first, or a supervisor would report the exits that follow.
             self.broadcast(m.Stop(grace, busy_timeout))
             for worker in self.workers + self.spares:
@@ -284,8 +296,7 @@ class WorkerGroup:
                     self.poller.serve(self.poller.wait(TICK))
                 remaining -= {connection for connection, message in inbox if message is None}
                 for _, message in inbox:
-                    if isinstance(message, m.Warned):
-                        self.listener.warned(message.message)
+                    self._pass_on_notice(message)
                 inbox.clear()
         finally:
             self._let_go()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from vecenv.options import MemoryPolicy, Timeouts
+from vecenv.supervisor.output import WorkerLogs
 from vecenv.system import signals
 
 ONE_THREAD = dict.fromkeys(
@@ -43,7 +44,7 @@ class SupervisorConfig:
     title: str
     timeouts: Timeouts
     memory: MemoryPolicy
-    log_dir: str | None
+    logs: WorkerLogs | None
     path: list[str]
     cwd: str
     worker_main: WorkerMain

@@ -67,6 +67,11 @@ class ChildDeaths:
         for member in self._living():
             member.resident = member.original = True
 
+    def forget_all_but(self, tree: list[Process]) -> None:
+        """The others went with an env that has been replaced, and explain no failure of its successor."""
+        present = {process.key for process in tree}
+        self._members = {key: member for key, member in self._members.items() if key in present}
+
     def signalled(self, target: int) -> None:
         """The env has sent a signal to this process or, if negative, to this group."""
         for member in self._members.values():

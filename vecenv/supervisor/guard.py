@@ -34,6 +34,10 @@ class MemoryGuard:
         worker.walk()
         return worker.meter.measure(worker.pids, now)
 
+    def estimate(self, worker: WatchedWorker, now: float) -> int:
+        self._alive()
+        return worker.meter.estimate(worker.pids, now)
+
     def settle(self, worker: WatchedWorker, now: float) -> None:
         worker.meter.baseline = size = self.measure(worker, now)
         soft = self.limits.soft
@@ -72,7 +76,7 @@ class MemoryGuard:
             if soft is None or baseline is None or worker.over_soft_limit
             else soft_threshold(soft, baseline)
         )
-        size = worker.meter.estimate(worker.pids, now)
+        size = self.estimate(worker, now)
         if any(limit is not None and size > limit for limit in (soft, hard)):
             size = self.measure(worker, now)
         if hard is not None and size > hard:
@@ -114,7 +118,7 @@ class MemoryGuard:
             worker.walk()
         if trial is not None and trial in workers:
             self._accept_growth(trial, workers, now)
-        victim = _victim([(w, w.meter.estimate(w.pids, now)) for w in workers], floor - available)
+        victim = _victim([(w, self.estimate(w, now)) for w in workers], floor - available)
         victim = victim and _victim([(w, self.measure(w, now)) for w in workers], floor - available)
         if victim is None:
             self._next_keep_free = now + 0.3

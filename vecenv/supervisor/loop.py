@@ -9,14 +9,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
-from vecenv.supervisor.output import LogFile, Terminal
+from vecenv.supervisor.output import Terminal
 from vecenv.supervisor.spawn import Spawner
 from vecenv.supervisor.watched import OUT_OF_MEMORY, WatchedWorker
 from vecenv.system import signals, trees
@@ -58,6 +57,7 @@ class Supervisor:
             m.Ping: self._ping,
             m.Survey: self._survey,
             m.Settle: self._settle,
+            m.Rebuilt: self._rebuilt,
             m.Inspect: self._inspect,
             m.Publish: lambda message: self._feed.add_event(message.event),
             m.Stop: lambda message: self._stop(message.grace, message.busy_timeout),
@@ -141,8 +141,13 @@ class Supervisor:
         self._control.send(m.Started(order.launch, worker.pid))
 
     def _open_log(self, worker: WatchedWorker) -> None:
-        if self._config.log_dir is not None:
-            worker.log = LogFile(Path(self._config.log_dir, f"worker-{worker.order.worker}.log"))
+        if self._config.logs is not None:
+            worker.log = self._config.logs.of(worker.order.worker)
+
+    def _tell_usage(self, sizes: Iterable[tuple[WatchedWorker, int]]) -> None:
+        """For the run's record. Without one, `sizes` is not even read."""
+        if self._config.logs is not None:
+            self._control.send(m.Usage({one.order.launch: (size, one.meter.baseline) for one, size in sizes}))
 
     def _collect_output(self, worker: WatchedWorker, pipe: int, terminal: Terminal) -> None:
         def read() -> bool:
@@ -198,12 +203,15 @@ class Supervisor:
             worker.await_reply(worker.order.launch in awaited, elapsed)
         self._spoke_at = now
         self._control.send(m.Pong())
+        self._tell_usage((worker, self._guard.estimate(worker, now)) for worker in self._watched())
 
     def _survey(self, survey: m.Survey) -> None:
         self._assign_orphans()
         everyone, asked = self._watched(), set(survey.launches)
         workers = [worker for worker in everyone if worker.order.launch in asked]
-        self._control.send(self._guard.survey(workers, everyone, time.monotonic()))
+        answer = self._guard.survey(workers, everyone, time.monotonic())
+        self._tell_usage((worker, worker.meter.size) for worker in workers)
+        self._control.send(answer)
 
     def _settle(self, settle: m.Settle) -> None:
         worker = self._workers.get(settle.launch)
@@ -212,6 +220,11 @@ class Supervisor:
             self._guard.settle(worker, time.monotonic())
             worker.child_deaths.settle()
         self._control.send(m.Inspected())
+
+    def _rebuilt(self, rebuilt: m.Rebuilt) -> None:
+        if (worker := self._workers.get(rebuilt.launch)) is not None:
+            worker.walk()
+            worker.child_deaths.forget_all_but(worker.below)
 
     def _inspect(self, inspect: m.Inspect) -> None:
         worker = self._workers.get(inspect.launch)
@@ -340,4 +353,5 @@ class Supervisor:
                 del self._workers[worker.order.launch]
                 # While stopping, the trainer must learn that we are gone, not ask us for a successor.
                 if not self._stopping:
+                    self._tell_usage([(worker, worker.meter.size)])  # which may be why it was replaced
                     self._control.send(report)

@@ -28,21 +28,40 @@ class Tail:
         return "\n".join(self._data.decode(errors="replace").splitlines()[-_TAIL_LINES:])
 
 
+class WorkerLogs:
+    """A run's files for its workers' output, which outlast their launches."""
+
+    def __init__(self, folder: str, name: str, run: str) -> None:
+        """`name` has a `{}` for the worker's index."""
+        self._folder, self._name, self._run = folder, name, run
+        self._files: dict[int, LogFile] = {}
+
+    def of(self, worker: int) -> LogFile:
+        if worker not in self._files:
+            self._files[worker] = LogFile(Path(self._folder, self._name.format(worker)), self._run)
+        return self._files[worker]
+
+
 class LogFile:
     """Keeps the newest output in `path`, and what came before it in `path.1`."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, run: str) -> None:
+        self._path, self._heading = path, b""
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-        self.write(b"")
+            path.touch()
+            if path.stat().st_size:  # an earlier run's
+                self._heading = f"\n[vecenv: the output of run {run} follows]\n".encode()
 
     def write(self, data: bytes) -> None:
+        if not data:
+            return
         # A full disk must not take the run along.
         with contextlib.suppress(OSError):
             with self._path.open("ab") as file:
-                file.write(data)
+                file.write(self._heading + data)
                 full = file.tell() >= LOG_SIZE
+            self._heading = b""
             if full:
                 self._path.replace(f"{self._path}.1")
 

@@ -161,9 +161,8 @@ class WatchedWorker:
             progress = self._monitor.progress(0)
         elif reading.env is not None and reading.env in env_ids:
             progress = self._monitor.progress(env_ids.index(reading.env))
-        return Exited(
-            self.order.launch, kind, reason, exit_code, stack, "", int(reading.phase), reading.env, progress
-        )
+        where = int(reading.phase), reading.env, progress, self.stalled
+        return Exited(self.order.launch, kind, reason, exit_code, stack, "", *where)
 
     def close(self) -> None:
         self._monitor.close()

@@ -62,6 +62,7 @@ class Setup(NamedTuple):
     keep_attrs: tuple[str, ...]
     keep_state: bool
     log_dir: str | None
+    run: str
     start_timeout: float | None
     shared: Any = None  # the queues
 
@@ -256,6 +257,12 @@ class Settle(NamedTuple):
     launch: int
 
 
+class Rebuilt(NamedTuple):
+    """An env was replaced within its worker, which has ended the old one's processes."""
+
+    launch: int
+
+
 class Inspect(NamedTuple):
     launch: int
     wait: bool  # give a dying simulator time to finish dying
@@ -296,6 +303,11 @@ class Exited(NamedTuple):
     phase: int = Phase.IDLE
     env: int | None = None
     progress: Progress | None = None
+    stalled: float = 0.0  # seconds in its last call
+
+
+class Usage(NamedTuple):
+    memory: dict[int, tuple[int, int | None]]  # by launch: its size now, and after its first reset
 
 
 class OverSoftLimit(NamedTuple):

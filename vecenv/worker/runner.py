@@ -77,7 +77,7 @@ class EnvRunner:
         if order.factory.takes_ctx:
             port, self._claim = claim_port()
             log_dir = None if setup.log_dir is None else Path(setup.log_dir)
-            ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir)
+            ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir, setup.run)
         before = self._look()
         try:
             with monitors_appending() if order.appends else contextlib.nullcontext():
