@@ -17,6 +17,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 MARK = "VECENV_TEST_MARK"
 PORTABLE = os.environ.get("VECENV_PORTABLE") == "1" or sys.platform != "linux"
+WINDOWS = sys.platform == "win32"
+SIGKILL = 9  # Windows has no name for it, and ends the process with that code
 linux_only = pytest.mark.skipif(PORTABLE, reason="needs the Linux calls")
 
 
@@ -36,7 +38,7 @@ def is_alive(pid):
 
 
 def kill(pid):
-    os.kill(pid, 9)
+    os.kill(pid, SIGKILL)
     wait_until(lambda: not is_alive(pid), f"process {pid} to die")
 
 

@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Echo, Runner, Scripted
-from tests.support import assert_same, is_alive, kill, kinds, supervisor_of, wait_until, zeros
+from tests.support import SIGKILL, WINDOWS, assert_same, is_alive, kill, kinds, supervisor_of, wait_until, zeros
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0)
@@ -31,9 +31,9 @@ def play(envs, mode, steps):
 @pytest.mark.parametrize(
     ("fault", "kind", "code", "words"),
     [
-        ("segfault", "exit", -signal.SIGSEGV, "SIGSEGV"),
+        ("segfault", "exit", *((3, "code 3") if WINDOWS else (-11, "SIGSEGV"))),
         ("exit", "exit", 3, "code 3"),
-        ("kill", "exit", -signal.SIGKILL, "SIGKILL"),
+        ("kill", "exit", *((15, "code 15") if WINDOWS else (-9, "SIGKILL"))),
         ("raise", "exception", None, "RuntimeError: a planted failure"),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
 def test_a_row_that_was_being_written_is_never_seen(make, transport):
     class Mine:
         def __array__(self, *args, **kwargs):
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), SIGKILL)
 
     space = spaces.Dict(a=spaces.Box(0, 255, (3,), np.uint8), b=spaces.Text(3), c=spaces.Discrete(5))
     envs = make(lambda: Scripted(space), 2, num_workers=1, transport=transport, autoreset_mode="next_step")

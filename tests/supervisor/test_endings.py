@@ -11,6 +11,7 @@ import pytest
 import vecenv
 from tests.envs import Runner
 from tests.support import (
+    SIGKILL,
     is_alive,
     kill,
     kinds,
@@ -107,7 +108,7 @@ def test_a_script_that_ends_without_close_leaves_nothing(then, code):
     wait_until(lambda: not marked_processes())
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [SIGKILL, signal.SIGTERM])
 def test_a_killed_trainer_leaves_nothing(transport, number):
     trainer = start_trainer("envs.recv()", transport)
     os.killpg(trainer.pid, number)

@@ -6,6 +6,7 @@ import subprocess
 import threading
 import time
 
+import psutil
 import pytest
 
 import vecenv
@@ -60,7 +61,7 @@ def test_deadlines_count_each_call_and_only_while_it_runs(make):
 def test_a_worker_that_is_stopped_between_calls_is_replaced(make, transport):
     envs = make(FaultyEnv, 2, timeouts=vecenv.Timeouts(step=1), transport=transport)
     envs.reset()
-    os.kill(envs.workers[0].pid, signal.SIGSTOP)
+    psutil.Process(envs.workers[0].pid).suspend()
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [True, False] and kinds(envs) == ["timeout"]
 
 
@@ -75,23 +76,23 @@ def test_a_supervisor_that_is_stopped_is_replaced(make, monkeypatch):
 
 @linux_only
 @pytest.mark.parametrize(
-    ("launch", "number", "code"),
+    ("launch", "name", "code"),
     [
-        ("child", signal.SIGKILL, -9),
-        ("session", signal.SIGSEGV, -11),
-        ("shell", signal.SIGKILL, 137),
-        ("daemon", signal.SIGTERM, -15),
+        ("child", "SIGKILL", -9),
+        ("session", "SIGSEGV", -11),
+        ("shell", "SIGKILL", 137),
+        ("daemon", "SIGTERM", -15),
     ],
 )
-def test_an_env_stuck_on_its_dead_simulator_is_restarted(make, transport, launch, number, code):
+def test_an_env_stuck_on_its_dead_simulator_is_restarted(make, transport, launch, name, code):
     envs = make(SimulatorEnv, 2, env_kwargs={"launch": launch}, transport=transport)
     envs.reset()
     (pid,) = envs.get_attr("simulator_pid", [1])
-    os.kill(pid, number)
+    os.kill(pid, signal.Signals[name])
     wait_until(lambda: not is_alive(pid))
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
     (event,) = envs.events
-    assert (event.kind, event.exit_code) == ("simulator_exit", code) and number.name in event.message
+    assert (event.kind, event.exit_code) == ("simulator_exit", code) and name in event.message
 
 
 @linux_only
