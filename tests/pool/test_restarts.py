@@ -13,7 +13,17 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Echo, Runner, Scripted
-from tests.support import SIGKILL, WINDOWS, assert_same, is_alive, kill, kinds, supervisor_of, wait_until, zeros
+from tests.support import (
+    SIGKILL,
+    WINDOWS,
+    assert_same,
+    is_alive,
+    kill,
+    kinds,
+    supervisor_of,
+    wait_until,
+    zeros,
+)
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0)
