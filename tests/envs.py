@@ -123,3 +123,9 @@ class Mirror(gymnasium.Env):
     def step(self, action):
         self.steps += 1
         return self.obs, self.reward, self.steps == 2, False, {"action": f"{type(action)} {action!r}"}
+
+
+class LastWords(FaultyEnv):
+    def step(self, action):
+        print("café 日本")
+        os._exit(3)

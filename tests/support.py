@@ -19,6 +19,8 @@ MARK = "VECENV_TEST_MARK"
 PORTABLE = os.environ.get("VECENV_PORTABLE") == "1" or sys.platform != "linux"
 WINDOWS = sys.platform == "win32"
 SIGKILL = 9  # Windows has no name for it, and ends the process with that code
+# The exit code, and the words for it, of FaultyEnv's faults.
+SEGFAULT, KILL = ((3, "code 3"), (15, "code 15")) if WINDOWS else ((-11, "SIGSEGV"), (-9, "SIGKILL"))
 linux_only = pytest.mark.skipif(PORTABLE, reason="needs the Linux calls")
 
 

@@ -15,6 +15,7 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Echo, Runner
 from tests.support import (
+    SEGFAULT,
     kill,
     kinds,
     linux_only,
@@ -31,7 +32,7 @@ QUICK = vecenv.RestartPolicy(backoff=0)
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"), [("bug", "planted bug"), ("raise", "planted failure"), ("segfault", "SIGSEGV")]
+    ("fault", "words"), [("bug", "planted bug"), ("raise", "planted failure"), ("segfault", SEGFAULT[1])]
 )
 def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words):
     kwargs = [{}, {}, {"fault": fault, "phase": "init", "launches": None}, {}]

@@ -1,5 +1,6 @@
 """Exceptions and exits: the crash row, the budget, events and errors."""
 
+import ctypes
 import json
 import logging
 import os
@@ -14,6 +15,8 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Echo, Runner, Scripted
 from tests.support import (
+    KILL,
+    SEGFAULT,
     SIGKILL,
     WINDOWS,
     assert_same,
@@ -41,9 +44,9 @@ def play(envs, mode, steps):
 @pytest.mark.parametrize(
     ("fault", "kind", "code", "words"),
     [
-        ("segfault", "exit", *((3, "code 3") if WINDOWS else (-11, "SIGSEGV"))),
+        ("segfault", "exit", *SEGFAULT),
         ("exit", "exit", 3, "code 3"),
-        ("kill", "exit", *((15, "code 15") if WINDOWS else (-9, "SIGKILL"))),
+        ("kill", "exit", *KILL),
         ("raise", "exception", None, "RuntimeError: a planted failure"),
     ],
 )
@@ -77,6 +80,16 @@ def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
     assert "Env 3 " in event.message and words in event.message
     assert fault in ("exit", "kill") or "faulty.py" in event.traceback
     assert [worker.restarts for worker in envs.workers] == [0, 1]
+
+
+def test_a_read_of_a_bad_address_is_named_with_its_stack(make):
+    envs = make(FaultyEnv, wrappers=[Runner])
+    envs.reset()
+    envs.call("in_next_step", lambda env: ctypes.c_int.from_address(8).value)
+    assert envs.step([0])[4]["crashed"][0]
+    (event,) = envs.events
+    assert ("0xc0000005" if WINDOWS else "SIGSEGV") in event.message
+    assert "test_restarts.py" in event.traceback and "\r" not in event.traceback
 
 
 def test_a_row_that_was_being_written_is_never_seen(make, transport):
@@ -155,7 +168,7 @@ def test_a_death_during_the_restart_still_gives_one_crash_row(make, transport, m
     envs.reset(seed=0)
     rows = play(envs, mode, 4)
     assert ["crashed" in row[4] for row in rows] == [True, False, False, False]
-    assert [event.exit_code for event in envs.events] == [3, -9, -11] and rows[-1][0][0, 3] == 1
+    assert [event.exit_code for event in envs.events] == [3, KILL[0], SEGFAULT[0]] and rows[-1][0][0, 3] == 1
 
 
 @pytest.mark.parametrize("victim", ["workers", "supervisor"])
@@ -312,15 +325,6 @@ def test_events_and_output_reach_the_log_dir_and_the_logger(make, tmp_path, capl
         "run": event.run, "seed": event.seed, "episode": 0, "step": 0,
     }  # fmt: skip
     assert caplog.record_tuples == [("vecenv", logging.WARNING, event.message)]
-
-
-def test_a_flood_of_output_neither_stalls_nor_fills_the_disk(make, tmp_path):
-    envs = make(Scripted, log_dir=tmp_path)
-    envs.reset()
-    envs.set_attr("result", lambda: print("x" * 1_000_000) or {})
-    play(envs, "same_step", 60)
-    envs.close()
-    assert 8e6 < sum(path.stat().st_size for path in tmp_path.iterdir()) < 18e6
 
 
 def test_a_pool_can_be_reset_after_an_interrupt_at_any_moment(make, transport):

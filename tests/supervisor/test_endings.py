@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ import vecenv
 from tests.envs import Runner
 from tests.support import (
     SIGKILL,
+    WINDOWS,
     is_alive,
     kill,
     kinds,
@@ -108,10 +110,10 @@ def test_a_script_that_ends_without_close_leaves_nothing(then, code):
     wait_until(lambda: not marked_processes())
 
 
-@pytest.mark.parametrize("number", [SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("number", [SIGKILL] if WINDOWS else [SIGKILL, signal.SIGTERM])
 def test_a_killed_trainer_leaves_nothing(transport, number):
     trainer = start_trainer("envs.recv()", transport)
-    os.killpg(trainer.pid, number)
+    (os.kill if WINDOWS else os.killpg)(trainer.pid, number)
     assert "Traceback" not in trainer.communicate(timeout=60)[1]
     wait_until(lambda: not marked_processes())
 
@@ -137,6 +139,13 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_nothing_else(presses):
     errors = trainer.communicate(timeout=60)[1]
     assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1 and "failed" not in errors
     assert not marked_processes()
+
+
+def test_an_interrupt_that_wakes_no_system_call_ends_a_wait():
+    """That is how Ctrl-C arrives on Windows."""
+    interrupt = "import threading; threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()"
+    assert "KeyboardInterrupt" in start_trainer(f"{interrupt}; envs.recv()").communicate(timeout=60)[1]
+    wait_until(lambda: not marked_processes())
 
 
 def test_a_fork_of_the_trainer_leaves_the_pool_alone(transport):
@@ -169,7 +178,7 @@ def test_a_killed_supervisor_leaves_no_simulator(make, victims):
 
 
 def test_the_callers_other_children_are_never_signalled(make):
-    with subprocess.Popen(["sleep", "600"]) as bystander:
+    with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]) as bystander:
         for workers in (0, 1):
             envs = make(SimulatorEnv, env_kwargs={"fault": "raise"}, num_workers=workers)
             envs.reset()
@@ -180,19 +189,3 @@ def test_the_callers_other_children_are_never_signalled(make):
             envs.close()
         assert bystander.poll() is None
         bystander.kill()
-
-
-def test_output_reaches_the_terminal_and_an_unread_one_stalls_nothing():
-    program = """
-        import sys, vecenv
-        from tests.envs import Scripted
-        with vecenv.make(Scripted, device=None) as envs:
-            envs.reset()
-            envs.set_attr("result", lambda: print("x" * 1_000_000) or {})
-            for _ in range(30):
-                envs.step([0])
-            print("done", len(envs.events), file=sys.stderr)
-    """
-    trainer = start_python(program)
-    assert trainer.stderr.readline() == "done 0\n"
-    assert trainer.communicate(timeout=60)[0].startswith("x" * 1000)

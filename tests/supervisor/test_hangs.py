@@ -11,7 +11,7 @@ import pytest
 
 import vecenv
 from tests.envs import Runner
-from tests.support import is_alive, kill, kinds, linux_only, supervisor_of, wait_until, zeros
+from tests.support import WINDOWS, is_alive, kill, kinds, linux_only, supervisor_of, wait_until, zeros
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
 
@@ -22,9 +22,8 @@ def test_a_hang_that_holds_the_gil_gives_its_python_stack(make, transport):
     envs.step(zeros(2))
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
     (event,) = envs.events
-    assert (
-        event.kind == "timeout" and "step timeout of 1 s" in event.message and "in _hang" in event.traceback
-    )
+    assert event.kind == "timeout" and "step timeout of 1 s" in event.message
+    assert event.traceback is None if WINDOWS else "in _hang" in event.traceback
 
 
 def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(make):
@@ -33,9 +32,8 @@ def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(ma
     envs.reset()
     old = envs.workers[0].pid, *envs.get_attr("simulator_pid")
     assert envs.reset()[0][0, 3] == 1
-    assert (
-        kinds(envs) == ["timeout"] and "in reset" in envs.events[0].traceback and not any(map(is_alive, old))
-    )
+    assert kinds(envs) == ["timeout"] and not any(map(is_alive, old))
+    assert WINDOWS or "in reset" in envs.events[0].traceback
 
 
 @linux_only

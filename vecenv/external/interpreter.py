@@ -39,6 +39,7 @@ class Interpreter:
         self._unanswered = True  # what it says next is no reply to a new request
         self._tag = f"{os.environ.get(TAG, '')}{secrets.token_hex(6)}:"
         environ = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+        environ["PYTHONIOENCODING"] = "utf-8:replace"  # as a worker prints
         (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
         self._wire = Wire(reading, writing, _MAKERS)
         try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import selectors
 import signal
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,6 +16,7 @@ from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
 from vecenv.supervisor.output import Terminal
+from vecenv.supervisor.pipes import Pipes, open_pipe
 from vecenv.supervisor.spawn import Spawner
 from vecenv.supervisor.watched import OUT_OF_MEMORY, WatchedWorker
 from vecenv.system import signals, trees
@@ -42,6 +43,7 @@ class Supervisor:
         self._spawner = Spawner(config.worker_main)
         self._guard = MemoryGuard(config.memory, self._control.send, self._show_life)
         self._terminals = [Terminal(1), Terminal(2)]
+        self._pipes = Pipes(self._selector)
         self._feed = Feed(config, self._selector)
         self._workers: dict[int, WatchedWorker] = {}
         self._unowned: set[tuple[int, float | None]] = set()  # orphans of no known worker; they end with us
@@ -72,6 +74,7 @@ class Supervisor:
                 timeout = 0.005 if hurry else max(0.0, self._ticked_at + TICK - time.monotonic())
                 for key, _ in self._selector.select(timeout):
                     key.data()
+                self._pipes.poll()
                 self._control.flush()
                 for terminal in self._terminals:
                     terminal.flush()
@@ -117,7 +120,7 @@ class Supervisor:
     def _launch(self, order: m.Launch) -> None:
         connection = order.address or self._control.fds.popleft()
         worker = WatchedWorker(order)
-        pipes = [os.pipe(), os.pipe()]
+        pipes = [open_pipe(), open_pipe()]
         env_vars = {**order.env_vars, TAG: f"{self._config.pool}:{order.launch}:"}
         try:
             worker.pid = self._spawner.spawn(
@@ -137,7 +140,7 @@ class Supervisor:
         self._feed.launched(order.worker)
         self._open_log(worker)
         for (end, _), terminal in zip(pipes, self._terminals):
-            self._collect_output(worker, end, terminal)
+            self._pipes.watch(end, order.launch, functools.partial(worker.printed, terminal))
         self._control.send(m.Started(order.launch, worker.pid))
 
     def _open_log(self, worker: WatchedWorker) -> None:
@@ -149,41 +152,8 @@ class Supervisor:
         if self._config.logs is not None:
             self._control.send(m.Usage({one.order.launch: (size, one.meter.baseline) for one, size in sizes}))
 
-    def _collect_output(self, worker: WatchedWorker, pipe: int, terminal: Terminal) -> None:
-        def read() -> bool:
-            try:
-                data = os.read(pipe, 1 << 16)
-            except BlockingIOError:
-                return False
-            worker.tail.write(data)
-            (worker.log or terminal).write(data)
-            if not data and pipe in worker.pipes:
-                self._close_pipe(worker, pipe)
-            return bool(data)
-
-        def read_all() -> None:
-            while read():
-                pass
-            os.close(pipe)
-
-        if os.name == "nt":  # where pipes cannot be selected on
-            threading.Thread(target=read_all, daemon=True).start()
-            return
-        os.set_blocking(pipe, False)
-        worker.pipes.append(pipe)
-        self._selector.register(pipe, selectors.EVENT_READ, lambda: pipe in worker.pipes and read())
-
-    def _close_pipe(self, worker: WatchedWorker, pipe: int) -> None:
-        worker.pipes.remove(pipe)
-        self._selector.unregister(pipe)
-        os.close(pipe)
-
     def _last_output(self, worker: WatchedWorker) -> str:
-        for pipe in list(worker.pipes):
-            read = self._selector.get_key(pipe).data
-            for _ in range(32):  # a writer that is still alive may never stop
-                if not read():
-                    break
+        self._pipes.drain(worker.order.launch)
         return str(worker.tail)
 
     def _watched(self) -> list[WatchedWorker]:
@@ -347,8 +317,7 @@ class Supervisor:
                 report = worker.report._replace(log_tail=self._last_output(worker))
                 if report.kind == "simulator_exit" and self._killed_for_memory(report.exit_code):
                     report = report._replace(reason=report.reason + OUT_OF_MEMORY)
-                for pipe in list(worker.pipes):
-                    self._close_pipe(worker, pipe)
+                self._pipes.close(worker.order.launch)
                 worker.close()
                 del self._workers[worker.order.launch]
                 # While stopping, the trainer must learn that we are gone, not ask us for a successor.

@@ -6,6 +6,8 @@ import contextlib
 import os
 import select
 import stat
+import sys
+import threading
 from pathlib import Path
 from typing import Protocol
 
@@ -54,8 +56,6 @@ class LogFile:
                 self._heading = f"\n[vecenv: the output of run {run} follows]\n".encode()
 
     def write(self, data: bytes) -> None:
-        if not data:
-            return
         # A full disk must not take the run along.
         with contextlib.suppress(OSError):
             with self._path.open("ab") as file:
@@ -73,9 +73,10 @@ class Terminal:
         self.backlog = bytearray()
         self._fd = fd
         self._dropping = False
+        self._writer = threading.Thread()
         self._may_block = False
         with contextlib.suppress(OSError):
-            self._may_block = os.name != "nt" and not stat.S_ISREG(os.fstat(fd).st_mode)
+            self._may_block = not stat.S_ISREG(os.fstat(fd).st_mode)
 
     def write(self, data: bytes) -> None:
         if len(self.backlog) < LOG_SIZE:
@@ -86,14 +87,30 @@ class Terminal:
             self._dropping = True
         self.flush()
 
-    def flush(self) -> None:
-        try:
-            while self.backlog:
-                if self._may_block and not select.select([], [self._fd], [], 0)[1]:
-                    return
-                size = select.PIPE_BUF if self._may_block else len(self.backlog)
-                del self.backlog[: os.write(self._fd, self.backlog[:size])]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self.backlog.clear()
+    if sys.platform == "win32":  # where there is no asking whether a write would block
+
+        def flush(self) -> None:
+            if self.backlog and not self._writer.is_alive():
+                self._writer = threading.Thread(target=self._write_all, args=[self.backlog], daemon=True)
+                self.backlog = bytearray()
+                self._writer.start()
+                self._writer.join(0.05)
+
+        def _write_all(self, data: bytes) -> None:
+            # A file object, unlike `os.write`, decodes UTF-8 for a console.
+            with contextlib.suppress(OSError), open(self._fd, "wb", closefd=False) as stream:
+                stream.write(data)
+
+    else:
+
+        def flush(self) -> None:
+            try:
+                while self.backlog:
+                    if self._may_block and not select.select([], [self._fd], [], 0)[1]:
+                        return
+                    size = select.PIPE_BUF if self._may_block else len(self.backlog)
+                    del self.backlog[: os.write(self._fd, self.backlog[:size])]
+            except BlockingIOError:
+                pass
+            except OSError:
+                self.backlog.clear()

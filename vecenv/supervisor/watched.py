@@ -45,7 +45,6 @@ class WatchedWorker:
         self.meter = Meter()
         self.tail = Tail()
         self.log: Sink | None = None
-        self.pipes: list[int] = []
         self.over_soft_limit = False
         self.report: Exited | None = None  # why we killed it
         self.died_at: float | None = None
@@ -66,6 +65,10 @@ class WatchedWorker:
     @property
     def steps(self) -> int:
         return self._monitor.steps(len(self.order.env_ids))
+
+    def printed(self, terminal: Sink, data: bytes) -> None:
+        self.tail.write(data)
+        (self.log or terminal).write(data)
 
     def count_job_signal(self) -> None:
         self._monitor.count_job_signal()

@@ -74,9 +74,9 @@ def look(pid: int) -> Process | None:
     except psutil.Error:
         return None
     except _MISREADINGS:
-        return Process(pid, None, "", 0, 0.0, False, None)
+        return Process(pid, None, "process", 0, 0.0, False, None)
     with process.oneshot():
-        status, name = _field(process, "status"), _field(process, "name") or ""
+        status, name = _field(process, "status"), _field(process, "name") or "process"
         if status == psutil.STATUS_ZOMBIE:
             return Process(pid, born, name, 0, 0.0, False, 0)  # only its parent can learn the real code
         cpu = sum((_field(process, "cpu_times") or ())[:2])

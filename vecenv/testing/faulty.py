@@ -154,10 +154,13 @@ class SimulatorEnv(FaultyEnv):
         # Keeping both ends is what leaves the pipes open when the simulator dies.
         self._requests, self._replies = os.pipe(), os.pipe()
         command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("simulator.py"))]
-        if self._launch_as == "shell":
+        if self._launch_as == "shell" and sys.platform == "win32":
+            command = ["cmd", "/c", "call", *command]
+        elif self._launch_as == "shell":
             command = ["sh", "-c", f"{shlex.join(command)}; exit $?"]
         elif self._launch_as == "daemon":
-            command = ["sh", "-c", f"exec 3<&0; {shlex.join(command)} <&3 &"]
+            launcher = f"import subprocess; subprocess.Popen({command}, stdin=0, stdout=1)"
+            command = [*command[:-1], "-c", launcher]
         self._process = subprocess.Popen(
             command,
             stdin=self._requests[0],

@@ -49,9 +49,9 @@ def main(heartbeat_path: str, connection: Any) -> NoReturn:
 def _serve(heartbeat_path: str, connection: Any) -> None:
     system.prefer_as_oom_victim()
     # Line by line, so that a crash leaves its last words. A fork's streams were made for other files.
-    sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, errors="replace", closefd=False) for fd in (1, 2))
+    sys.stdout, sys.stderr = (os.fdopen(fd, "w", 1, "utf-8", "replace", closefd=False) for fd in (1, 2))
     beat = heartbeat.attach(heartbeat_path)
-    stacks = os.open(heartbeat_path, os.O_WRONLY)
+    stacks = os.open(heartbeat_path, os.O_WRONLY | getattr(os, "O_BINARY", 0))
     os.lseek(stacks, beat.nbytes, os.SEEK_SET)
     signals.outlive_only_the_jobs(lambda: beat[heartbeat.JOB_SIGNALS])
     faulthandler.enable(stacks)
