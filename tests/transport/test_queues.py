@@ -146,7 +146,7 @@ def test_no_wake_up_is_lost_whenever_either_side_falls_asleep(make, monkeypatch)
     # With no tick to come to the rescue, a lost wake-up is a timeout.
     envs = make(FaultyEnv, 2, env_kwargs=[{"step_time": 0.001}, {}])
     envs.reset()
-    monkeypatch.setattr(envs._pool._group, "tick_at", time.monotonic() + 3600)
+    monkeypatch.setattr(envs._pool._group, "tick_at", time.perf_counter() + 3600)
     for pause in np.random.default_rng(0).uniform(0.0005, 0.002, 1000):
         time.sleep(pause)
         envs.send(zeros(2))

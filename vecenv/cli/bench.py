@@ -37,9 +37,9 @@ def interleave(
         rates, worst = {}, 0.0
         # The order rotates, so that nobody always follows the same neighbour.
         for name in names[attempt % len(names) :] + names[: attempt % len(names)]:
-            began, before = time.monotonic(), stolen()
+            began, before = time.perf_counter(), stolen()
             rates[name] = meters[name](seconds)
-            worst = max(worst, (stolen() - before) / (time.monotonic() - began))
+            worst = max(worst, (stolen() - before) / (time.perf_counter() - began))
         (clean if worst <= _STOLEN else noisy).append(rates)
         if len(clean) == rounds:
             break

@@ -90,7 +90,7 @@ class Dispatcher:
 
     def sort_out_steps(self, selection: Selection, columns: tuple[str, ...], parts: np.ndarray | None) -> int:
         """Begin steps that need more than a command in memory. Returns how many envs were not skipped."""
-        states, now = self.states, time.monotonic()
+        states, now = self.states, time.perf_counter()
         bits = self._format_of(columns)
         skipped, lost, healthy = [], [], selection.env_ids
         change = states.plan_plain_send(selection)
@@ -151,7 +151,7 @@ class Dispatcher:
             if rows.same_step:
                 self.queue_reset(env, Request(resumes=True))
             else:
-                self.states.finish(env, time.monotonic())
+                self.states.finish(env, time.perf_counter())
 
     def by_worker(self, env_ids: Iterable[int]) -> dict[Worker, list[int]]:
         """In env order within each worker, as the commands in memory are taken."""
@@ -242,7 +242,7 @@ class Dispatcher:
         """Post the builds and resets that are due."""
         self.deferred.discard(worker)
         self.downtime.update()
-        launch, states, now = worker.launch, self.states, time.monotonic()
+        launch, states, now = worker.launch, self.states, time.perf_counter()
         if launch is None or launch.leaving or self.admission is None or self.broken:
             return
         probe = self.probing and worker.index == 0

@@ -20,12 +20,12 @@ class Downtime:
         self._longest_gap = math.inf if inline else _LONGEST_GAP  # there the rebuild itself is the gap
         self._replaced: dict[int, str] = {}  # envs that are not yet live again, with the kind of their event
         self._kind: str | None = None  # what the time since the last update goes to
-        self._updated_at = self._counted_until = time.monotonic()
+        self._updated_at = self._counted_until = time.perf_counter()
 
     def begin(self, kind: str, env_ids: Iterable[int], stalled: float) -> None:
         """`stalled` is how long the call that failed had been running."""
         self.update()
-        now = time.monotonic()
+        now = time.perf_counter()
         self.seconds[kind] += min(stalled, now - self._counted_until)
         self._replaced.update(dict.fromkeys(env_ids, kind))
         self._kind, self._updated_at, self._counted_until = self._kind or kind, now, now
@@ -34,7 +34,7 @@ class Downtime:
         """Call it whenever an env that is being replaced may have moved on."""
         if not self._replaced:
             return
-        now = time.monotonic()
+        now = time.perf_counter()
         if self._kind is not None:
             self.seconds[self._kind] += min(now - self._updated_at, self._longest_gap)
             self._counted_until = now

@@ -146,7 +146,7 @@ class Handler:
         if self._envs[env].kept.snapshot:  # a later instance must not repeat this one's draws
             self._envs[env].kept = self._envs[env].kept.without(GENERATOR)
         self._states.move_instance(env, Instance.LIVE)
-        self._states.finish(env, time.monotonic())
+        self._states.finish(env, time.perf_counter())
 
     def _settle(self, worker: Worker) -> None:
         """Once all of a launch's envs have been reset, its memory's growth counts from there."""

@@ -15,7 +15,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -146,7 +146,7 @@ class Pool:
         if not selection.count:
             return
         columns = write(actions, self.rows.buffers.actions, selection)
-        now, count = monotonic(), selection.count
+        now, count = perf_counter(), selection.count
         if plain and columns in self._memory_formats:
             self.states.send(plain, self._memory_formats[columns], now, parts)
             if 1 in self._queues.asleep.tobytes():
@@ -213,7 +213,9 @@ class Pool:
         """Whether `done`, which looks at running steps, came to hold in time."""
         if self._waiter.yields_first:
             give_way()
-        in_time = done() or self._waiter.for_steps(done, _NEVER if timeout is None else monotonic() + timeout)
+        in_time = done() or self._waiter.for_steps(
+            done, _NEVER if timeout is None else perf_counter() + timeout
+        )
         if self._errors:
             self.check_usable()
         return in_time
@@ -314,7 +316,7 @@ class Pool:
         self._group.pump()
         if dispatcher.broken or any(map(states.is_with_worker, requests)):
             return False
-        self._counters.began = self._counters.began or monotonic()
+        self._counters.began = self._counters.began or perf_counter()
         if finished := [env for env in requests if states.is_pending(env) and not states.is_running(env)]:
             self.take(states.select(finished), lambda batch: None)
         dispatcher.begin_resets(requests)
@@ -326,7 +328,7 @@ class Pool:
         """What `build` makes of every env's latest row. The results of envs that were not reset are held."""
         states = self.states
         self.check_usable()
-        deadline = _NEVER if timeout is None else monotonic() + timeout
+        deadline = _NEVER if timeout is None else perf_counter() + timeout
         if not self._waiter.for_messages(states.all_finished, deadline) or self._errors:
             self._give_up(None, timeout)
         fence()
@@ -363,7 +365,7 @@ class Pool:
 
     def finish_call(self, call: Call, timeout: float | None = None) -> tuple[Any, ...]:
         self.check_usable()
-        deadline = _NEVER if timeout is None else monotonic() + timeout
+        deadline = _NEVER if timeout is None else perf_counter() + timeout
         in_time = self._waiter.for_messages(lambda: self._dispatcher.advance_call(call), deadline)
         if len(call.results) == len(call.arguments):
             return call.values()
@@ -451,7 +453,7 @@ class Pool:
         self._shield.settle()
         self.closed = True
         self._dispatcher.break_down(VecEnvError("this pool is closed"))
-        self._counters.ended = monotonic()
+        self._counters.ended = perf_counter()
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
         grace = self.settings.timeouts.close
         try:

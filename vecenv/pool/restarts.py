@@ -82,7 +82,7 @@ class Restarts:
             self._group.dismiss(worker, delay)
             return
         for peer in peers:
-            self._envs[peer].build_at = time.monotonic() + delay
+            self._envs[peer].build_at = time.perf_counter() + delay
 
     def _doubt_snapshot(self, env: Env, failure: Failure) -> None:
         """Drop one that an env has failed on. The wrappers' statistics go last: they seldom are the cause."""
@@ -154,7 +154,7 @@ class Restarts:
             elif state is State.STEPPING and all(running := list(map(states.is_running, peers))):
                 self._dispatcher.answer_step(leader)
             elif state is State.STEPPING and any(running):  # it died in the middle of its commit
-                states.commit(peers, time.monotonic())
+                states.commit(peers, time.perf_counter())
 
     def _culprit(self, failure: Failure) -> int | None:
         return failure.env_ids[0] if len(self._units.leaders_of(failure.env_ids)) == 1 else failure.culprit
@@ -163,7 +163,7 @@ class Restarts:
         self, member: Env | Worker, failure: Failure, ran: bool, replaced: Sequence[int] = ()
     ) -> float | None:
         """Seconds until the restart, or `None` if there will be none. It may replace more envs than failed."""
-        outcome, event = member.budget.charge(failure, time.monotonic(), ran), failure.event()
+        outcome, event = member.budget.charge(failure, time.perf_counter(), ran), failure.event()
         if len(replaced) > len(failure.env_ids) and not isinstance(outcome, VecEnvError):
             message = f"{event.message}. That was a retry, so its whole worker is replaced"
             event = replace(event, env_ids=tuple(replaced), message=message)

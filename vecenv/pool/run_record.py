@@ -50,7 +50,7 @@ class RunRecord:
         # Each worker's size, and its growth since its first reset.
         self._latest: dict[int, tuple[int, int]] = {}
         self._peak: dict[int, tuple[int, int]] = {}  # since the last sample
-        self._began = self._due = time.monotonic()
+        self._began = self._due = time.perf_counter()
         self._damaged = False  # a write has failed
         self._unmended: Line | None = None  # the ending, if the pool is closed with no reset after an error
         self._earlier_error = id(_error_in_flight())  # the whole run may be inside an `except`
@@ -61,7 +61,7 @@ class RunRecord:
         self._peak[worker] = max(reading, self._peak.get(worker, reading))
 
     def tick(self) -> None:
-        if self._path is not None and (now := time.monotonic()) >= self._due:
+        if self._path is not None and (now := time.perf_counter()) >= self._due:
             self._due = now + min(max((now - self._began) / 100, _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
             self._sample()
 

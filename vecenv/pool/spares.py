@@ -34,11 +34,15 @@ class Spares:
     def advance(self) -> None:
         """Have those that are empty build their envs, if there is memory for that."""
         empty = self._those(Readiness.EMPTY)
-        if not empty or time.monotonic() < self._look_at or not all(env.ran for env in self._dispatcher.envs):
+        if (
+            not empty
+            or time.perf_counter() < self._look_at
+            or not all(env.ran for env in self._dispatcher.envs)
+        ):
             return
         for spare, launch in empty:
             if not self._has_room(spare):
-                self._look_at = time.monotonic() + _LOOK_FOR_ROOM_EVERY
+                self._look_at = time.perf_counter() + _LOOK_FOR_ROOM_EVERY
                 continue
             launch.readiness = Readiness.PREPARING
             index, first = next(self._indices), self._dispatcher.envs[0]
@@ -91,7 +95,7 @@ class Spares:
 
     def _charge(self, spare: Worker, failure: Failure) -> float:
         """Seconds until the next try."""
-        outcome = spare.budget.charge(failure, time.monotonic(), ever_ran=True)
+        outcome = spare.budget.charge(failure, time.perf_counter(), ever_ran=True)
         if not isinstance(outcome, VecEnvError):
             return outcome
         self.give_up(failure.details)

@@ -35,7 +35,9 @@ class Counters:
         return times[times > 0]
 
     def _seconds(self) -> float:
-        return self._earlier + (0.0 if self.began is None else (self.ended or time.monotonic()) - self.began)
+        return self._earlier + (
+            0.0 if self.began is None else (self.ended or time.perf_counter()) - self.began
+        )
 
     def resume(self, stats: Mapping[str, Any]) -> None:
         self.inherited_steps += stats["steps"] - self.steps

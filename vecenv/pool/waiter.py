@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from time import monotonic
+from time import perf_counter
 
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.shield import Shield
@@ -41,14 +41,14 @@ class Waiter:
         """With shared memory it waits in the caller's thread, so `done` must change nothing."""
         if self._trials.parks and not self._trials.team.parked:
             return self._trials.team.park_during(self.for_steps, done, deadline)
-        began, spin = monotonic(), self._trials.spin
+        began, spin = perf_counter(), self._trials.spin
         if spin and self._last_wait < LONGEST_SPIN:  # this wait may well be as long as the last
             spin = min(spin + 2 * self._last_wait, LONGEST_SPIN)
         if self._shared:
             finished = self._wait(done, deadline, spin, self.pump, self._errors)
         else:
             finished = self.for_messages(done, deadline, spin=spin)
-        self._last_wait = monotonic() - began
+        self._last_wait = perf_counter() - began
         return finished
 
     def for_messages(
@@ -64,16 +64,16 @@ class Waiter:
             return finished
 
         while not self._shield.run(
-            self._wait, done, min(deadline, monotonic() + TICK), spin, self._group.pump, errors
+            self._wait, done, min(deadline, perf_counter() + TICK), spin, self._group.pump, errors
         ):
-            if errors or self._errors.get(None) or monotonic() >= deadline:
+            if errors or self._errors.get(None) or perf_counter() >= deadline:
                 return False
         return True
 
     def _wait(
         self, done: Condition, deadline: float, spin: float, pump: Callable[[], None], errors: object
     ) -> bool:
-        poller, group, now = self._poller, self._group, monotonic()
+        poller, group, now = self._poller, self._group, perf_counter()
         spin_until = now + spin
         while not done():
             if errors:
@@ -87,7 +87,7 @@ class Waiter:
                 readable = bool(poller.wait(0))
             else:
                 readable = self._sleep(done, max(0.0, min(deadline, group.tick_at) - now))
-            now = monotonic()
+            now = perf_counter()
             if readable or now >= group.tick_at:
                 pump()
                 if readable:

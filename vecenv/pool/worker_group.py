@@ -46,7 +46,7 @@ class WorkerGroup:
         places = range(len(workers), len(workers) + settings.restart.spares)
         self.spares = [Worker(place, range(0), Budget(settings.restart), place) for place in places]
         self.poller = launcher.poller
-        self.tick_at = self._ticked_at = self._pinged_at = time.monotonic()
+        self.tick_at = self._ticked_at = self._pinged_at = time.perf_counter()
         self._settings, self._launcher, self._queues = settings, launcher, queues
         self._nodes: list[Node] = []
         self._launches: dict[int, Worker] = {}
@@ -72,7 +72,7 @@ class WorkerGroup:
     # Launching
 
     def schedule(self, worker: Worker, delay: float) -> None:
-        self._launch_at[worker] = time.monotonic() + delay
+        self._launch_at[worker] = time.perf_counter() + delay
         self.hurry()
         if not delay:
             self._launch(worker)
@@ -100,7 +100,7 @@ class WorkerGroup:
 
     def hurry(self) -> None:
         """Something waits for a tick, so have the next one soon."""
-        self.tick_at = min(self.tick_at, time.monotonic() + TICK)
+        self.tick_at = min(self.tick_at, time.perf_counter() + TICK)
 
     def revive(self, worker: Worker) -> None:
         """Launch a worker that was given up."""
@@ -108,7 +108,7 @@ class WorkerGroup:
             self.schedule(worker, 0.0)
 
     def launch_due(self) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         for worker, due in sorted(self._launch_at.items(), key=lambda entry: entry[0].index):
             if due <= now:
                 self._launch(worker)
@@ -135,9 +135,9 @@ class WorkerGroup:
 
     def pump(self) -> None:
         """Pass on all that has arrived. A message that has begun to arrive is read to its end."""
-        poller, wait, deadline = self.poller, 0.0, time.monotonic() + TICK
+        poller, wait, deadline = self.poller, 0.0, time.perf_counter() + TICK
         while True:
-            if time.monotonic() >= self.tick_at:
+            if time.perf_counter() >= self.tick_at:
                 self._tick()
             ready = poller.wait(wait)
             wait = _NEXT_PIECE if poller.serve(ready) else 0.0
@@ -150,13 +150,13 @@ class WorkerGroup:
                     owner.launch is not None and connection is owner.launch.connection and message is not None
                 ):
                     self.listener.replied(owner, message)
-            if not ready or time.monotonic() > deadline:
+            if not ready or time.perf_counter() > deadline:
                 return
 
     def unheard(self) -> list[tuple[Connection, Any]]:
         """All that has arrived, and that `pump` has yet to pass on."""
-        deadline = time.monotonic() + TICK
-        while (ready := self.poller.wait(0)) and time.monotonic() < deadline:
+        deadline = time.perf_counter() + TICK
+        while (ready := self.poller.wait(0)) and time.perf_counter() < deadline:
             self.poller.serve(ready)
         return list(self.poller.inbox)
 
@@ -216,7 +216,7 @@ class WorkerGroup:
             self._bury(self._launches[number], m.Exited(number, "lost", reason or fate, stalled=node.silence))
 
     def _tick(self) -> None:
-        now = time.monotonic()
+        now = time.perf_counter()
         elapsed, self._ticked_at = min(now - self._ticked_at, _LONGEST_TICK), now
         self.tick_at = now + (TICK if self._launch_at else _PING_EVERY)
         for node in list(self._nodes):
@@ -263,11 +263,11 @@ class WorkerGroup:
                 if isinstance(message, _ANSWERS):
                     del inbox[position]
                     return message
-            seen, began = len(inbox), time.monotonic()
+            seen, began = len(inbox), time.perf_counter()
             if began >= deadline:
                 return None
             self.poller.serve(self.poller.wait(TICK))
-            if self._fell_silent(node, min(time.monotonic() - began, _LONGEST_TICK)):
+            if self._fell_silent(node, min(time.perf_counter() - began, _LONGEST_TICK)):
                 inbox.append((node.connection, None))
 
     def survey(self, workers: Iterable[Worker], deadline: float = math.inf) -> dict[Node, m.Surveyed]:
@@ -284,14 +284,14 @@ class WorkerGroup:
         """Have every env closed, and end every process. The listener hears only notices."""
         try:
             if self._settings.log_folder.path is not None:  # the record gets their last sizes
-                self.survey(self.workers, time.monotonic() + _LAST_SURVEY)
+                self.survey(self.workers, time.perf_counter() + _LAST_SURVEY)
             # Stop first, or a supervisor would report the exits that follow.
             self.broadcast(m.Stop(grace, busy_timeout))
             for worker in self.workers + self.spares:
                 self.post(worker, m.Close())
-            deadline = time.monotonic() + (math.inf if grace is None else grace + 0.5)
+            deadline = time.perf_counter() + (math.inf if grace is None else grace + 0.5)
             remaining, inbox = {node.connection for node in self._nodes}, self.poller.inbox
-            while remaining and time.monotonic() < deadline:
+            while remaining and time.perf_counter() < deadline:
                 if not inbox:
                     self.poller.serve(self.poller.wait(TICK))
                 remaining -= {connection for connection, message in inbox if message is None}
