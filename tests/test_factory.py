@@ -34,6 +34,7 @@ QUICK = vecenv.RestartPolicy(backoff=0)
 @pytest.mark.parametrize(
     ("fault", "words"), [("bug", "planted bug"), ("raise", "planted failure"), ("segfault", SEGFAULT[1])]
 )
+@pytest.mark.windows
 def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words):
     kwargs = [{}, {}, {"fault": fault, "phase": "init", "launches": None}, {}]
     with pytest.raises(vecenv.StartupError, match=f"Env 2 .* while starting.*{words}") as caught:
@@ -41,6 +42,7 @@ def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words)
     assert "faulty.py" in str(caught.value) and not marked_processes()
 
 
+@pytest.mark.windows
 def test_a_first_reset_that_fails_once_is_retried_on_a_new_port_with_its_seed(make, tmp_path):
     def factory(ctx):
         (tmp_path / str(ctx.port)).touch()
@@ -52,6 +54,7 @@ def test_a_first_reset_that_fails_once_is_retried_on_a_new_port_with_its_seed(ma
     assert kinds(envs) == ["exception"] * 2 and len(list(tmp_path.iterdir())) == 4
 
 
+@pytest.mark.windows
 def test_ports_are_free_across_pools_and_restarts(make):
     def factory(ctx):
         env = FaultyEnv(ctx=ctx)
@@ -106,6 +109,7 @@ def test_an_unpicklable_factory_names_the_object_at_fault():
         vecenv.make(FaultyEnv, env_kwargs={"guard": lock}, device=None)
 
 
+@pytest.mark.windows
 def test_a_pool_outlives_the_thread_that_made_it(make):
     made = []
     thread = threading.Thread(target=lambda: made.append(make(FaultyEnv, 2)))
@@ -177,6 +181,7 @@ def test_envs_are_shared_out_among_workers(make):
     assert make(FaultyEnv, 2, num_workers=0).workers[0].pid == os.getpid()
 
 
+@pytest.mark.windows
 def test_workers_get_their_variables_one_thread_and_no_torch(make, tmp_path, monkeypatch):
     (tmp_path / "only_here.py").write_text("VALUE = 5")
     monkeypatch.syspath_prepend(tmp_path)

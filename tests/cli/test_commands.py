@@ -24,6 +24,7 @@ from vecenv.testing import FaultyEnv
 
 
 @pytest.mark.parametrize("workers", ["0", "2"])
+@pytest.mark.windows
 def test_run_takes_just_that_many_steps_and_json_is_alone_on_stdout(vecenv, workers):
     report = vecenv(
         "run",

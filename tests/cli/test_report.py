@@ -178,6 +178,7 @@ def test_events_differ_in_cause_but_not_in_figures(tmp_path):
     assert [group["count"] for group in only_run(tmp_path)["failures"]] == [3, 2, 1, 1, 1, 1, 1]
 
 
+@pytest.mark.windows
 def test_a_line_may_be_cut_anywhere_and_the_next_run_writes_on(make, tmp_path):
     with make(FaultyEnv, env_kwargs={"fault": "raise", "after": 1, "launches": 2}, log_dir=tmp_path) as envs:
         play(envs, 5)

@@ -29,6 +29,7 @@ def test_kwargs_ctx_calls_and_infos_cross(make, far, tmp_path):
         envs.get_attr("nothing_here")
 
 
+@pytest.mark.windows
 def test_a_large_picture_arrives_whole(make, far):
     envs = make(far("Camera"), env_kwargs={"side": 1500})
     envs.reset()

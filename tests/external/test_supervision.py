@@ -8,6 +8,7 @@ import pytest
 
 import vecenv
 from tests.support import (
+    WINDOWS,
     is_alive,
     kill,
     kinds,
@@ -32,6 +33,7 @@ def strike(envs, fault):
 
 
 @pytest.mark.parametrize("num_workers", [0, 1, 2])
+@pytest.mark.windows
 def test_its_death_costs_one_episode_and_leaves_none_of_its_children(make, far, num_workers):
     envs = make(far(), 2, env_kwargs={"simulator": True}, num_workers=num_workers)
     envs.reset(seed=0)
@@ -40,7 +42,8 @@ def test_its_death_costs_one_episode_and_leaves_none_of_its_children(make, far, 
     obs, *_, info = envs.step(zeros(2))
     assert info["crashed"].tolist() == [True, False] and obs[:, 0].tolist() == [0, 1]
     (event,) = envs.events
-    assert event.kind == "simulator_exit" and far().python in event.message and f"pid {pid}" in event.message
+    assert event.kind == "simulator_exit" and far().python in event.message
+    assert WINDOWS or f"pid {pid}" in event.message  # there it is the venv's launcher that is named
     assert event.exit_code and not is_alive(first) and is_alive(second)
 
 
@@ -71,6 +74,7 @@ def test_a_bug_is_known_by_its_class(make, far):
         strike(make(far(), restart=vecenv.RestartPolicy(fatal=OSError)), "stumble")
 
 
+@pytest.mark.windows
 def test_a_hang_is_ended(make, far):
     envs = make(far(), 2, timeouts=vecenv.Timeouts(step=2))
     pid = pid_of(envs)
@@ -90,6 +94,7 @@ def test_its_memory_counts(make, far):
     assert strike(envs, "bloat")[4]["crashed"].all() and kinds(envs) == ["memory"]
 
 
+@pytest.mark.windows
 def test_kept_attributes_spares_and_checkpoints(make, far):
     policy = vecenv.RestartPolicy(keep_attrs="level", spares=1)
     envs, resumed = make(far(), restart=policy), make(far(), restart=policy)

@@ -167,13 +167,13 @@ def test_a_signal_handler_can_take_one_in_the_middle_of_a_step(make, transport, 
 
 
 @linux_only
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
-def test_a_job_that_is_signalled_as_a_whole_checkpoints_and_resumes(make, transport, number, tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1", "SIGINT"])
+def test_a_job_that_is_signalled_as_a_whole_checkpoints_and_resumes(make, transport, name, tmp_path):
     trainer = start_python(f"""
         import json, signal, vecenv
         from gymnasium.wrappers import NormalizeReward
         caught = []
-        signal.signal({int(number)}, lambda *_: caught.append(1))
+        signal.signal(signal.{name}, lambda *_: caught.append(1))
         envs = vecenv.make("CartPole-v1", 2, wrappers=[NormalizeReward], device=None, seed=0, transport={transport!r})
         print(envs.reset()[0].tolist())
         while not caught:
@@ -185,7 +185,7 @@ def test_a_job_that_is_signalled_as_a_whole_checkpoints_and_resumes(make, transp
     first = json.loads(trainer.stdout.readline())
     pool = psutil.Process(trainer.pid).children(recursive=True)
     for process in [*pool, psutil.Process(trainer.pid)]:
-        process.send_signal(number)
+        process.send_signal(signal.Signals[name])
     state, events = json.loads(trainer.communicate("\n", timeout=60)[0])
     assert not events and len(pool) == 4 and not any(is_alive(process.pid) for process in pool)
     envs = make("CartPole-v1", 2, wrappers=[wrappers.NormalizeReward], seed=0)

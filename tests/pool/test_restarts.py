@@ -50,6 +50,7 @@ def play(envs, mode, steps):
         ("raise", "exception", None, "RuntimeError: a planted failure"),
     ],
 )
+@pytest.mark.windows
 def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
     make, transport, mode, fault, kind, code, words
 ):
@@ -82,6 +83,7 @@ def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
     assert [worker.restarts for worker in envs.workers] == [0, 1]
 
 
+@pytest.mark.windows
 def test_a_read_of_a_bad_address_is_named_with_its_stack(make):
     envs = make(FaultyEnv, wrappers=[Runner])
     envs.reset()
@@ -92,6 +94,7 @@ def test_a_read_of_a_bad_address_is_named_with_its_stack(make):
     assert "test_restarts.py" in event.traceback and "\r" not in event.traceback
 
 
+@pytest.mark.windows
 def test_a_row_that_was_being_written_is_never_seen(make, transport):
     class Mine:
         def __array__(self, *args, **kwargs):
@@ -148,6 +151,7 @@ def test_a_death_between_episodes_cuts_none(make, transport):
     assert (obs[0, 1], reward[0], terminated[0], truncated[0], info) == (0, 0, False, False, {})
 
 
+@pytest.mark.windows
 def test_a_result_that_arrived_before_the_death_stands(make, transport):
     envs = make(FaultyEnv, transport=transport)
     envs.reset(seed=0)
@@ -172,6 +176,7 @@ def test_a_death_during_the_restart_still_gives_one_crash_row(make, transport, m
 
 
 @pytest.mark.parametrize("victim", ["workers", "supervisor"])
+@pytest.mark.windows
 def test_all_workers_are_replaced_when_all_go(make, transport, victim):
     envs = make(FaultyEnv, 4, transport=transport)
     first, _ = envs.reset(seed=0)
@@ -185,6 +190,7 @@ def test_all_workers_are_replaced_when_all_go(make, transport, victim):
     assert envs.step(zeros(4))[1].tolist() == [1] * 4
 
 
+@pytest.mark.windows
 def test_the_others_keep_stepping_while_one_restarts(make, transport, tmp_path):
     gate = tmp_path / "gate"
 
@@ -266,6 +272,7 @@ def test_exceptions_restart_an_env_in_the_callers_process_too(make):
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
+@pytest.mark.windows
 def test_an_env_that_always_fails_ends_in_an_error_with_the_first_cause(make, fault):
     def factory(ctx):
         return FaultyEnv("segfault" if fault == "exit" and ctx.restarts else fault)
@@ -312,6 +319,7 @@ def test_a_restart_that_failed_waits_before_the_next(make):
     assert envs.events[2].time - envs.events[1].time >= 0.3
 
 
+@pytest.mark.windows
 def test_events_and_output_reach_the_log_dir_and_the_logger(make, tmp_path, caplog):
     envs = make(FaultyEnv, 2, wrappers=[Runner], log_dir=tmp_path / "logs")
     envs.reset()

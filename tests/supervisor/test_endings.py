@@ -67,6 +67,7 @@ def test_close_leaves_no_process_descriptor_or_shared_memory(transport):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.windows
 def test_close_calls_each_envs_close(make, transport, tmp_path, workers):
     class Tidy(FaultyEnv):
         def close(self):
@@ -76,6 +77,7 @@ def test_close_calls_each_envs_close(make, transport, tmp_path, workers):
     assert sorted(os.listdir(tmp_path)) == ["0", "1", "2"]
 
 
+@pytest.mark.windows
 def test_close_returns_though_an_envs_close_hangs_and_ignores_sigterm(make, transport):
     kwargs = {"fault": "hang", "phase": "close", "launch": "session"}
     envs = make(
@@ -92,6 +94,7 @@ def test_close_returns_though_an_envs_close_hangs_and_ignores_sigterm(make, tran
     assert not marked_processes()
 
 
+@pytest.mark.windows
 def test_a_pool_that_is_dropped_closes_itself():
     envs = vecenv.make(FaultyEnv, 2, device=None)
     envs.reset()
@@ -103,6 +106,7 @@ def test_a_pool_that_is_dropped_closes_itself():
 @pytest.mark.parametrize(
     ("then", "code"), [("input()", 0), ("input(); 1 / 0", 1), ("input(); os._exit(4)", 4)]
 )
+@pytest.mark.windows
 def test_a_script_that_ends_without_close_leaves_nothing(then, code):
     trainer = start_trainer(then)
     trainer.communicate("\n", timeout=60)
@@ -111,6 +115,7 @@ def test_a_script_that_ends_without_close_leaves_nothing(then, code):
 
 
 @pytest.mark.parametrize("number", [SIGKILL] if WINDOWS else [SIGKILL, signal.SIGTERM])
+@pytest.mark.windows
 def test_a_killed_trainer_leaves_nothing(transport, number):
     trainer = start_trainer("envs.recv()", transport)
     (os.kill if WINDOWS else os.killpg)(trainer.pid, number)
@@ -141,6 +146,7 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_nothing_else(presses):
     assert not marked_processes()
 
 
+@pytest.mark.windows
 def test_an_interrupt_that_wakes_no_system_call_ends_a_wait():
     """That is how Ctrl-C arrives on Windows."""
     interrupt = "import threading; threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()"
@@ -177,6 +183,7 @@ def test_a_killed_supervisor_leaves_no_simulator(make, victims):
     assert envs.step([0] * 3)[4]["crashed"].all() and not any(map(is_alive, simulators))
 
 
+@pytest.mark.windows
 def test_the_callers_other_children_are_never_signalled(make):
     with subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]) as bystander:
         for workers in (0, 1):

@@ -15,6 +15,7 @@ from tests.support import WINDOWS, is_alive, kill, kinds, linux_only, supervisor
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
 
+@pytest.mark.windows
 def test_a_hang_that_holds_the_gil_gives_its_python_stack(make, transport):
     kwargs = [{}, {"fault": "hang", "after": 1}]
     envs = make(FaultyEnv, env_kwargs=kwargs, timeouts=vecenv.Timeouts(step=1), transport=transport)
@@ -26,6 +27,7 @@ def test_a_hang_that_holds_the_gil_gives_its_python_stack(make, transport):
     assert event.traceback is None if WINDOWS else "in _hang" in event.traceback
 
 
+@pytest.mark.windows
 def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(make):
     kwargs = {"fault": "hang", "phase": "reset", "after": 1, "launch": "session"}
     envs = make(SimulatorEnv, env_kwargs=kwargs, timeouts=vecenv.Timeouts(reset=1))
@@ -45,6 +47,7 @@ def test_an_env_that_always_hangs_at_its_start_is_an_error(make, phase):
         make(FaultyEnv, env_kwargs=kwargs, timeouts=vecenv.Timeouts(start=1), restart=policy).reset()
 
 
+@pytest.mark.windows
 def test_deadlines_count_each_call_and_only_while_it_runs(make):
     envs = make(
         FaultyEnv, 10, env_kwargs={"step_time": 0.25}, num_workers=1, timeouts=vecenv.Timeouts(step=1.5)
@@ -56,6 +59,7 @@ def test_deadlines_count_each_call_and_only_while_it_runs(make):
     assert envs.recv()[1].tolist() == [2] and not envs.events
 
 
+@pytest.mark.windows
 def test_a_worker_that_is_stopped_between_calls_is_replaced(make, transport):
     envs = make(FaultyEnv, 2, timeouts=vecenv.Timeouts(step=1), transport=transport)
     envs.reset()
@@ -191,6 +195,7 @@ def test_what_looks_like_a_bug_is_restarted_if_the_simulator_has_just_died(make)
         envs.step([0])
 
 
+@pytest.mark.windows
 def test_a_failed_envs_simulator_goes_and_its_neighbours_stays(make):
     envs = make(SimulatorEnv, 2, num_workers=1, wrappers=[Runner])
     envs.reset()
@@ -202,6 +207,7 @@ def test_a_failed_envs_simulator_goes_and_its_neighbours_stays(make):
 
 
 @pytest.mark.parametrize("launch", ["child", "session", "shell", "daemon"])
+@pytest.mark.windows
 def test_a_killed_workers_simulator_goes_and_no_other(make, launch):
     envs = make(SimulatorEnv, 2, env_kwargs={"launch": launch}, timeouts=vecenv.Timeouts(close=2))
     envs.reset()

@@ -31,6 +31,7 @@ def step_until_event(envs):
 
 
 @pytest.mark.parametrize("launch", ["shell", pytest.param("daemon", marks=linux_only)])
+@pytest.mark.windows
 def test_memory_is_the_whole_trees(make, launch):
     envs = make(SimulatorEnv, env_kwargs=[{"memory": size, "launch": launch} for size in (0, 200 * MB)])
     envs.reset()

@@ -45,6 +45,7 @@ def without_prob(results):
         ("ale_py:ALE/Pong-v5", "ale_py"),
     ],
 )
+@pytest.mark.windows
 def test_real_envs_equal_sync_vector_env(make, transport, mode, name, needs):
     pytest.importorskip(needs)
     kwargs = {"max_episode_steps": 25}

@@ -15,6 +15,7 @@ def close_gate(envs, path, env):
     envs.set_attr("gate", str(path), env_ids=[env])
 
 
+@pytest.mark.windows
 def test_first_ready_stepping_goes_on_past_a_straggler(make, transport, tmp_path):
     envs = make(FaultyEnv, 3, wrappers=[Gated], transport=transport)
     envs.reset(seed=0)
@@ -34,6 +35,7 @@ def test_first_ready_stepping_goes_on_past_a_straggler(make, transport, tmp_path
     assert ids.tolist() == [0, 1, 2] and obs[:, 1].tolist() == [served.count(0) + 1, 1, served.count(2) + 1]
 
 
+@pytest.mark.windows
 def test_results_come_oldest_first_and_call_keeps_them(make, transport):
     envs = make(FaultyEnv, 4, num_workers=2, transport=transport)
     envs.reset(seed=0)
@@ -95,6 +97,7 @@ def test_misuse_is_refused_and_changes_nothing(make):
         envs.step(zeros(3))
 
 
+@pytest.mark.windows
 def test_reset_discards_running_steps(make, transport):
     envs = make(FaultyEnv, 3, num_workers=2, transport=transport)
     first, _ = envs.reset(seed=0)
@@ -104,6 +107,7 @@ def test_reset_discards_running_steps(make, transport):
     assert envs.step(zeros(3))[0][:, 1].tolist() == [1, 1, 1]
 
 
+@pytest.mark.windows
 def test_partial_reset_returns_all_rows_and_leaves_the_callers_dict(make):
     envs = make(FaultyEnv, 3, env_kwargs={"episode_length": 1}, autoreset_mode="disabled")
     envs.reset(seed=0)
@@ -163,6 +167,7 @@ def test_render_gives_each_envs_frame(make):
     assert_same(envs.render()[1], alone.render())
 
 
+@pytest.mark.windows
 def test_stats_count_steps_episodes_and_restarts(make):
     envs = make(FaultyEnv, 2, env_kwargs={"episode_length": 3, "step_time": 0.002})
     envs.reset()

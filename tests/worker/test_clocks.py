@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 from tests.support import python_env, wait_until
 from vecenv.testing import FaultyEnv
 
@@ -12,6 +14,7 @@ for name in ("time", "monotonic", "perf_counter"):
 """
 
 
+@pytest.mark.windows
 def test_envs_are_served_evenly_whatever_their_workers_clocks_say(make, transport, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SKEW)
     path = python_env(tmp_path)["PYTHONPATH"]
