@@ -85,6 +85,8 @@ class Supervisor:
             self._feed.close()
             trees.end(trees.walk(system.children(os.getpid())))
             self._spawner.reap()
+            for terminal in self._terminals:
+                terminal.finish()
 
     def _listen_for_signals(self) -> None:
         self._alarm = socket.socketpair()

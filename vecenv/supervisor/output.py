@@ -8,11 +8,13 @@ import select
 import stat
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Protocol
 
 LOG_SIZE = 8 << 20
 _TAIL_BYTES, _TAIL_LINES = 4000, 20
+_LAST_WAIT = 0.25  # seconds
 
 
 class Sink(Protocol):
@@ -73,7 +75,7 @@ class Terminal:
         self.backlog = bytearray()
         self._fd = fd
         self._dropping = False
-        self._writer = threading.Thread()
+        self._writer = threading.Thread()  # only for Windows
         self._may_block = False
         with contextlib.suppress(OSError):
             self._may_block = not stat.S_ISREG(os.fstat(fd).st_mode)
@@ -86,6 +88,13 @@ class Terminal:
             self.backlog += b"\n[vecenv: worker output was dropped here, since nothing was reading it]\n"
             self._dropping = True
         self.flush()
+
+    def finish(self) -> None:
+        """Give a reader that is behind a moment to take the rest."""
+        deadline = time.monotonic() + _LAST_WAIT
+        while (self.backlog or self._writer.is_alive()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self.flush()
 
     if sys.platform == "win32":  # where there is no asking whether a write would block
 
