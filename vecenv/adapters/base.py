@@ -17,7 +17,7 @@ from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
 from vecenv.data.descriptions import Description
 from vecenv.data.spaces import OBJECT, Leaf, Tree, cast, to_numpy
 from vecenv.errors import BadData
-from vecenv.guest.layers import layers, owner_of
+from vecenv.guest.layers import field, layers, owner_of, peek
 
 STEPS, EPISODES = range(2)  # the words of an env's progress
 _NUMBERS = (float, int, np.floating, np.integer)
@@ -106,7 +106,7 @@ class Adapter(abc.ABC):
         return any(f"{kind.__module__}.{kind.__qualname__}" == name for kind in kinds)
 
     def has_method(self, name: str) -> bool:
-        return any(inspect.isroutine(inspect.getattr_static(layer, name, None)) for layer in layers(self.env))
+        return any(inspect.isroutine(peek(layer, name)) for layer in layers(self.env))
 
     def set_attr(self, name: str, value: Any) -> None:
         self.altered = True
@@ -148,7 +148,7 @@ def gymnasium_reset(env: Any, keywords: set[str], seed: int | None, options: Any
 
 def _name_of(env: Any) -> str:
     *_, innermost = layers(env)
-    name = getattr(getattr(innermost, "__dict__", {}).get("spec"), "id", None)
+    name = getattr(field(innermost, "spec"), "id", None)
     return name if isinstance(name, str) else type(innermost).__name__
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.pickling import Unavailable
+from vecenv.guest.layers import field
 
 _LIBRARIES = "gymnasium", "gym", "stable_baselines3"
 # By class name, which the vector wrappers and old Gym's share. A version may lack some of the attributes.
@@ -25,6 +26,7 @@ _KEPT = {
     "Monitor": ("t_start", "total_steps", "episode_returns", "episode_lengths", "episode_times"),
 }
 _MOMENTS = "mean", "var", "count"
+_ABSENT = object()
 _COARSEST_CLOCK = 2.0  # seconds, of a file system
 
 
@@ -38,8 +40,9 @@ def kind_of(layer: Any) -> str | None:
 
 def statistics_of(layer: Any) -> dict[str, Any] | None:
     """As plain values, or `None` if they are not finite."""
-    kind, own = kind_of(layer), vars(layer)
-    values = {name: own[name] for name in _KEPT[kind or ""] if name in own}
+    kind = kind_of(layer)
+    held = {name: field(layer, name, _ABSENT) for name in _KEPT[kind or ""]}
+    values = {name: value for name, value in held.items() if value is not _ABSENT}
     if kind == "RecordVideo":
         values["time"] = time.time()
     elif kind in ("NormalizeObservation", "NormalizeReward"):
@@ -84,7 +87,7 @@ def has_monitor_file(layers: Iterable[Any]) -> bool:
 def expected_final_info(layers: Iterable[Any]) -> dict[str, Any]:
     """What these wrappers add to the last info of every episode."""
     recorders = [layer for layer in layers if kind_of(layer) == "RecordEpisodeStatistics"]
-    return {vars(layer).get("_stats_key", "episode"): {"r": 0.0, "l": 0, "t": 0.0} for layer in recorders}
+    return {field(layer, "_stats_key", "episode"): {"r": 0.0, "l": 0, "t": 0.0} for layer in recorders}
 
 
 @contextlib.contextmanager

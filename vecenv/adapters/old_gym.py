@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from vecenv.adapters.base import reset_takes
 from vecenv.errors import BadEnv
-from vecenv.guest.layers import layers
+from vecenv.guest.layers import layers, owns
 
 
 def _from_gym(kind: Any) -> bool:
@@ -120,7 +120,7 @@ class OldGym(gymnasium.Env):
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         # Old wrappers forward reads but not writes.
-        owners = [layer for layer in layers(self.env) if name in vars(layer) or hasattr(type(layer), name)]
+        owners = [layer for layer in layers(self.env) if owns(layer, name)]
         if owners or force:
             setattr(owners[0] if owners else self.env, name, value)
         return bool(owners) or force

@@ -1,8 +1,11 @@
-"""An env as a stack of wrappers, whichever library they are from."""
+"""An env as a stack of wrappers, whichever library they are from.
+
+Nothing here reads an ordinary object's `__dict__`, as `vars` and `inspect.getattr_static` do. On Python 3.11
+that slows every later use of its attributes, and CartPole's step by an eighth.
+"""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,13 +21,40 @@ def layers(env: Any) -> Iterator[Any]:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         yield env
-        own = getattr(env, "__dict__", {})
-        env = next((own[name] for name in INNER if hasattr(own.get(name), "reset")), None)
+        held = [field(env, name) for name in INNER]
+        env = next((inner for inner in held if hasattr(inner, "reset")), None)
+
+
+def _of_class(layer: Any, name: str) -> Any:
+    return next((vars(kind)[name] for kind in type(layer).__mro__ if name in vars(kind)), _ABSENT)
+
+
+def peek(layer: Any, name: str, default: Any = None) -> Any:
+    """Its own attribute or its class's. No property runs, and no wrapped env is asked."""
+    shared = _of_class(layer, name)
+    if hasattr(type(shared), "__get__"):
+        return shared
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return default
+
+
+def field(layer: Any, name: str, default: Any = None) -> Any:
+    """A value that the object itself holds."""
+    shared = _of_class(layer, name)
+    stands_in = isinstance(_of_class(layer, "__dict__"), property)
+    stands_in = stands_in or _of_class(layer, "__getattribute__") is not object.__getattribute__
+    # A `cached_property` keeps its value in the dict.
+    if stands_in or (hasattr(type(shared), "__get__") and not isinstance(shared, property)):
+        return getattr(layer, "__dict__", {}).get(name, default)
+    value = peek(layer, name, shared)
+    return default if value is shared else value
 
 
 def owns(layer: Any, name: str) -> bool:
     """Whether it has the attribute itself, and not by asking the env that it wraps."""
-    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+    return peek(layer, name, _ABSENT) is not _ABSENT
 
 
 def owner_of(env: Any, name: str) -> Any:

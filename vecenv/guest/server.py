@@ -24,7 +24,7 @@ import numpy as np
 
 from vecenv.guest import unity
 from vecenv.guest.factories import build_env
-from vecenv.guest.layers import INNER, copy_generator, layers, owner_of
+from vecenv.guest.layers import INNER, copy_generator, layers, owner_of, peek
 from vecenv.guest.wire import CannotCross, Wire
 from vecenv.system import signals
 
@@ -75,7 +75,7 @@ class Server:
 
     def _set(self, target: int, name: str, value: Any) -> Reply:
         owner = owner_of(self._targets[target], name)
-        known = inspect.getattr_static(owner, name, None)
+        known = peek(owner, name)
         if isinstance(value, SimpleNamespace) and type(known).__name__ == "RunningMeanStd":
             vars(known).update(vars(value))
         elif not copy_generator(value, known):
@@ -114,7 +114,7 @@ class Server:
             lineage=_lineage(target),
             space_lineage=_lineage(space) if self._wire.crosses(space) and hasattr(space, "__dict__") else [],
             names=names,
-            methods=[name for name in names if inspect.isroutine(inspect.getattr_static(target, name, None))],
+            methods=[name for name in names if inspect.isroutine(peek(target, name))],
             inner={name: number for name, number in inner.items() if number is not None},
             reset_parameters=_parameters(getattr(target, "reset", None)),
         )

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import inspect
 import pickle
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -20,7 +19,7 @@ from vecenv.data import pickling
 from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, Snapshot
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import BadEnv
-from vecenv.guest.layers import copy_generator, layers, owns
+from vecenv.guest.layers import copy_generator, field, layers, owns, peek
 
 _GENERATORS = "_np_random", "np_random", "_np_random_seed"
 
@@ -75,7 +74,7 @@ class KeptState:
         parts = {}
         for label, layer in self._layers.items():
             for name in _GENERATORS:
-                value = getattr(layer, "__dict__", {}).get(name)
+                value = field(layer, name)
                 if isinstance(value, np.random.Generator | np.random.RandomState | int):
                     parts[f"{GENERATOR}:{label}:{name}"] = pickling.dumps(value)
         return parts
@@ -97,7 +96,7 @@ class KeptState:
 
 
 def _load(kind: str, layer: Any, name: str, value: Any) -> None:
-    known = inspect.getattr_static(layer, name, None)
+    known = peek(layer, name)
     if kind == WRAPPER:
         known_wrappers.restore_statistics(layer, value)
     elif kind == STATE:
