@@ -21,12 +21,22 @@ def layers(env: Any) -> Iterator[Any]:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         yield env
-        held = [field(env, name) for name in INNER]
-        env = next((inner for inner in held if hasattr(inner, "reset")), None)
+        env = _inner_of(env)
+
+
+def _inner_of(layer: Any) -> Any:
+    for name in INNER:
+        inner = field(layer, name)
+        if hasattr(inner, "reset"):
+            return inner
+    return None
 
 
 def _of_class(layer: Any, name: str) -> Any:
-    return next((vars(kind)[name] for kind in type(layer).__mro__ if name in vars(kind)), _ABSENT)
+    for kind in type(layer).__mro__:
+        if name in kind.__dict__:
+            return kind.__dict__[name]
+    return _ABSENT
 
 
 def peek(layer: Any, name: str, default: Any = None) -> Any:
