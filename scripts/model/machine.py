@@ -28,24 +28,35 @@ some_envs = st.lists(st.integers(0, COUNT - 1), min_size=1, unique=True)
 choices = st.integers(0, 2**30)
 
 
-def interrupted(work, at):
-    """Run `work`, with a real SIGINT at its `at`-th call or return. Returns whether it came to that."""
-    left, before = [at], signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupted(work, at, error=KeyboardInterrupt):
+    """Run `work`, with a real SIGINT at its `at`-th call or return. Returns whether it came to that.
+
+    The handler raises `error`, which must reach the caller, unless Python drops it, as in a finalizer.
+    """
+
+    def handler(*_):
+        raise error
 
     def count(frame, event, argument):
         left[0] -= frame.f_code is not interrupted.__code__
         if left[0] < 0:
             sys.setprofile(None)
+            left.append(frame.f_code)
             signal.raise_signal(signal.SIGINT)
 
+    left, dropped, before = [at], [], (signal.signal(signal.SIGINT, handler), sys.unraisablehook)
     try:
+        sys.unraisablehook = dropped.append
         sys.setprofile(count)
         work()
-    except KeyboardInterrupt:
+    except error:
         pass
+    else:
+        assert left[0] >= 0 or dropped, f"an interrupt in {left[1]} was swallowed"
     finally:
         sys.setprofile(None)
-        signal.signal(signal.SIGINT, before)
+        signal.signal(signal.SIGINT, before[0])
+        sys.unraisablehook = before[1]
     return left[0] < 0
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -17,10 +18,12 @@ from vecenv.data import pickling
 from vecenv.testing import FaultyEnv
 from vecenv.vector.tables import map_leaves
 
-# Python drops an interrupt that lands in the closing of a generator.
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 BIG = b"x" * 3_000_000
 MASK = {"reset_mask": np.array([True, False, False])}
+
+
+class Alarm(Exception):
+    pass
 
 
 def send_and_recv(envs, actions):
@@ -80,7 +83,7 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
     # With several agents a rollout has 12,000 of them, nearly all in assembling steps as `step` does.
     for at in itertools.count(0, 37 if several and use == "rollout" else 1):
         actions = ones(envs)
-        struck = interrupted(lambda actions=actions: USES[use](envs, actions), at)
+        struck = interrupted(lambda actions=actions: USES[use](envs, actions), at, Alarm)
         envs.set_reset_options(None)
         works_again(envs, at)
         if not struck:
@@ -113,26 +116,47 @@ def test_at_any_point_of_a_step_that_restarts_a_worker(make, transport):
             break
 
 
-class Alarm(Exception):
-    pass
-
-
 @pytest.fixture
-def alarm():
-    """Arms one real alarm. pytest-timeout has SIGALRM, so a thread sends another signal."""
+def alarm(monkeypatch):
+    """Arms one real alarm. pytest-timeout has SIGALRM, so a thread sends another signal.
+
+    Python drops an exception that lands in a finalizer or in a callback of the garbage collector, such as
+    Hypothesis has. Such an alarm rings again.
+    """
+    armed, timers = False, []
 
     def raise_alarm(*_):
-        raise Alarm
+        nonlocal armed
+        if armed:
+            armed = False
+            raise Alarm
 
-    before, timers = signal.signal(signal.SIGUSR1, raise_alarm), []
+    def dropped(unraisable):
+        nonlocal armed
+        armed = armed or unraisable.exc_type is Alarm
+
+    def ring(seconds, stop):
+        while not stop.wait(seconds):
+            os.kill(os.getpid(), signal.SIGUSR1)
+            seconds = 0.1
+
+    def silence():
+        for thread, stop in timers:
+            stop.set()
+            thread.join()
 
     def arm(seconds):
-        timers.append(threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGUSR1)))
-        timers[-1].start()
+        nonlocal armed
+        silence()
+        stop = threading.Event()
+        timers.append((threading.Thread(target=ring, args=(seconds, stop)), stop))
+        timers[-1][0].start()
+        armed = True
 
+    monkeypatch.setattr(sys, "unraisablehook", dropped)
+    before = signal.signal(signal.SIGUSR1, raise_alarm)
     yield arm
-    for timer in timers:
-        timer.join()
+    silence()
     signal.signal(signal.SIGUSR1, before)
 
 

@@ -5,7 +5,6 @@ import pytest
 from scripts.model import machine
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("several", [False, True], ids=["one agent", "several agents"])
 def test_no_sequence_of_uses_and_faults_gives_a_wrong_row(transport, several):
     tally = machine.run(several, [transport], examples=12, first_seed=0)

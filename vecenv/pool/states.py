@@ -249,10 +249,11 @@ class EnvStates:
         return times[among].argsort(kind="stable")[:count]
 
     def those_in(self, state: State) -> list[int]:
-        return np.flatnonzero(self._table()[_STATE] == state).tolist()
+        # NumPy would look into the enum, and drop an interrupt that lands there.
+        return np.flatnonzero(self._table()[_STATE] == int(state)).tolist()
 
     def all_built(self) -> bool:
-        return bool(self._table()[_INSTANCE].max() <= Instance.FRESH)
+        return bool(self._table()[_INSTANCE].max() <= int(Instance.FRESH))
 
     # One env. What changes it runs behind the shield.
 
