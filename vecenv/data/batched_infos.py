@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,69 +14,67 @@ from vecenv.errors import BadData
 
 # For each key: its name, and a dtype with a shape, or `None` with a layout.
 Layout = tuple[tuple[str, Any, Any], ...]
-# The number of envs; and a layout with a record for each env, or `None` with a pickle. Right after a
-# simulator's own code, pickling a few arrays takes as long as all the rest of a step's handling.
-Packed = tuple[int, Layout | None, bytes]
+# The number of envs; and a layout with the bytes of each of its arrays, or `None` with a pickle. Right after
+# a simulator's own code, pickling a few arrays takes as long as all the rest of a step's handling.
+Packed = tuple[int, Layout | None, Any]
+_CODES = {np.dtype(code): np.dtype(code).str for code in "?bhilqBHILQefd"}
 
 
 def pack(count: int, info: Mapping[Any, Any]) -> Packed:
-    arrays: list[np.ndarray] = []
-    if layout := _layout_of(info, count, arrays):
-        records = np.empty(count, _record_type(layout))
-        for name, array in zip(records.dtype.names or (), arrays):
-            records[name] = array
-        return count, layout, records.tobytes()
+    columns: list[bytes] = []
+    if layout := _layout_of(info, count, columns):
+        return count, layout, columns
     try:
         return count, None, pickling.dumps(_on_the_host(info))
     except Exception as error:
         raise BadData(f"{pickling.culprit(info, 'info')} cannot be pickled: {error}") from None
 
 
-def _layout_of(info: Mapping[Any, Any], count: int, arrays: list[np.ndarray]) -> Layout | None:
-    """`None` unless all values are numbers for each env. Those are added to `arrays`."""
+def _layout_of(info: Mapping[Any, Any], count: int, columns: list[bytes]) -> Layout | None:
+    """`None` unless all values are numbers for each env. Those are added to `columns`."""
     layout: list[tuple[str, Any, Any]] = []
     for key, value in info.items():
         if type(key) is not str:
             return None
-        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.shape[:1] == (count,):
-            layout.append((key, value.dtype.str, value.shape[1:]))
-            arrays.append(value)
-        elif type(value) is dict and (inner := _layout_of(value, count, arrays)):
+        if type(value) is np.ndarray and value.dtype in _CODES and value.shape[:1] == (count,):
+            layout.append((key, _CODES[value.dtype], value.shape[1:]))
+            columns.append(value.tobytes())
+        elif type(value) is dict and (inner := _layout_of(value, count, columns)):
             layout.append((key, None, inner))
         else:
             return None
     return tuple(layout)
 
 
-def _leaves(layout: Layout) -> list[tuple[str, tuple[int, ...]]]:
-    return [leaf for _, dtype, rest in layout for leaf in ([(dtype, rest)] if dtype else _leaves(rest))]
-
-
 @functools.lru_cache(maxsize=64)
-def _record_type(layout: Layout) -> np.dtype:
-    return np.dtype([(f"f{i}", *leaf) for i, leaf in enumerate(_leaves(layout))])
+def _reader(layout: Layout, count: int) -> Callable[[Iterator[bytearray]], dict[Any, Any]]:
+    """A function from the layout's columns to its info, in which every key has a mask."""
+    given = {key: None for key, _, _ in layout}
+    masks, everyone = [f"_{key}" for key, _, has in _entries(given) if has is True], np.ones(count, bool)
+    fields: list[tuple[str, Any, Any]] = [
+        (key, (count, *rest), np.dtype(dtype)) if dtype else (key, None, _reader(rest, count))
+        for key, dtype, rest in layout
+    ]
+
+    def read(columns: Iterator[bytearray]) -> dict[Any, Any]:
+        info: dict[Any, Any] = {mask: everyone.copy() for mask in masks}
+        for key, shape, kind in fields:
+            info[key] = np.ndarray(shape, kind, next(columns)) if shape else kind(columns)
+        return info
+
+    return read
 
 
 def unpack(packed: Packed) -> dict[Any, Any]:
     count, layout, data = packed
-    if layout is None:
-        return pickling.loads(data, "info")
-    records = np.frombuffer(data, _record_type(layout))
-    columns = map(np.ndarray.copy, map(records.__getitem__, records.dtype.names or ()))
-    everyone = np.ones(count, bool)
-
-    def build(layout: Layout) -> dict[Any, Any]:
-        info = {key: next(columns) if dtype else build(rest) for key, dtype, rest in layout}
-        return {**{f"_{key}": everyone.copy() for key, _, has in _entries(info) if has is True}, **info}
-
-    return build(layout)
+    return pickling.loads(data, "info") if layout is None else _reader(layout, count)(map(bytearray, data))
 
 
 def merge(parts: list[tuple[int, Packed]], count: int) -> dict[Any, Any]:
     """In Gymnasium's format, from the infos that begin at these positions."""
     counts, layouts, data = zip(*[packed for _, packed in parts]) if parts else ((), (None,), ())
     if layouts[0] is not None and layouts.count(layouts[0]) == len(parts) and sum(counts) == count:
-        return unpack((count, layouts[0], b"".join(data)))
+        return _reader(layouts[0], count)(map(bytearray().join, zip(*data)))
     return _join([(slice(start, start + packed[0]), unpack(packed)) for start, packed in parts], count)
 
 

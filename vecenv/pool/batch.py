@@ -24,6 +24,14 @@ _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
 )
 
 
+def _marked(marks: bytes) -> list[int]:
+    """The positions that hold a one. Right after a wait, NumPy's search runs cold."""
+    positions, position = [], -1
+    while (position := marks.find(1, position + 1)) >= 0:
+        positions.append(position)
+    return positions
+
+
 class Batch:
     """A position counts along `selection`, and a row is in the buffers.
 
@@ -70,21 +78,25 @@ class Batch:
         self.has_final_infos, self.payloads, self._batches = False, {}, []
         self.has_finals = resets = bool(self.ended) and self._source.same_step
         # Most envs never leave an info in a final row, which one look at all of them shows.
-        final_flags = b""
         if resets and self._final_flags.tobytes().translate(None, _NO_INFO):
             final_flags = self._all_flags[self.final_rows].tobytes()
             self.has_final_infos = bool(final_flags.translate(None, _NO_INFO))
         if self.has_infos or self.has_final_infos:
-            all_flags = flags + final_flags
-            if 1 in (marks := all_flags.translate(_HAS_PAYLOAD)):
-                places = np.frombuffer(marks, bool).nonzero()[0]
-                rows = np.concatenate([self.row_array(), self.final_rows])[places]
-                for place, row in zip(places.tolist(), rows.tolist()):
-                    self.payloads[row] = self._source.payload(row, all_flags[place])
-                    if not _BATCHED.isdisjoint(self.payloads[row]):
-                        self._batches.append((place, self.payloads[row]))
-                        self.has_final_infos = resets
+            for position in _marked(flags.translate(_HAS_PAYLOAD)):
+                self._load_payload(position, self._row_at(position), flags[position])
+            for position, row, own in self.last_steps() if self.has_final_infos else ():
+                if own & HAS_PAYLOAD:
+                    self._load_payload(position, row, own)
+            self.has_final_infos = resets if self._batches else self.has_final_infos
         self.flags = flags
+
+    def _row_at(self, position: int) -> int:
+        return self.rows.start + position if isinstance(self.rows, slice) else self.rows.item(position)
+
+    def _load_payload(self, position: int, row: int, flags: int) -> None:
+        payload = self.payloads[row] = self._source.payload(row, flags)
+        if not _BATCHED.isdisjoint(payload):
+            self._batches.append((position, payload))
 
     @property
     def finals(self) -> np.ndarray:
@@ -96,12 +108,9 @@ class Batch:
         return self.selection.array[self.finals] + self._first_final
 
     def final_rows_by_position(self) -> dict[int, int]:
-        """For work that is done env by env anyway. Right after a wait, NumPy's indexing runs cold."""
-        rows, position = {}, self.ended.find(1) if self.has_finals else -1
-        while position >= 0:
-            rows[position] = self._first_final + self.selection.env_ids[position]
-            position = self.ended.find(1, position + 1)
-        return rows
+        """For work that is done env by env anyway."""
+        positions, env_ids = _marked(self.ended) if self.has_finals else (), self.selection.env_ids
+        return {position: self._first_final + env_ids[position] for position in positions}
 
     def records(self) -> np.ndarray:
         """The outcomes, with a field for each column."""
