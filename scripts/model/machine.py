@@ -61,10 +61,11 @@ def interrupted(work, at, error=KeyboardInterrupt):
 
 
 class PoolMachine(RuleBasedStateMachine):
-    def __init__(self, several, transports, tally):
+    def __init__(self, several, transports, tally, steps):
         super().__init__()
         self.several, self.transports, self.tally = several, transports, tally
         self.envs, self.faults = None, 0
+        self.most_faults = steps  # a run may draw nothing but kills, and the pool must not give up
 
     @initialize(
         mode=st.sampled_from(["same_step", "next_step", "disabled"]),
@@ -73,7 +74,9 @@ class PoolMachine(RuleBasedStateMachine):
     )
     def start(self, mode, layout, choice):
         workers, episodes = layout
-        restart = vecenv.RestartPolicy(10**6, max_in_a_row=100, backoff=0, recycle_episodes=episodes)
+        restart = vecenv.RestartPolicy(
+            10**6, max_in_a_row=self.most_faults, backoff=0, recycle_episodes=episodes
+        )
         make, env = (vecenv.make_multi_agent, SeveralAgents) if self.several else (vecenv.make, OneAgent)
         transport = self.transports[choice % len(self.transports)]
         self.envs = make(
@@ -278,7 +281,7 @@ def run(several, transports, examples, first_seed, steps=60):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The last step of an episode")
         run_state_machine_as_test(
-            seed(first_seed)(lambda: PoolMachine(several, transports, tally)), settings=options
+            seed(first_seed)(lambda: PoolMachine(several, transports, tally, steps)), settings=options
         )
     return tally
 
