@@ -116,7 +116,7 @@ class SerialEnv:
         self.sent = self.shown = None
 
     def receive(self, row):
-        (actions, level), self.sent = self.sent, None
+        (actions, level), self.sent, self.shown = self.sent, None, None
         if self.ended and self.mode == "disabled":  # skipped
             assert not (row.view or row.rewards or row.crashed) and row.terminated != row.truncated
             return
@@ -130,7 +130,7 @@ class SerialEnv:
         else:
             outcome, info = (self.walk.step(actions), self.walk.over, False), self.walk.info()
         assert (row.rewards, row.terminated, row.truncated) == outcome, f"{row} is not {outcome}"
-        self.crashed, self.ended, self.shown = row.crashed, row.terminated or row.truncated, None
+        self.crashed, self.ended = row.crashed, row.terminated or row.truncated
         resets = self.ended and self.mode == "same_step"
         last = (row.final_view, row.final_info) if resets else (row.view, row.info)
         assert last == (self.walk.view(), info), f"{row} does not show {vars(self.walk)}"
