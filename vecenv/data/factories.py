@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -28,12 +29,14 @@ class EnvFactory:
     kwargs: Pickled
     wrappers: Pickled
     takes_ctx: bool
-    registry: dict[str, Pickled]  # the caller's ids, for a factory that calls gymnasium.make
+    registry: dict[str, Pickled]  # the caller's ids, for code that calls gymnasium.make
 
     def build(self, ctx: Any, num_envs: int | None = None) -> Any:
         """The env, before its wrappers. `num_envs` is for a batched one."""
         factory, kwargs = self.factory.open(), self.kwargs.open()
-        self._register(lambda name: name in gymnasium.registry)  # the caller may have changed those
+        # The caller may have changed an id that is known here, or added a version of it.
+        known = set(map(_without_version, gymnasium.registry))
+        self._register(lambda name: _without_version(name) in known)
         if self.takes_ctx:
             kwargs = {**kwargs, "ctx": ctx}
         if num_envs is not None:
@@ -41,7 +44,7 @@ class EnvFactory:
         try:
             try:
                 return factory(**kwargs)
-            except gymnasium.error.UnregisteredEnv:
+            except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
                 # Only now, since opening every entry may import much that this env does not need.
                 if not self._register(lambda name: name not in gymnasium.registry):
                     raise
@@ -84,7 +87,7 @@ def make_factories(
             "batched=True takes one factory and one env_kwargs, not a list with one for each env"
         )
     packed_wrappers = Pickled(list(wrappers or ()), "wrappers", live=live, arrays=arrays)
-    registry = {} if live or isinstance(env, str) else _pack_registry()
+    registry = {} if live else _pack_registry()
 
     def pack_factory(factory: Any) -> tuple[Pickled, bool]:
         if isinstance(factory, str):
@@ -148,6 +151,10 @@ def spec_of(env: Any, env_kwargs: Any) -> EnvSpec | None:
     kwargs = {**spec.kwargs, **(env_kwargs or {})}
     limit = kwargs.pop("max_episode_steps", None)
     return replace(spec, kwargs=kwargs, max_episode_steps=spec.max_episode_steps if limit is None else limit)
+
+
+def _without_version(name: str) -> str:
+    return re.sub(r"-v\d+$", "", name)
 
 
 def _with_version(name: str) -> str:
