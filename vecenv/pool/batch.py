@@ -43,6 +43,7 @@ class Batch:
         buffers, selection, rows = source.buffers, change.selection, change.rows
         self.selection, self.rows, self.arrays = selection, rows, buffers.arrays
         self.cache: dict[Any, Any] = {}
+        self._columns: dict[bytes, infos.Columns] = {}  # apart from `cache`, since this one is emptied
         self.outcome_type = buffers.outcome_type
         self.outcomes = b""  # every row's, as records of that type
         self.flags = bytes(selection.count)  # a byte for each position
@@ -154,16 +155,16 @@ class Batch:
         if 0 not in self.flags.translate(_HAS_RECORD):
             kinds = self.arrays[INFO_KIND][self.rows].tobytes()
             if kinds == kinds[:8] * self.selection.count:
-                return infos.from_columns(self.cache.get(kinds) or self._info_columns(kinds))
+                return infos.from_columns(self._columns.get(kinds) or self._info_columns(kinds))
         return infos.batch([self._packed_info(row, flags) for _, row, flags in self._own_rows()])
 
     def _info_columns(self, kinds: bytes) -> infos.Columns:
-        if len(self.cache) >= _MOST_CACHED:
-            self.cache.clear()
+        if len(self._columns) >= _MOST_CACHED:
+            self._columns.clear()
         record = infos.record_of(self._source.signatures[np.frombuffer(kinds, np.int64).item(0)])
         columns = record.columns(self.arrays[INFO_DATA][self.rows])
         if self._scattered is None:  # so they are views
-            self.cache[kinds] = columns
+            self._columns[kinds] = columns
         return columns
 
     def _joined(self, key: str) -> dict[Any, Any]:
