@@ -240,3 +240,26 @@ def test_an_env_that_fails_after_its_end_gives_crash_rows_until_it_is_reset():
         envs.reset(options={"reset_mask": np.array([True, False])})
         assert envs.step([0, 0])[0][:, 0].tolist() == [1, 5]
         assert [episode.crashed for episode in envs.pop_episodes()] == [False, False]
+
+
+class Blackout(Mirror):
+    """An episode's last observation is `None`."""
+
+    def __init__(self, nested):
+        super().__init__()
+        if nested:
+            self.observation_space = spaces.Dict(view=self.observation_space)
+            self.obs = {"view": self.obs}
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        return None if terminated else obs, reward, terminated, truncated, info
+
+
+def test_a_final_observation_may_be_none():
+    factories = [lambda: Blackout(nested=False)] * 2
+    original = gymnasium.vector.AsyncVectorEnv(factories, context="fork", autoreset_mode="SameStep")
+    with contextlib.closing(original) as theirs, AsyncVectorEnv(factories, autoreset_mode="SameStep") as ours:
+        assert_same(ours.reset(), theirs.reset())
+        for _ in range(4):
+            assert_same(ours.step(np.array([0, 1])), theirs.step(np.array([0, 1])))

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
+from tests.compat.test_gymnasium import Blackout
 from tests.envs import Echo, Mirror
 from tests.support import assert_same, has_torch, kill, kinds
 from vecenv.testing import FaultyEnv
@@ -143,3 +144,17 @@ def test_envs_may_differ_in_bounds_and_no_question_loads_torch():
             and envs.get_attr("options")
         )
         assert not any(map(has_torch, envs.pool.workers))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_last_observation_may_be_none(transport, workers, nested):
+    factories = [lambda: Blackout(nested)] * 2
+    original = sb3.common.vec_env.SubprocVecEnv(factories, "fork")
+    drop_in = SubprocVecEnv(factories, num_workers=workers, transport=transport)
+    with contextlib.closing(original) as theirs, contextlib.closing(drop_in) as ours:
+        assert_same(ours.reset(), theirs.reset())
+        for _ in range(4):
+            *arrays, infos = theirs.step(np.array([0, 1]))
+            assert_same(ours.step(np.array([0, 1])), (*arrays, list(infos)))
+        assert infos[0]["terminal_observation"] is None

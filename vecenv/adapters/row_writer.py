@@ -36,6 +36,7 @@ class RowWriter:
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
         self.misfits = setup.misfits
+        self.same_step = setup.same_step
         self.env_ids = range(0)
         self.batched = setup.batched
         self.action_columns: tuple[str, ...] = ()

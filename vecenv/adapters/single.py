@@ -106,7 +106,12 @@ class SingleAgent(base.Adapter):
         cells["reward"][row] = reward
         cells["episode_return"][row] = self._return = self._return + reward
         cells["episode_length"][row] = self._length = self._length + 1
-        self._write_obs(obs, row)
+        try:
+            self._write_obs(obs, row)
+        except BadData:
+            # A drop-in's original never stacks an observation that a reset follows. `raw_final` carries it.
+            if self.writer.misfits == "refuse" or not (self.writer.same_step and (terminated or truncated)):
+                raise
         if info:
             self._info_row.write(info, row)
         self.progress[STEPS] += 1
@@ -170,10 +175,12 @@ class SingleAgent(base.Adapter):
         obs = self._latest
         if type(obs) is ndarray and obs.dtype is self._dtype and obs.shape == self._obs.leaves[0].shape:
             return None
+        try:
+            leaves = self._obs.split(obs, extra_keys=True)
+        except BadData:  # a drop-in's last observation may be anything
+            leaves = []
         # The trainer may lack a tensor's device.
-        if any(
-            is_tensor(leaf) and leaf.device.type != "cpu" for leaf in self._obs.split(obs, extra_keys=True)
-        ):
+        if any(is_tensor(leaf) and leaf.device.type != "cpu" for leaf in leaves):
             return None
         try:
             return pickling.dumps(obs)
