@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from typing import Any
 
 import gymnasium
@@ -70,6 +71,23 @@ def convert_space(space: Any) -> spaces.Space:
     raise BadEnv(f"{space!r} is not a Gym or Gymnasium space")
 
 
+def give_seed(env: Any, seed: int) -> None:
+    """Through the env's `seed` method, if it has one that takes a seed. Procgen's takes nothing."""
+    if not hasattr(env, "seed"):
+        return
+    try:
+        env.seed(seed)
+    except TypeError as error:
+        # No signature shows this through a wrapper, or from another Python.
+        if "seed() takes" not in str(error):
+            raise
+        warnings.warn(
+            "This env's seed() takes no seed. Give the factory a parameter named ctx, and hand ctx.seed to the "
+            "env's constructor.",
+            stacklevel=1,
+        )
+
+
 class OldGym(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -85,8 +103,8 @@ class OldGym(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         given = {name: value for name, value in (("seed", seed), ("options", options)) if value is not None}
-        if seed is not None and "seed" not in self._keywords and hasattr(self.env, "seed"):
-            self.env.seed(seed)
+        if seed is not None and "seed" not in self._keywords:
+            give_seed(self.env, seed)
         if options and "options" not in self._keywords:
             raise TypeError(f"this old Gym env's reset takes no options, but it was given {options!r}")
         result = self.env.reset(**{name: given[name] for name in self._keywords if name in given})

@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 
 from vecenv.adapters import base
+from vecenv.adapters.old_gym import give_seed
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac_game import SmacGame
@@ -31,8 +32,8 @@ class ShareEnv(gymnasium.Env):
         return env.observation_space, env.share_observation_space, env.action_space, count
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if seed is not None and hasattr(self.env, "seed"):  # else a rebuilt env would replay its episodes
-            self.env.seed(seed)
+        if seed is not None:  # else a rebuilt env would replay its episodes
+            give_seed(self.env, seed)
         with self.game.watching():
             return tuple(base.unpack_result(self.env.reset(), "reset", _RESET_FIELDS)), {}
 
