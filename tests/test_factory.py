@@ -6,6 +6,7 @@ import random
 import socket
 import sys
 import threading
+from collections import UserDict, UserList
 
 import gymnasium
 import numpy as np
@@ -308,3 +309,33 @@ def test_the_public_names_are_the_contracts():
         "state",
     ]
     assert issubclass(vecenv.VectorEnv, gymnasium.vector.VectorEnv)
+
+
+def test_any_sequence_or_mapping_will_do(make):
+    sizes = UserList([UserDict(observation_space=spaces.Discrete(4))] * 2)
+    envs = make(UserList([Echo, Echo]), env_kwargs=sizes, wrappers=UserList([Runner]))
+    assert repr(envs).startswith("VectorEnv('Echo', num_envs=2")
+    assert envs.single_observation_space == spaces.Discrete(4)
+    assert envs.get_attr("before_step") == (None, None)
+    assert make("Pendulum-v1", env_kwargs=UserList([{"g": 1}, {"g": 2}])).get_attr("g") == (1, 2)
+
+
+def test_any_sequence_is_checked_as_a_list_is(make):
+    kwargs = UserList([{"g": 1}, {"g": 2}])
+    with pytest.raises(ValueError, match="one env_kwargs for all"):
+        make("Pendulum-v1", env_kwargs=kwargs, restart=vecenv.RestartPolicy(spares=1))
+    with pytest.raises(ValueError, match="one factory and one env_kwargs"):
+        make("CartPole-v1", env_kwargs=kwargs, batched=True)
+
+
+def test_a_hydra_config_arrives_with_the_trainers_interpolations(make):
+    def factory(physics):
+        return gymnasium.make("Pendulum-v1", g=physics.gravity)
+
+    omegaconf = pytest.importorskip("omegaconf").OmegaConf
+    omegaconf.register_resolver("twice", lambda value: 2 * value, replace=True)
+    each = [{"physics": {"gravity": "${moon}"}}, {"physics": {"gravity": "${twice:${moon}}"}}]
+    config = omegaconf.create({"moon": 1.5, "ids": ["Pendulum-v1"] * 2, "each": each})
+    omegaconf.set_readonly(config, True)
+    assert make(factory, env_kwargs=config.each).get_attr("g") == (1.5, 3)
+    assert make(config.ids).num_envs == 2

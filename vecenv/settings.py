@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
-from vecenv.data.factories import EnvFactory, make_factories, spec_of
+from vecenv.data.factories import EnvFactory, is_list, make_factories, spec_of
 from vecenv.data.heritage import Heritage
 from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
@@ -84,7 +84,7 @@ def resolve(
     batched: Any = False,
 ) -> Settings:
     if num_envs is None:
-        num_envs = next((len(given) for given in (env, env_kwargs) if isinstance(given, list | tuple)), 1)
+        num_envs = next((len(given) for given in (env, env_kwargs) if is_list(given)), 1)
     num_envs = check_count("num_envs", num_envs, 1)
     if num_envs > MAX_ENVS:
         raise ValueError(f"num_envs must be at most {MAX_ENVS}, not {num_envs}")
@@ -198,7 +198,7 @@ def _count_workers(
 
 def _check_alike(env: Any, env_kwargs: Any) -> None:
     for name, given in (("factory", env), ("env_kwargs", env_kwargs)):
-        if isinstance(given, list | tuple) and not all(_same(one, given[0]) for one in given):
+        if is_list(given) and not all(_same(one, given[0]) for one in given):
             raise ValueError(f"a spare may take over any env, so spares need one {name} for all, not several")
 
 
@@ -239,7 +239,7 @@ def check_env_vars(values: Any) -> dict[str, str]:
 
 
 def title_of(env: Any) -> str:
-    first = env[0] if isinstance(env, list | tuple) and env else env
+    first = env[0] if is_list(env) and env else env
     first = first.id if isinstance(first, EnvSpec) else getattr(first, "func", first)
     return first if isinstance(first, str) else getattr(first, "__name__", type(first).__name__)
 

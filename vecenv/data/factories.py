@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import re
@@ -80,9 +81,9 @@ def make_factories(
     arrays: LargeArrays | None = None,
 ) -> list[EnvFactory]:
     """One factory for each env. `live` ones are for the caller's own process, and are not pickled."""
-    if wrappers is not None and not (isinstance(wrappers, Sequence) and all(map(callable, wrappers))):
+    if wrappers is not None and not (is_list(wrappers) and all(map(callable, wrappers))):
         raise TypeError(f"wrappers must be a list of callables, not {wrappers!r}")
-    if batched and any(isinstance(given, list | tuple) for given in (env, env_kwargs)):
+    if batched and (is_list(env) or is_list(env_kwargs)):
         raise ValueError(
             "batched=True takes one factory and one env_kwargs, not a list with one for each env"
         )
@@ -108,7 +109,8 @@ def make_factories(
             raise ValueError(
                 "with batched=True each worker gets its share as num_envs: leave it out of env_kwargs"
             )
-        return Pickled(dict(kwargs or {}), "env_kwargs", live=live, arrays=arrays)
+        values = {name: _resolved(value) for name, value in (kwargs or {}).items()}
+        return Pickled(values, "env_kwargs", live=live, arrays=arrays)
 
     return [
         EnvFactory(factory, kwargs, packed_wrappers, with_ctx, registry)
@@ -118,8 +120,25 @@ def make_factories(
     ]
 
 
+def is_list(given: Any) -> bool:
+    """Any sequence will do for one, such as Hydra's `ListConfig`."""
+    return isinstance(given, Sequence) and not isinstance(given, str | bytes)
+
+
+def _resolved(value: Any) -> Any:
+    """A part of a Hydra config with its interpolations filled in, since a worker lacks the caller's resolvers."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
+        return value
+    resolved = copy.deepcopy(value)
+    # An entry that cannot be resolved is an error only for an env that reads it.
+    with contextlib.suppress(omegaconf.errors.OmegaConfBaseException), omegaconf.read_write(resolved):
+        omegaconf.OmegaConf.resolve(resolved)
+    return resolved
+
+
 def _each(given: Any, count: int, name: str, pack: Callable[[Any], Any]) -> list[Any]:
-    values = given if isinstance(given, list | tuple) else [given] * count
+    values = list(given) if is_list(given) else [given] * count
     if len(values) != count:
         raise ValueError(f"{name} has {len(values)} entries, but num_envs is {count}")
     packed = {key: pack(value) for key, value in {id(value): value for value in values}.items()}
@@ -146,7 +165,7 @@ def _factory_of_id(name: str, batched: bool) -> Callable[..., Any]:
 def spec_of(env: Any, env_kwargs: Any) -> EnvSpec | None:
     """The one that all envs are made from, where this process knows it."""
     spec = gymnasium.registry.get(_with_version(env.rpartition(":")[2])) if isinstance(env, str) else env
-    if not isinstance(spec, EnvSpec) or isinstance(env_kwargs, list | tuple):
+    if not isinstance(spec, EnvSpec) or is_list(env_kwargs):
         return None
     kwargs = {**spec.kwargs, **(env_kwargs or {})}
     limit = kwargs.pop("max_episode_steps", None)
