@@ -16,7 +16,7 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import infos, pickling
 from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, VIEW, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import Tree, as_array
+from vecenv.data.spaces import Tree, as_array, mask_order
 from vecenv.errors import BadData
 
 # Views that say who is in a row. A row that leaves them at zero has nobody.
@@ -48,6 +48,9 @@ class AgentsAdapter(base.Adapter):
         self._behavior_of: Callable[[Any], str | None] | None = getattr(behavior_of, "get", behavior_of)
         self._max_agents = max_agents
         self._homes: dict[Hashable, tuple[AgentGroup, int]] = {}
+        self._mask_orders: dict[
+            Hashable, np.ndarray | None
+        ] = {}  # for agents with a Dict or Tuple of actions
         self._state: Tree | None = None
         self.describe()
         self._declare()
@@ -102,6 +105,8 @@ class AgentsAdapter(base.Adapter):
                 behavior.observation_space,
                 behavior.action_space,
             ):
+                if not group.actions.flat:
+                    self._mask_orders[agent] = mask_order(Tree(behavior.action_space, "action"))
                 return group
         raise BadData(
             f"agent {agent!r} cannot share behavior {name!r}: its spaces are "
@@ -249,7 +254,12 @@ class AgentsAdapter(base.Adapter):
         if agent.present:
             cells[column["present"]][at], cells[column["active"]][at] = True, not agent.done
             if agent.mask is not None and group.mask_width:
-                arrays[column["forbidden"]][at] = _flat_mask(agent.mask, group.mask_width) == 0
+                forbidden = _flat_mask(agent.mask, group.mask_width) == 0
+                order = self._mask_orders.get(agent.name) if self._mask_orders else None
+                if order is None:
+                    arrays[column["forbidden"]][at] = forbidden
+                else:
+                    arrays[column["forbidden"]][at][order] = forbidden
         if behavior.named:
             arrays[column["name"]][at] = pickling.dumps(agent.name)
         elif behavior.roster is None:

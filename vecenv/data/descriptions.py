@@ -85,8 +85,7 @@ class Descriptions:
 
 def _same(one: Any, other: Any) -> bool:
     if isinstance(one, spaces.Dict) and isinstance(other, spaces.Dict):
-        # Columns are numbered in key order, which Dict's own equality ignores.
-        return list(one) == list(other) and all(_same(one[key], other[key]) for key in one)
+        return set(one) == set(other) and all(_same(one[key], other[key]) for key in one)
     if isinstance(one, spaces.Tuple) and isinstance(other, spaces.Tuple):
         return len(one) == len(other) and all(map(_same, one, other))
     if not any(

@@ -31,27 +31,51 @@ class Leaf:
 
 
 class Tree:
-    """Takes values of one space apart into leaves, and puts them together again."""
+    """Takes values of one space apart into leaves, and puts them together again.
+
+    A Dict's leaves are in the order of its sorted keys, so equal spaces have the same leaves in any env.
+    """
 
     def __init__(self, space: spaces.Space, label: str) -> None:
         self.space = space
         self.label = label
         self.flat = not isinstance(space, spaces.Dict | spaces.Tuple)
-        self.leaves = list(_leaves(space, label))
+        self._layout = _layout_of(space)
+        self.leaves = list(_leaves(self._layout, label))
 
     def split(self, value: Any, *, extra_keys: bool = False) -> list[Any]:
         if self.flat:
             return [value]
-        return list(_split(self.space, value, self.label, extra_keys))
+        return list(_split(self._layout, value, self.label, extra_keys))
 
     def join(self, values: Sequence[Any]) -> Any:
-        return values[0] if self.flat else _join(self.space, iter(values))
+        return values[0] if self.flat else _join(self._layout, iter(values))
 
 
-def _leaves(space: spaces.Space, label: str) -> Iterator[Leaf]:
+@dataclass(frozen=True)
+class _Layout:
+    """A space, with the key or index and the layout of each of its parts, in the order of the leaves."""
+
+    space: spaces.Space
+    parts: list[tuple[Any, _Layout]]
+
+
+def _layout_of(space: spaces.Space) -> _Layout:
+    if isinstance(space, spaces.Tuple):
+        return _Layout(space, list(enumerate(map(_layout_of, space.spaces))))
+    if not isinstance(space, spaces.Dict):
+        return _Layout(space, [])
+    try:
+        keys = sorted(space.spaces)
+    except TypeError:  # of several types
+        keys = sorted(space.spaces, key=repr)
+    return _Layout(space, [(key, _layout_of(space.spaces[key])) for key in keys])
+
+
+def _leaves(layout: _Layout, label: str) -> Iterator[Leaf]:
+    space = layout.space
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-        for key, part in parts:
+        for key, part in layout.parts:
             yield from _leaves(part, f"{label}[{key!r}]")
     elif isinstance(space, _ARRAY_SPACES):
         # By its code, since an unpickled dtype is a copy and would miss the fast `is` checks.
@@ -60,30 +84,35 @@ def _leaves(space: spaces.Space, label: str) -> Iterator[Leaf]:
         yield Leaf(label, space, OBJECT, ())
 
 
-def _split(space: spaces.Space, value: Any, label: str, extra_keys: bool) -> Iterator[Any]:
+def _split(layout: _Layout, value: Any, label: str, extra_keys: bool) -> Iterator[Any]:
+    space = layout.space
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping):
             raise BadData(f"{label} must be a dict with keys {list(space.spaces)}, not {_brief(value)}")
         if not extra_keys and (unknown := [key for key in value if key not in space.spaces]):
             raise BadData(f"{label} has the unknown key {unknown[0]!r}; its keys are {list(space.spaces)}")
-        for key, part in space.spaces.items():
+        for key, part in layout.parts:
             if key not in value:
                 raise BadData(f"{label} lacks the key {key!r}")
             yield from _split(part, value[key], f"{label}[{key!r}]", extra_keys)
     elif isinstance(space, spaces.Tuple):
         if length(value) != len(space.spaces):
             raise BadData(f"{label} must be a tuple of {len(space.spaces)} entries, not {_brief(value)}")
-        for i, part in enumerate(space.spaces):
+        for i, part in layout.parts:
             yield from _split(part, value[i], f"{label}[{i}]", extra_keys)
     else:
         yield value
 
 
-def _join(space: spaces.Space, values: Iterator[Any]) -> Any:
+def _join(layout: _Layout, values: Iterator[Any]) -> Any:
+    space = layout.space
     if isinstance(space, spaces.Dict):
-        return {key: _join(part, values) for key, part in space.spaces.items()}
+        joined = dict.fromkeys(space.spaces)  # in the space's own order
+        for key, part in layout.parts:
+            joined[key] = _join(part, values)
+        return joined
     if isinstance(space, spaces.Tuple):
-        return tuple([_join(part, values) for part in space.spaces])
+        return tuple([_join(part, values) for _, part in layout.parts])
     return next(values)
 
 
@@ -163,3 +192,26 @@ def branches(leaf: Leaf) -> tuple[np.ndarray, np.ndarray] | None:
 
 def mask_width(actions: Tree) -> int:
     return sum(int(found[0].sum()) for found in map(branches, actions.leaves) if found is not None)
+
+
+def mask_order(actions: Tree) -> np.ndarray | None:
+    """For each entry of a mask in the space's own order, its place in the order of the leaves.
+
+    `None` if the two orders agree.
+    """
+    places = []
+    width = 0
+    for found in map(branches, actions.leaves):
+        size = 0 if found is None else int(found[0].sum())
+        places.append(range(width, width + size))
+        width += size
+    order = list(_flattened(actions.join(places)))
+    return None if order == sorted(order) else np.array(order)
+
+
+def _flattened(nest: Any) -> Iterator[int]:
+    if isinstance(nest, range):
+        yield from nest
+        return
+    for part in nest.values() if isinstance(nest, dict) else nest:
+        yield from _flattened(part)
