@@ -8,11 +8,10 @@ import warnings
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium import spaces
 
 from vecenv.adapters.base import reset_takes
-from vecenv.errors import BadEnv
+from vecenv.data.plain_spaces import plain_space
 from vecenv.guest.layers import layers, owns
 
 
@@ -34,41 +33,7 @@ def modernize(env: Any) -> Any:
 
 
 def convert_space(space: Any) -> spaces.Space:
-    if isinstance(space, spaces.Space):
-        return space
-    if isinstance(space, list):  # one for each agent
-        return spaces.Tuple(map(convert_space, space))
-    kinds = {kind.__name__ for kind in type(space).__mro__}
-    if "Box" in kinds:
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if "Discrete" in kinds:
-        converted = spaces.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
-        converted.dtype = np.dtype(
-            getattr(space, "dtype", np.int64)
-        )  # which Gymnasium 1.1 takes no argument for
-        return converted
-    if "MultiDiscrete" in kinds:
-        return spaces.MultiDiscrete(space.nvec, space.dtype, start=getattr(space, "start", None))
-    if "MultiBinary" in kinds:
-        return spaces.MultiBinary(space.n)
-    if "Tuple" in kinds:
-        return spaces.Tuple(map(convert_space, space.spaces))
-    if "Dict" in kinds:
-        return spaces.Dict([(key, convert_space(part)) for key, part in space.spaces.items()])
-    if "Text" in kinds:
-        charset = getattr(space, "character_set", None) or space.charset
-        return spaces.Text(space.max_length, min_length=space.min_length, charset=charset)
-    if "Sequence" in kinds:
-        return spaces.Sequence(convert_space(space.feature_space), stack=getattr(space, "stack", False))
-    if "OneOf" in kinds:
-        return spaces.OneOf(map(convert_space, space.spaces))
-    if "Graph" in kinds:
-        nodes: Any = convert_space(space.node_space)
-        edges: Any = None if space.edge_space is None else convert_space(space.edge_space)
-        return spaces.Graph(nodes, edges)
-    if "Space" in kinds:
-        return spaces.Space(space.shape, space.dtype)
-    raise BadEnv(f"{space!r} is not a Gym or Gymnasium space")
+    return space if isinstance(space, spaces.Space) else plain_space(space)
 
 
 def give_seed(env: Any, seed: int) -> None:

@@ -6,8 +6,7 @@ import marshal
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
+from vecenv.data import descriptions
 from vecenv.data.buffers import (
     COMMON_COLUMNS,
     ENDED,
@@ -76,7 +75,7 @@ class RowWriter:
 
     def declare(self, env: int, description: Description) -> None:
         """Tell the trainer what an env is, or has become, and make room for it."""
-        self._send(Described(env, cloudpickle.dumps(description)))
+        self._send(Described(env, descriptions.pack(description)))
         self._needs = union(self._needs, description.columns)
         # Until the trainer has made its first buffers, nothing is written.
         if self.attached.columns != COMMON_COLUMNS and not covers(self.buffers.columns, self._needs):

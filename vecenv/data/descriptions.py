@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import cloudpickle
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
+from vecenv.data.plain_spaces import is_plain, plain_space
 from vecenv.data.spaces import Tree
 from vecenv.errors import SpecMismatchError, blamed
 
@@ -45,6 +49,65 @@ class Description:
     name: str = ""  # its id, or else its class
     has_monitor_file: bool = False
     final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
+
+
+def pack(description: Description) -> bytes:
+    """A pickle that loads even where the env's own classes do not, as when it has made them at run time."""
+    behaviors = {
+        name: replace(
+            behavior,
+            observation_space=_or_plain(behavior.observation_space),
+            action_space=_or_plain(behavior.action_space),
+        )
+        for name, behavior in description.behaviors.items()
+    }
+    parts: dict[str, Any] = {
+        "behaviors": behaviors,
+        "state_space": _or_plain(description.state_space),
+        "metadata": _Entries(description.metadata),
+        "render_mode": _Either(description.render_mode, None),
+    }
+    return cloudpickle.dumps(replace(description, **parts))
+
+
+def _or_plain(space: spaces.Space | None) -> Any:
+    if space is None or is_plain(space):
+        return space
+    return _Either(space, plain_space(space))
+
+
+class _Either:
+    """Unpickles as a value, or as its substitute where the value cannot travel."""
+
+    def __init__(self, value: Any, substitute: Any) -> None:
+        self._substitute = substitute
+        self._data = b""
+        with contextlib.suppress(Exception):
+            self._data = cloudpickle.dumps(value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_or, (self._data, self._substitute)
+
+
+def _load_or(data: bytes, substitute: Any) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception:
+        return substitute
+
+
+class _Entries:
+    """Unpickles as a dict, less the entries that cannot travel."""
+
+    def __init__(self, entries: dict[str, Any]) -> None:
+        self._entries = [_Either(entry, None) for entry in entries.items()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _dict_of, (self._entries,)
+
+
+def _dict_of(entries: list[tuple[str, Any] | None]) -> dict[str, Any]:
+    return dict(filter(None, entries))
 
 
 class Descriptions:
