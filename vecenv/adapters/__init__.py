@@ -35,7 +35,7 @@ def adapt(env: Any, index: int, writer: RowWriter, progress: memoryview, setup: 
     if setup.batched:
         if not Batched.fits(env):
             raise BadEnv(f"batched=True needs a vector env, with {', '.join(Batched.METHODS)}; not a {name}")
-        return Batched(env, index, writer, progress)
+        return Batched(env, index, writer, progress, setup.mode)
     if agents is None and isinstance(env, VectorEnv) and env.num_envs > 1:
         raise BadEnv(
             f"{name} is already a vector of {env.num_envs} envs: pass batched=True, and a factory that takes "

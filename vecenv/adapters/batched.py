@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.adapters import base
+from vecenv.adapters import base, batched_libraries
+from vecenv.adapters.batched_libraries import NAME_THE_MODE
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data import batched_infos
+from vecenv.data import batched_infos, infos
+from vecenv.data.batched_infos import FINAL_OBS_KEYS
 from vecenv.data.buffers import COMMON_COLUMNS, ENDED, FINAL, OUTCOME, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import OBJECT, Tree, cast
+from vecenv.data.spaces import OBJECT, Tree, cast, is_tensor
 from vecenv.errors import BadData, BadEnv
 
 _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float64)
-_FINAL_KEYS = "final_obs", "_final_obs", "final_info", "_final_info"
+_FINAL_KEYS = {mask + key for key in (*FINAL_OBS_KEYS, "final_info") for mask in ("", "_")}
 
 
 class Batched(base.Adapter):
@@ -26,19 +30,27 @@ class Batched(base.Adapter):
     KIND = "a vector env"
     METHODS = ("reset", "step", "num_envs", "single_observation_space", "single_action_space")
 
-    def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:
+    def __init__(
+        self, env: Any, index: int, writer: RowWriter, progress: memoryview, mode: AutoresetMode | None
+    ) -> None:
+        """`mode` is the one that was given to `make`."""
         super().__init__(env, index, writer, progress)
         self._count = len(writer.env_ids)
         if env.num_envs != self._count:
             raise BadEnv(f"the factory was given num_envs={self._count}, but its env has {env.num_envs}")
+        envpool = batched_libraries.envpool_config(env)
+        if envpool is not None:
+            batched_libraries.check_envpool(envpool)
         self._obs = Tree(env.single_observation_space, "obs")
         self._actions = Tree(env.single_action_space, "action")
         for leaf in self._obs.leaves + self._actions.leaves:
             if leaf.dtype is OBJECT:
                 raise BadEnv(f"batched=True needs spaces with fixed shapes, but {leaf.label} is {leaf.space}")
         described = self.description
-        described.mode = AutoresetMode(described.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        described.takes_seed = _takes_seed(env)
+        described.mode = batched_libraries.autoreset_mode(env, described.metadata, mode)
+        self._mode_is_a_guess = mode is None and "autoreset_mode" not in described.metadata
+        # EnvPool's reset has the parameter, and ignores it.
+        described.takes_seed = envpool is None and base.reset_takes(env, "seed")
         described.behaviors = {"agent": Behavior(self._obs.space, self._actions.space, 1, ["agent"])}
         described.columns = {
             **base.view_columns("obs", self._obs),
@@ -55,24 +67,30 @@ class Batched(base.Adapter):
         given = {"seed": seed if self.description.takes_seed else None, "options": options}
         result = self.env.reset(**{name: value for name, value in given.items() if value is not None})
         self._start = base.unpack_result(result, "reset", base.RESET_FIELDS)
+        # An env that gives tensors takes them too, on the same device.
+        leaves = self._obs.split(self._start[0], extra_keys=True)
+        self._device = next((leaf.device for leaf in leaves if is_tensor(leaf)), None)
         self._returns, self._lengths = np.zeros(self._count), np.zeros(self._count, np.int64)
         self._over = np.zeros(0, np.int64)  # the rows that ended in the last step
 
     def write_start(self, row: int) -> None:
         obs, info = self._start
         self._write_obs(obs, row)
-        self._add_info(row, "infos", info)
+        self._row = row  # where the latest observations are
+        self._add_info(row, "infos", batched_infos.as_dict(info, self._count))
 
-    def _add_info(self, row: int, key: str, info: Any) -> None:
+    def _add_info(self, row: int, key: str, info: Mapping[Any, Any]) -> None:
         if info:
-            self.writer.add_payload(row, key, batched_infos.pack(self._count, _checked(info)))
+            self.writer.add_payload(row, key, batched_infos.pack(self._count, info))
 
     def step(self, action: Any, row: int) -> bool:
         leaves = [action] if len(self._actions.leaves) == 1 else action
+        if self._device is not None:
+            leaves = self._as_tensors(leaves)
         result = self.env.step(self._actions.join(leaves))
         obs, reward, terminated, truncated, info = base.unpack_result(result, "step", base.STEP_FIELDS)
         arrays, rows, shape = self.writer.arrays, slice(row, row + self._count), (self._count,)
-        self._write_obs(obs, row)
+        info = batched_infos.as_dict(info, self._count)
         arrays["reward"][rows] = reward = cast(reward, _FLOAT, shape, "the reward")
         terminated, truncated = (
             cast(terminated, _BOOL, shape, "terminated"),
@@ -88,22 +106,31 @@ class Batched(base.Adapter):
             ended = over + row
             arrays["terminated"][ended], arrays["truncated"][ended] = terminated[over], truncated[over]
             arrays["flags"][ended], arrays["episode_over"][ended] = ENDED, True
-        self._write_infos(info or {}, row)
+            info = self._take_final_obs(info)
+        self._write_obs(obs, row)
+        self._row = row
+        self._write_infos(info, row)
         self.progress[base.STEPS] += self._count
         self.progress[base.EPISODES] += len(over)
         return False
+
+    def _as_tensors(self, batches: Any) -> list[Any]:
+        torch = sys.modules["torch"]
+        return [
+            torch.as_tensor(batch.astype(leaf.dtype, copy=False), device=self._device)
+            for leaf, batch in zip(self._actions.leaves, batches)
+        ]
 
     def _write_obs(self, obs: Any, row: int) -> None:
         for i, (leaf, value) in enumerate(zip(self._obs.leaves, self._obs.split(obs, extra_keys=True))):
             batch = cast(value, leaf.dtype, (self._count, *leaf.shape), leaf.label)
             self.writer.arrays[f"obs{i}"][row : row + self._count] = batch
 
-    def _write_infos(self, info: Any, row: int) -> None:
-        last = _checked(info)
+    def _write_infos(self, info: Mapping[Any, Any], row: int) -> None:
+        last = info
         if self._same_step:
-            if len(self._over):
-                self._write_final_obs(info.get("final_obs"))
-            self._add_info(row, "final_infos", last := info.get("final_info"))
+            last = batched_infos.as_dict(info.get("final_info"), self._count)
+            self._add_info(row, "final_infos", last)
             info = {key: value for key, value in info.items() if key not in _FINAL_KEYS}
         self._add_info(row, "infos", info)
         if last and len(self._over):
@@ -112,11 +139,20 @@ class Batched(base.Adapter):
             }
             self.writer.add_payload(row, "last_infos", found)
 
+    def _take_final_obs(self, info: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """In a step that ends episodes, before its observations are written. Returns the step's info."""
+        key = next((key for key in FINAL_OBS_KEYS if info.get(key) is not None), None)
+        if self._same_step and key is None:
+            return self._repeat_last_obs(info)
+        if self._same_step:
+            self._write_final_obs(info[key])
+        elif key is not None and self._mode_is_a_guess:
+            raise BadData(f"its info has {key!r}, but it names no autoreset mode. {NAME_THE_MODE}")
+        return info
+
     def _write_final_obs(self, finals: Any) -> None:
         """Gymnasium gives an object for each env, and ALE a whole batch."""
-        if finals is None:
-            raise BadData("an episode ended in same-step mode, but the info has no 'final_obs'")
-        first = FINAL * self.writer.buffers.num_envs + self.index
+        first = self.writer.buffers.num_envs * FINAL + self.index
         if not (isinstance(finals, np.ndarray) and finals.dtype == OBJECT):
             self._write_obs(finals, first)
             return
@@ -125,16 +161,15 @@ class Batched(base.Adapter):
             for i, (leaf, value) in enumerate(zip(self._obs.leaves, values)):
                 self.writer.arrays[f"obs{i}"][first + position] = base.encode(value, leaf)
 
-
-def _checked(info: Any) -> Any:
-    if type(info) is not dict and not isinstance(info, Mapping):
-        raise BadData(f"a vector env's info must be one dict, not a {type(info).__name__}")
-    return info
-
-
-def _takes_seed(env: Any) -> bool:
-    # EnvPool's reset has the parameter, and ignores it.
-    kinds = type(getattr(env, "unwrapped", env)).__mro__
-    if any(kind.__module__.startswith("envpool.") for kind in kinds):
-        return False
-    return base.reset_takes(env, "seed")
+    def _repeat_last_obs(self, info: Mapping[Any, Any]) -> Mapping[Any, Any]:
+        """For an env that never shows an episode's last observation, as many of Isaac Lab's do not."""
+        warnings.warn(
+            "This env resets in the same step, but its info has no 'final_obs'. The observation before an "
+            "episode's last step stands in for it, where info['final_obs_repeated'] is true.",
+            stacklevel=1,
+        )
+        first = self.writer.buffers.num_envs * FINAL + self.index
+        for i in range(len(self._obs.leaves)):
+            column = self.writer.arrays[f"obs{i}"]
+            column[first + self._over] = column[self._row + self._over]
+        return {"final_info": info, **info, "final_obs_repeated": infos.mask(self._over, self._count)}

@@ -17,7 +17,43 @@ Layout = tuple[tuple[str, Any, Any], ...]
 # The number of envs; and a layout with the bytes of each of its arrays, or `None` with a pickle. Right after
 # a simulator's own code, pickling a few arrays takes as long as all the rest of a step's handling.
 Packed = tuple[int, Layout | None, Any]
+# Where an info has an episode's last observation: in Gymnasium, in ManiSkill, and in Stable-Baselines3.
+FINAL_OBS_KEYS = "final_obs", "final_observation", "terminal_observation"
+_NUMBERS = int, float, np.number, np.bool_
 _CODES = {np.dtype(code): np.dtype(code).str for code in "?bhilqBHILQefd"}
+
+
+def as_dict(info: Any, count: int) -> Mapping[Any, Any]:
+    """A vector env's info in Gymnasium's format. Some give a list of dicts instead."""
+    if type(info) is dict or isinstance(info, Mapping):
+        return info
+    if info is None:
+        return {}
+    listed = isinstance(info, list | tuple) or (isinstance(info, np.ndarray) and info.ndim == 1)
+    if not (listed and all(entry is None or isinstance(entry, Mapping) for entry in info)):
+        raise BadData(f"a vector env's info must be a dict or a list of dicts, not {info!r:.80}")
+    entries = [_on_the_host(entry or {}) for entry in info]
+    if len(entries) == count:
+        return infos.batch([infos.pack(_with_final_obs(entry)) for entry in entries])
+    # PufferLib's logs do not say which env they are of, so each value holds for all.
+    logs: dict[Any, list[Any]] = {}
+    for entry in entries:
+        for key, value in entry.items():
+            logs.setdefault(key, []).append(value)
+    return {key: _for_all(values, count) for key, values in logs.items()}
+
+
+def _with_final_obs(info: dict[Any, Any]) -> dict[Any, Any]:
+    """Only under that name is a last observation kept whole in a batch."""
+    return {"final_obs" if key in FINAL_OBS_KEYS else key: value for key, value in info.items()}
+
+
+def _for_all(values: list[Any], count: int) -> np.ndarray:
+    """One value as it is, and several as a list."""
+    if len(values) == 1 and isinstance(values[0], _NUMBERS):
+        return np.full(count, values[0])
+    value = values[0] if len(values) == 1 else values
+    return infos.objects(dict.fromkeys(range(count), value), count)
 
 
 def pack(count: int, info: Mapping[Any, Any]) -> Packed:
@@ -95,7 +131,7 @@ def _by_env(values: Any, count: int) -> np.ndarray:
     """What has no entry for each env holds for all of them."""
     if isinstance(values, np.ndarray) and values.shape[:1] == (count,):
         return values
-    if isinstance(values, int | float | np.number | np.bool_):
+    if isinstance(values, _NUMBERS) or (isinstance(values, np.ndarray) and not values.ndim):
         return np.full(count, values)
     each = values if isinstance(values, list | tuple) and len(values) == count else [values] * count
     return infos.objects(dict(enumerate(each)), count)
