@@ -195,12 +195,6 @@ def test_one_worker_for_each_core_and_a_config(tmp_path):
         assert len(envs.workers) == system.usable_cores() and len(np.unique(envs.reset()[0], axis=0)) == 5000
 
 
-def test_workers_that_would_all_play_alike_give_a_warning(make):
-    factory = envpool_cartpole()
-    with pytest.warns(UserWarning, match="ctx.seed"):
-        make(lambda num_envs: factory(num_envs), 2, batched=True, num_workers=2)
-
-
 def test_the_example_with_envpool_runs():
     pytest.importorskip("envpool")
     run_python(*examples(ROOT / "docs/batched.md", needs="envpool"))

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv.adapters import base, batched_libraries
+from vecenv.adapters import base, batched_libraries, chance
 from vecenv.adapters.batched_libraries import NAME_THE_MODE
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import batched_infos, infos
 from vecenv.data.batched_infos import FINAL_OBS_KEYS
 from vecenv.data.buffers import COMMON_COLUMNS, ENDED, FINAL, OUTCOME, Column
-from vecenv.data.descriptions import Behavior
+from vecenv.data.descriptions import Behavior, Fingerprint
 from vecenv.data.spaces import OBJECT, Tree, cast, is_tensor
 from vecenv.errors import BadData, BadEnv
 
@@ -61,10 +61,16 @@ class Batched(base.Adapter):
         self._same_step = described.mode == AutoresetMode.SAME_STEP
         # An episode's length after the step that follows the end of the one before.
         self._first_length = int(described.mode != AutoresetMode.NEXT_STEP)
+        self._watch: chance.ChanceWatch | None = None
+        if envpool is None:
+            self._watch = chance.ChanceWatch(env)
+        else:
+            described.fingerprint = chance.fingerprint_of_envpool(envpool)
         writer.declare(index, described)
 
     def reset(self, seed: int | None, options: Mapping[str, Any] | None) -> None:
-        given = {"seed": seed if self.description.takes_seed else None, "options": options}
+        self._seed = seed if self.description.takes_seed else None
+        given = {"seed": self._seed, "options": options}
         result = self.env.reset(**{name: value for name, value in given.items() if value is not None})
         self._start = base.unpack_result(result, "reset", base.RESET_FIELDS)
         # An env that gives tensors takes them too, on the same device.
@@ -78,6 +84,19 @@ class Batched(base.Adapter):
         self._write_obs(obs, row)
         self._row = row  # where the latest observations are
         self._add_info(row, "infos", batched_infos.as_dict(info, self._count))
+        if self._watch is not None:
+            self._report(self._watch, self._watch.after_reset(self._seed, self._latest_leaves()))
+
+    def _latest_leaves(self) -> list[np.ndarray]:
+        rows = slice(self._row, self._row + self._count)
+        return [self.writer.arrays[f"obs{i}"][rows] for i in range(len(self._obs.leaves))]
+
+    def _report(self, watch: chance.ChanceWatch, fingerprint: Fingerprint | None) -> None:
+        if watch.is_over:
+            self._watch = None
+        if fingerprint is not None:
+            self.description.fingerprint = fingerprint
+            self.writer.declare(self.index, self.description)
 
     def _add_info(self, row: int, key: str, info: Mapping[Any, Any]) -> None:
         if info:
@@ -110,6 +129,9 @@ class Batched(base.Adapter):
         self._write_obs(obs, row)
         self._row = row
         self._write_infos(info, row)
+        if self._watch is not None:
+            starts = over if self._same_step else np.flatnonzero(self._lengths == 0)
+            self._report(self._watch, self._watch.after_step(self._latest_leaves(), starts))
         self.progress[base.STEPS] += self._count
         self.progress[base.EPISODES] += len(over)
         return False

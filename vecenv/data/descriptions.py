@@ -6,7 +6,7 @@ import contextlib
 import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 from gymnasium import spaces
@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.data.buffers import Columns
 from vecenv.data.plain_spaces import is_plain, plain_space
 from vecenv.data.spaces import Tree
-from vecenv.errors import SpecMismatchError, blamed
+from vecenv.errors import SpecMismatchError, StartupError, blamed
 
 
 @dataclass
@@ -28,6 +28,13 @@ class Behavior:
     roster: list[Hashable] | None = None  # the agent in each slot, if slots are never reused
     named: bool = False  # an open roster whose agents have names, not numbers
     groups: bool = False
+
+
+class Fingerprint(NamedTuple):
+    """Stands for a batched env's source of chance. Two envs with the same one play the same episodes."""
+
+    digest: bytes
+    reset_seed: int | None  # of its first reset
 
 
 @dataclass
@@ -45,6 +52,7 @@ class Description:
     takes_seed: bool = True
     endless: bool = False  # its agents have episodes, but it has none
     mode: AutoresetMode | None = None  # of a batched env, which resets itself
+    fingerprint: Fingerprint | None = None  # of a batched env, once it has shown chance
     keeps_options: bool = False  # reset options stay in force until they are changed
     name: str = ""  # its id, or else its class
     has_monitor_file: bool = False
@@ -118,9 +126,14 @@ class Descriptions:
         self.of_env: dict[int, Description] = {}
         self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
         self._first: dict[str, tuple[int, Any]] = {}
+        self._fingerprints: dict[
+            bytes, tuple[int, int, int | None]
+        ] = {}  # who had each first, with its seeds
 
-    def add(self, peers: range, description: Description) -> None:
+    def add(self, peers: range, description: Description, ctx_seed: int) -> None:
         env = peers.start
+        if description.fingerprint is not None:
+            self._refuse_repeat(peers, description.fingerprint, ctx_seed)
         for name, behavior in description.behaviors.items():
             for kind in ("observation", "action"):
                 space = getattr(behavior, f"{kind}_space")
@@ -135,6 +148,25 @@ class Descriptions:
         self.of_env.update(dict.fromkeys(peers, description))
         if description.roster_key:
             self.changes.append((env, description))
+
+    def _refuse_repeat(self, peers: range, fingerprint: Fingerprint, ctx_seed: int) -> None:
+        """Envs that were given different seeds must not draw the same numbers."""
+        digest, reset_seed = fingerprint
+        other, other_ctx_seed, other_reset_seed = self._fingerprints.setdefault(
+            digest, (peers.start, ctx_seed, reset_seed)
+        )
+        if ctx_seed == other_ctx_seed or (reset_seed is not None and reset_seed == other_reset_seed):
+            return
+        if other == peers.start:
+            problem = f"The worker of env {other} was rebuilt, and would play its first episodes again"
+        else:
+            first, second = sorted([other, peers.start])
+            problem = f"The workers of env {first} and env {second} would play the same episodes"
+        error = StartupError(
+            f"{problem}: each vector env was built with the same seed. Give the factory a parameter named "
+            "ctx, and hand ctx.seed to the env's constructor. If its reset takes a seed, seed= in make will do."
+        )
+        raise blamed(error, peers, None)
 
     def _agree(self, env: int, what: str, value: Any, advice: str = "") -> None:
         other, known = self._first.setdefault(what, (env, value))
