@@ -14,7 +14,7 @@ import pickle
 import struct
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping, MappingView
+from collections.abc import Callable, Iterable, Mapping, MappingView, MutableSequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,7 +26,7 @@ _PLAIN = frozenset([type(None), bool, int, float, str, bytes, tuple, list, dict,
 # What a subclass of these crosses as. Not `str(value)`, which for an enum is its name.
 _BASES: dict[Any, Callable[[Any], Any]] = {
     str: str.__str__, int: int, float: float, bytes: bytes, tuple: tuple, list: list, set: set, Mapping: dict,
-    MappingView: list,
+    MappingView: list, MutableSequence: list,
 }  # fmt: skip
 _SPACES = {
     "Box",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -22,6 +23,9 @@ Pickle = Annotated[bytes, BeforeValidator(lambda text: base64.b64decode(str(text
 
 def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+_BETWEEN_LEAVES = re.compile(", (?=obs|action)")  # in shapes, whose leaves may come in any order
 
 
 class _Attribute(BaseModel):
@@ -137,7 +141,8 @@ def _misfit(saved: Checkpoint, dispatcher: Dispatcher) -> str | None:
         if env.name != description.name:
             return f"is for another env: its env {env.index} is {env.name}, but this pool's is {description.name}"
         for name, ours in _shapes(description).items():
-            if (theirs := env.shapes.get(name, ours)) != ours:
+            theirs = env.shapes.get(name, ours)
+            if set(_BETWEEN_LEAVES.split(theirs)) != set(_BETWEEN_LEAVES.split(ours)):
                 return (
                     f"is for another env: its {env.name} has the shapes {theirs}, but this pool's has {ours}"
                 )

@@ -179,6 +179,7 @@ class Dispatcher:
             num_workers=self.queues.num_workers,
             worker=worker.place,
             same_step=self.rows.same_step,
+            mode=settings.mode,
             steps_past_end=settings.steps_past_end,
             agents=settings.agents,
             batched=settings.batched,

@@ -8,7 +8,7 @@ from typing import Any
 
 from vecenv.data.descriptions import Description
 from vecenv.data.snapshots import GENERATOR
-from vecenv.errors import InsufficientMemoryError, SpecMismatchError, VecEnvError, blamed
+from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError, VecEnvError, blamed
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.members import Launch, Worker
@@ -181,11 +181,12 @@ class Handler:
             self._latest = reply.description, pickle.loads(reply.description)
         description = self._latest[1]
         try:
-            self._dispatcher.descriptions.add(self._units.peers(reply.env), description)
+            peers = self._units.peers(reply.env)
+            self._dispatcher.descriptions.add(peers, description, self._envs[reply.env].ctx_seed)
             if self._rows.grow(description.columns, in_use=self._counters.began is not None):
                 for worker in self._dispatcher.workers:
                     self._dispatcher.attach(worker)
-        except (SpecMismatchError, InsufficientMemoryError) as error:
+        except (SpecMismatchError, StartupError, InsufficientMemoryError) as error:
             self._dispatcher.break_down(error)
 
     def _keep(self, reply: m.Snapshots) -> None:

@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from gymnasium.vector import AutoresetMode
+
 from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
 from vecenv.data.heritage import Heritage
@@ -51,6 +53,7 @@ class Setup(NamedTuple):
     num_workers: int
     worker: int  # its place in the queues
     same_step: bool
+    mode: AutoresetMode | None  # as it was given to `make`
     steps_past_end: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
     batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages

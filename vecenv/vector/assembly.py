@@ -93,6 +93,8 @@ class Assembly:
         mask = None
         if roster.masked:
             mask = ~views.read("forbidden")
+            if roster.mask_order is not None:
+                mask = mask.take(roster.mask_order, axis=2)
             if absent is not None:
                 mask[absent] = True
         group_id = views.read("group") * present if roster.groups else None

@@ -60,8 +60,8 @@ class BaseVectorEnv(Generic[ArrayT]):
             self.metadata = {**self._described[0].metadata, "autoreset_mode": pool.mode}
             self.render_mode = self._described[0].render_mode
             self._adopt_specs()
-            # Such batched envs have a default seed, so all workers would play the same episodes.
-            if settings.seed is not None or (settings.batched and pool.num_workers > 1):
+            # Such a batched env has a default seed, so it could not be rebuilt.
+            if settings.seed is not None or (settings.batched and pool.num_workers == 1):
                 self._warn_of_seed(
                     [i for i, factory in enumerate(settings.factories) if not factory.takes_ctx]
                 )

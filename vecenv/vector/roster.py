@@ -10,7 +10,7 @@ import numpy as np
 
 from vecenv.data.buffers import Index
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import Tree, branches
+from vecenv.data.spaces import Tree, branches, mask_order
 from vecenv.specs import BehaviorSpec
 
 
@@ -21,6 +21,7 @@ class Roster:
         self.actions = Tree(behavior.action_space, "the action")
         self.choices = [branches(leaf) for leaf in self.actions.leaves]
         self.masked = any(found is not None for found in self.choices)
+        self.mask_order = mask_order(self.actions)
         self.fixed = behavior.roster is not None
         self.named = behavior.named
         self.groups = False
