@@ -77,7 +77,7 @@ class Rollout(Generic[ArrayT]):
     infos: dict[Any, ArrayT]
     last_obs: Nested[ArrayT]
     last_first: ArrayT
-    # The properties' values, or until their first use the functions that build them.
+    # Each property's value, or until its first use a function that builds it. Stored rollouts have this too.
     _later: dict[str, Any] = field(repr=False)
 
     def _get(self, name: str) -> Any:
@@ -87,8 +87,8 @@ class Rollout(Generic[ArrayT]):
 
     @property
     def next_obs(self) -> Nested[ArrayT]:
-        """The true successor of `obs`, never a reset's observation. It is built from `obs` on first use."""
-        return self._get("next_obs")
+        """The true successor of `obs`, never a reset's observation."""
+        return self._later["next_obs"]
 
     @property
     def episodes(self) -> list[Episode]:

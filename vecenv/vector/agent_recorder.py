@@ -64,16 +64,17 @@ class MultiAgentRecorder(Recorder):
         self._slots = {name: agents.active.shape[1] for name, agents in step.behaviors.items()}
         result = step.final or step
         # A rollout's first rows are no results, but their tables must fit before anything is sent.
-        self._put(self._seen, places, step)
-        self._put(self._results, places, result)
+        # Infos are unpacked anew for each, since they may hold arrays and lists.
+        self._put(self._seen, places, step, batch.info_dicts())
+        self._put(self._results, places, result, batch.info_dicts(before_resets=True))
         for key in self._info_keys if self.stepped else ():
             if (values := numeric_rows(key, [info.get(key) for info in result.infos])) is not None:
                 self._keep_info(key, places, values)
         return step
 
-    def _put(self, tables: Tables, places: Index, step: MultiAgentStep[Any]) -> None:
+    def _put(self, tables: Tables, places: Index, step: MultiAgentStep[Any], own_infos: list[Any]) -> None:
         _map_arrays(lambda path, values: tables.put(path, places, values, _PADDING.get(path[1], 0)), step)
-        tables.put("infos", places, infos.objects(dict(enumerate(map(dict, step.infos))), len(step.infos)))
+        tables.put("infos", places, infos.objects(dict(enumerate(own_infos)), len(own_infos)))
 
     def write_actions(
         self, actions: Any, targets: dict[str, np.ndarray], selection: Selection

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.buffers import ENDED, Index
-from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
 from vecenv.pool.episodes import episodes_in
 from vecenv.pool.states import Selection
@@ -17,7 +16,7 @@ from vecenv.vector.actions import SingleAgentActions
 from vecenv.vector.recorder import Recorder, numeric_rows, require_fixed_shapes
 from vecenv.vector.results import Results
 from vecenv.vector.tables import Table
-from vecenv.vector.tensors import Output, copy_of, put_rows
+from vecenv.vector.tensors import put_rows
 
 
 def begins_episode(outcomes: np.ndarray, same_step: bool) -> np.ndarray:
@@ -31,6 +30,7 @@ class SingleAgentRecorder(Recorder):
         require_fixed_shapes(results.obs, actions.tree)
         self._results, self._writer, self._flat = results, actions, results.obs.flat
         self._obs: list[Table] = []
+        self._next_obs: list[Table] = []  # filled at the end, but they must fit before anything is sent
         # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
         self._finals: list[list[np.ndarray]] = []
 
@@ -38,6 +38,7 @@ class SingleAgentRecorder(Recorder):
         leaves, places, stepped = self._results.own_leaves(batch), self.places, self.stepped
         if not stepped and not hasattr(self, "_outcomes"):
             self._obs = [Table(self._room, leaf, padding=None) for leaf in leaves]
+            self._next_obs = [Table(self._room, leaf, padding=None) for leaf in leaves]
             self._outcomes, self._outcome_type = Table(self._room, batch.outcome_bytes), batch.outcome_type
         for table, leaf in zip(self._obs, leaves):
             table.put(places, leaf)
@@ -86,7 +87,7 @@ class SingleAgentRecorder(Recorder):
             "valid": ~(after["crashed"] | ignored),
         }
         later = {
-            "next_obs": functools.partial(_successors, tree, self._obs, self._finals, ignored, output),
+            "next_obs": self._successors(ignored),
             "episodes": functools.partial(episodes_in, episodes),
         }
         return Rollout(
@@ -99,17 +100,15 @@ class SingleAgentRecorder(Recorder):
             **dict(zip(fields, output.deliver(fields.values()))),
         )
 
-
-def _successors(
-    tree: Tree, tables: list[Table], finals: list[list[np.ndarray]], ignored: np.ndarray, output: Output
-) -> Any:
-    """The next rows' observations, but for those that are a reset's."""
-    count, stayed, leaves = ignored.shape[1], np.flatnonzero(ignored), []
-    columns = [np.concatenate(column) for column in zip(*finals)]
-    for i, table in enumerate(tables):
-        successors = copy_of(table.flat[count:])
-        if finals:
-            put_rows(successors, columns[0] - count, output.finish_obs(*output.deliver([columns[i + 1]])))
-        put_rows(successors, stayed, table.flat, stayed)
-        leaves.append(successors.reshape(*ignored.shape, *table.shape))
-    return tree.join(leaves)
+    def _successors(self, ignored: np.ndarray) -> Any:
+        """The next rows' observations, but for those that are a reset's."""
+        output = self._output
+        stayed = np.flatnonzero(ignored)
+        columns = [np.concatenate(column) for column in zip(*self._finals)]
+        for i, (obs, successors) in enumerate(zip(self._obs, self._next_obs)):
+            successors.put(slice(None), obs.flat)
+            if columns:
+                successors.put(columns[0], output.finish_obs(*output.deliver([columns[i + 1]])))
+            if stayed.size:
+                put_rows(successors.flat, stayed + self._room.num_envs, obs.flat, stayed)
+        return self._results.obs.join([table.by_step()[1:] for table in self._next_obs])

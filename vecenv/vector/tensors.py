@@ -138,10 +138,6 @@ def host_view(value: Any) -> np.ndarray | None:
         return None
 
 
-def copy_of(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value.clone()
-
-
 def put_rows(target: Any, places: Index, values: Any, rows: Index | None = None) -> None:
     """`target[places] = values[rows]`, for arrays and for tensors on any device."""
     if type(target) is np.ndarray:
