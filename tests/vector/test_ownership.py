@@ -88,6 +88,33 @@ def test_no_two_parts_of_a_multi_agent_rollout_share_memory(make_multi, mode, de
     assert_apart(batch=envs.rollout(policy, 6), given=given)
 
 
+@pytest.mark.parametrize("space", [None, NESTED], ids=["flat", "nested"])
+def test_final_obs_is_apart_from_obs_whether_or_not_an_episode_ended(make, device, space):
+    envs = make(lambda: Echo(space), 2, device=device, seed=0)
+    envs.reset()
+    results = [envs.step([0, 0]) for _ in range(10)]
+    assert {"final_info" in info for *_, info in results} == {False, True}
+    assert_apart(results=results)
+
+
+def test_a_multi_agent_step_is_apart_from_its_final_step(make_multi, device):
+    envs = make_multi(Reporting, env_kwargs=[{"episode_limit": 2}, {"episode_limit": 3}], device=device)
+    envs.reset()
+    steps = [envs.step(envs.sample_actions()) for _ in range(3)]
+    assert steps[1].final is not None
+    assert_apart(steps=steps)
+
+
+def test_what_torchrl_gets_is_apart(make, make_multi, mode):
+    pytest.importorskip("torchrl")
+    from vecenv.compat.torchrl import PoolEnv
+
+    options = {"device": "cpu", "autoreset_mode": mode, "num_workers": 0, "seed": 0}
+    for pool in (make(Echo, 2, **options), make_multi(BattleEnv, 2, **options)):
+        env = PoolEnv(pool)
+        assert_apart(step=env.rand_step(env.reset()).to_dict())
+
+
 def test_the_memory_for_next_obs_counts_before_anything_is_sent(make, monkeypatch):
     envs = make(FaultyEnv, 2, num_workers=0, env_kwargs={"padding": 50_000})
     size = envs.reset()[0].nbytes * 40

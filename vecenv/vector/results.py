@@ -45,6 +45,8 @@ class Results:
         if self._on_device:
             self._outcomes.append(("crashed", _BOOL))
         self._first_leaf = len(self._outcomes)
+        # Where no episode ends, `final_obs` is a copy of `obs`. A second read is the cheapest on the CPU.
+        self._reads_twice = same_step and self._on_device and not output.uploads
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self._reward_shape: tuple[int, ...] = ()
 
@@ -77,10 +79,13 @@ class Results:
             return [_cast(arrays[name][rows], dtype, copy) for name, dtype in self._leaves]
         return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self._leaves]
 
-    def _step_readers(self, batch: Batch) -> list[partial[np.ndarray]]:
+    def _step_readers(self, batch: Batch) -> dict[bool, list[partial[np.ndarray]]]:
+        """By whether some envs were reset in the step."""
         records = batch.outcome_bytes.view(batch.outcome_type)[:, 0]
         outcomes = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
-        return outcomes + self._leaf_readers(batch, self._output.copy)
+        leaves = self._leaf_readers(batch, self._output.copy)
+        finals = leaves if self._reads_twice else []
+        return {True: outcomes + leaves, False: outcomes + leaves + finals}
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self not in batch.cache:
@@ -90,20 +95,21 @@ class Results:
         if resets:
             info["final_info"] = self._final_infos(batch) if batch.has_final_infos or self._final_keys else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
-        values = self._output.deliver(map(_run, batch.cache[self]))
+        values = self._output.deliver(map(_run, batch.cache[self][resets]))
         obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
         if not self._on_device:
             if batch.ended:
                 self._add_numpy_keys(info, batch)
             return obs, self.rewards(values[0], batch), values[1], values[2], info
         info["crashed"] = values[3]
-        if resets:
+        if self._reads_twice and not resets:
+            last = values[first + len(self._leaves) :]
+            info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
+        elif self._same_step:
             last, rows = values[first:], batch.final_rows_by_position()
             for i, (name, _) in enumerate(self._leaves):
                 last[i] = self._output.with_rows(last[i], batch.arrays[name], rows)
             info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
-        elif self._same_step:
-            info["final_obs"] = obs
         return obs, values[0], values[1], values[2], info
 
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:

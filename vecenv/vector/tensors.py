@@ -117,8 +117,10 @@ class DeviceOutput(CpuOutput):
         self._link.unpin()
 
     def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
-        result, values = result.clone(), source[list(rows.values())].astype(self.obs_dtype(source.dtype))
-        put_rows(result, np.array(list(rows)), *self.deliver([values]))
+        result = result.clone()
+        if rows:
+            values = source[list(rows.values())].astype(self.obs_dtype(source.dtype))
+            put_rows(result, np.array(list(rows)), *self.deliver([values]))
         return result
 
     def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:
