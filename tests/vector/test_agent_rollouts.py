@@ -10,6 +10,7 @@ from vecenv.data.spaces import to_numpy
 from vecenv.testing import BattleEnv
 from vecenv.vector.tables import map_leaves
 
+pytestmark = pytest.mark.filterwarnings("ignore:No step has given")
 LATE = {"farmer_0": (0, 9), "wolf_0": (3, 9), **{f"farmer_{i}": (4, 9) for i in range(1, 4)}}
 PADDING = {"action_mask": True, "agent_id": -1}
 
@@ -106,6 +107,14 @@ def test_on_a_device(make_multi, device):
     )
     fields = batch.valid, batch.actions["wolf"], batch.extras["ids"], batch.result.behaviors["wolf"].obs
     assert {field.device.type for field in fields} == {device}
+
+
+def test_an_info_key_that_no_step_gives_is_named(make_multi):
+    envs = make_multi(BattleEnv, num_workers=0, env_kwargs={"episode_limit": 2})
+    envs.reset()
+    with pytest.warns(UserWarning, match=r"info\['batle_won'\].*Did you mean 'battle_won'") as caught:
+        envs.rollout(policy, 3, infos=("dead_allies", "batle_won"))
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_the_policy_gets_its_inputs(make_multi):

@@ -3,6 +3,7 @@
 import collections
 import pickle
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -110,6 +111,7 @@ def leaves_of(value):
     [(0, {}), (3, {}), (1, {"batch_size": 3}), (3, {"batch_size": 1}), (2, {"reproducible": True})],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:No step has given")
 def test_it_equals_a_step_loop(make, transport, mode, workers, chosen):
     options = {"num_envs": 7, "num_workers": workers, "autoreset_mode": mode, "transport": transport}
     assert_equals_step_loop(
@@ -167,6 +169,7 @@ def test_rollouts_steps_and_partial_resets_follow_each_other(make, mode):
     assert envs.step([0] * 3)[1][2] == 2
 
 
+@pytest.mark.filterwarnings("ignore:No step has given")
 def test_the_policy_gets_the_info_that_came_with_its_observation(make, transport):
     class Telling(FaultyEnv):
         def reset(self, **options):
@@ -186,6 +189,39 @@ def test_the_policy_gets_the_info_that_came_with_its_observation(make, transport
     kept = [envs.rollout(policy, 2, inputs=("info",), infos=("steps", "text")).infos for _ in range(3)]
     assert [infos["steps"][:, 0].tolist() for infos in kept] == [[1, 2], [3, 1], [2, 3]]
     assert not kept[0]["text"].any()
+
+
+def rollout_warnings(envs, keys, steps=3):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        envs.rollout(lambda obs: zeros(len(obs)), steps, infos=keys)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [("sucess", "Did you mean 'success'?"), ("note", "not numbers"), ("won", "gave: note, success.")],
+)
+def test_an_info_key_that_no_step_gives_is_named_once(make, key, hint):
+    envs = make(Scripted, num_workers=0)
+    envs.set_attr("result", {"info": {"success": 1.0, "note": "text"}})
+    envs.reset()
+    (text,) = rollout_warnings(envs, ("success", key))
+    assert f"info[{key!r}]" in text
+    assert hint in text
+    assert rollout_warnings(envs, ("success", key)) == []
+
+
+def test_a_rare_info_key_is_named_once_and_its_misspelling_when_it_shows_up(make):
+    envs = make(Scripted, num_workers=0)
+    envs.reset()
+    keys = "success", "sucess"
+    assert [len(rollout_warnings(envs, keys)) for _ in range(2)] == [2, 0]
+    envs.set_attr("result", {"over": True, "info": {"success": True}})
+    (text,) = rollout_warnings(envs, keys)
+    assert "Did you mean 'success'?" in text
+    envs.set_attr("result", {})
+    assert rollout_warnings(envs, keys) == []
 
 
 def test_an_envs_own_crashed_is_kept_under_the_name_that_step_gives_it(make):

@@ -67,6 +67,8 @@ class MultiAgentRecorder(Recorder):
         # Infos are unpacked anew for each, since they may hold arrays and lists.
         self._put(self._seen, places, step, batch.info_dicts())
         self._put(self._results, places, result, batch.info_dicts(before_resets=True))
+        if self.stepped and self._misses_infos():
+            self._seen_keys.update(*result.infos)
         for key in self._info_keys if self.stepped else ():
             if (values := numeric_rows(key, [info.get(key) for info in result.infos])) is not None:
                 self._keep_info(key, places, values)
@@ -103,8 +105,9 @@ class MultiAgentRecorder(Recorder):
             valid &= ~(seen.terminated | seen.truncated)
         actions = {name: self._actions_of(name, slots) for name, slots in self._slots.items()}
         extras = self.extras.result(self._slots)
+        kept_infos = self._kept_infos(self._assembly.info_keys)
         return MultiAgentRollout(
-            seen, result, last, actions, extras, valid, episodes_in(episodes), self._kept_infos()
+            seen, result, last, actions, extras, valid, episodes_in(episodes), kept_infos
         )
 
     def _stacked(self, tables: Tables, last: MultiAgentStep[Any], steps: slice) -> MultiAgentStep[Any]:

@@ -12,6 +12,7 @@ from vecenv.data.buffers import ENDED, Index
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
 from vecenv.steps import AgentBatch, MultiAgentStep
+from vecenv.vector.info_keys import InfoKeys
 from vecenv.vector.roster import AgentRows, Roster
 from vecenv.vector.tensors import Output
 
@@ -25,6 +26,7 @@ class Assembly:
         self.rosters: dict[str, Roster] = {}
         self.state: Tree | None = None
         self.team_reward = False
+        self.info_keys = InfoKeys()
         self._output, self._same_step = output, same_step
 
     def step(self, batch: Batch, new: tuple[str, ...], untouched: Sequence[int] = ()) -> MultiAgentStep[Any]:

@@ -13,6 +13,7 @@ from vecenv.data.buffers import Index
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
+from vecenv.vector.info_keys import InfoKeys
 from vecenv.vector.policy import Extras
 from vecenv.vector.tables import Room, Tables
 from vecenv.vector.tensors import Output
@@ -35,6 +36,7 @@ class Recorder(abc.ABC):
     def __init__(self, room: Room, output: Output, same_step: bool, info_keys: list[Any]) -> None:
         self._room, self._output, self._same_step, self._info_keys = room, output, same_step, info_keys
         self._actions, self._infos, self.extras = Tables(room), Tables(room), Extras(room, output)
+        self._seen_keys: set[Any] = set()  # of infos, while some that were asked for are missing
 
     @abc.abstractmethod
     def record(self, batch: Batch) -> Any:
@@ -64,7 +66,11 @@ class Recorder(abc.ABC):
             raise ValueError(f"info[{key!r}] has had the shapes {known.shape} and {values.shape[1:]}")
         self._infos.put(key, places, values.astype(self._output.reward_dtype))
 
-    def _kept_infos(self) -> dict[Any, Any]:
+    def _misses_infos(self) -> bool:
+        return len(self._infos) < len(self._info_keys)
+
+    def _kept_infos(self, known: InfoKeys) -> dict[Any, Any]:
+        known.review(self._info_keys, self._infos.keys(), self._seen_keys)
         absent = (self._room.steps, self._room.num_envs), self._output.reward_dtype
         arrays = [
             self._infos[k].by_step()[1:] if k in self._infos else np.zeros(*absent) for k in self._info_keys

@@ -12,6 +12,7 @@ from vecenv.data import infos, pickling
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.errors import warn_caller
 from vecenv.pool.batch import Batch
+from vecenv.vector.info_keys import InfoKeys
 from vecenv.vector.tensors import Output
 
 _BOOL = np.dtype(bool)
@@ -49,6 +50,7 @@ class Results:
         self._reads_twice = same_step and self._on_device and not output.uploads
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self._reward_shape: tuple[int, ...] = ()
+        self.info_keys = InfoKeys()
 
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         return self.observations(batch), self.infos(batch) if batch.has_infos else {}

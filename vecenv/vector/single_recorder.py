@@ -53,6 +53,9 @@ class SingleAgentRecorder(Recorder):
     def _record_infos(self, batch: Batch, places: Index) -> None:
         infos = batch.merged_infos() if batch.has_infos else {}
         last_infos = batch.merged_final_infos() if batch.has_final_infos else {}
+        if self._misses_infos():
+            for merged in (infos, last_infos):
+                self._seen_keys.update(key for key in merged if f"_{key}" in merged)  # not the masks
         for key in self._info_keys:
             own_key = "crashed" if key == "env_crashed" else key  # as `step` renames it
             values, last = (numeric_rows(key, one.get(key, one.get(own_key))) for one in (infos, last_infos))
@@ -94,7 +97,7 @@ class SingleAgentRecorder(Recorder):
             obs=tree.join([table.by_step()[:-1] for table in self._obs]),
             actions=actions.join([self._kept_actions(f"action{i}") for i in range(len(actions.leaves))]),
             extras=self.extras.result({}),
-            infos=self._kept_infos(),
+            infos=self._kept_infos(self._results.info_keys),
             last_obs=last,
             _later=later,
             **dict(zip(fields, output.deliver(fields.values()))),
