@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Echo, Gated, Scripted
-from tests.support import assert_same, kill, kinds, zeros
+from tests.support import assert_same, kill, kinds, linux_only, run_python, zeros
 from vecenv.data.spaces import to_numpy
 from vecenv.testing import FaultyEnv
 from vecenv.vector.tables import map_leaves
@@ -458,6 +458,34 @@ def test_extras_that_cannot_fit_are_refused_before_anything_is_sent(make):
     with pytest.raises(vecenv.InsufficientMemoryError):
         envs.rollout(lambda obs: vecenv.PolicyOutput([0, 0], wide=np.zeros((2, 10**7))), 10**6)
     assert envs.stats()["steps"] == 0
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "make('CartPole-v1', 2, device=None)",
+        "make('CartPole-v1', 2, obs_dtype='bfloat16')",
+        "make_multi_agent(vecenv.testing.BattleEnv, 2, device=None)",
+    ],
+    ids=["numpy", "torch", "agents"],
+)
+def test_a_rollout_past_the_limit_on_address_space_is_refused(pool):
+    if "bfloat16" in pool:
+        pytest.importorskip("torch")
+    result = run_python(f"""
+        import psutil, resource, vecenv, vecenv.testing
+        with vecenv.{pool} as envs:
+            envs.reset()
+            limit = psutil.Process().memory_info().vms + 20_000_000
+            resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+            try:
+                envs.rollout(lambda obs: 1 / 0, 6_000_000)
+            except vecenv.InsufficientMemoryError as error:
+                print(error)
+            envs.step(envs.sample_actions())
+    """)
+    assert "`ulimit -v` is" in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ class MultiAgentRecorder(Recorder):
                 )
         return columns
 
-    def result(self, last: MultiAgentStep[Any], episodes: list[np.ndarray]) -> MultiAgentRollout[Any]:
+    def _result(self, last: MultiAgentStep[Any], episodes: list[np.ndarray]) -> MultiAgentRollout[Any]:
         seen, result = (
             self._stacked(self._seen, last, slice(-1)),
             self._stacked(self._results, last, slice(1, None)),

@@ -48,8 +48,12 @@ class Recorder(abc.ABC):
     ) -> tuple[str, ...]:
         """An `ActionWriter` that also keeps them."""
 
+    def result(self, last: Any, episodes: list[np.ndarray]) -> Any:
+        with self._room.refusing("more memory for its result"):
+            return self._result(last, episodes)
+
     @abc.abstractmethod
-    def result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...
+    def _result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...
 
     def slots(self) -> Mapping[str, int]:
         """For each behavior, in the latest rows."""

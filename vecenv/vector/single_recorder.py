@@ -76,7 +76,7 @@ class SingleAgentRecorder(Recorder):
             self._actions[name].flat[self.places] = targets[name][selection.index]
         return columns
 
-    def result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
+    def _result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
         output, tree, actions = self._output, self._results.obs, self._writer.tree
         outcomes = self._outcomes.by_step().view(self._outcome_type)[..., 0]
         first, after = begins_episode(outcomes, self._same_step), outcomes[1:]

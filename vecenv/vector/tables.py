@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,14 @@ import numpy as np
 from vecenv.data.buffers import Index
 from vecenv.errors import InsufficientMemoryError
 from vecenv.sizes import format_size
+from vecenv.system.memory import limits_in_force
 from vecenv.system.trees import system
 from vecenv.vector.tensors import host_view, put_rows
 
 Path = tuple[Any, ...]
 _LARGE = 1 << 20  # bytes
 _ALWAYS_FITS = 1 << 24  # bytes: asking would cost a small rollout more than filling them does
+_TORCH_REFUSAL = re.compile("DefaultCPUAllocator|out of memory")  # only CUDA's has a class of its own
 
 
 def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()) -> Any:
@@ -60,15 +64,24 @@ class Room:
     def allocate(self, like: Any, shape: tuple[int, ...], zeroed: bool) -> Any:
         host = host_view(like)
         size = math.prod(shape) * (like.element_size() if host is None else host.itemsize)
-        if host is not None:
-            array = self._array(size, shape, host.dtype, zeroed)
-            return array if host is like else sys.modules["torch"].from_numpy(array)
-        if like.device.type == "cpu":
-            self._take(size)
-        try:
+        with self.refusing(f"{format_size(size)} for one field"):
+            if host is not None:
+                array = self._array(size, shape, host.dtype, zeroed)
+                return array if host is like else sys.modules["torch"].from_numpy(array)
+            if like.device.type == "cpu":
+                self._take(size)
             return like.new_zeros(shape)
-        except sys.modules["torch"].cuda.OutOfMemoryError:
-            raise self._refusal(f"{format_size(size)} for one field, which {like.device} lacks", 0) from None
+
+    @contextlib.contextmanager
+    def refusing(self, need: str) -> Iterator[None]:
+        """An allocation that fails in here, under a limit or on a full device, is the rollout's refusal."""
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and not _TORCH_REFUSAL.search(str(error)):
+                raise
+            limits = "".join(f"; {limit}" for limit in limits_in_force())
+            raise self._refusal(f"{need}, which could not be allocated{limits}", 0) from error
 
     def _array(self, size: int, shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> np.ndarray:
         if zeroed or size < _LARGE:
