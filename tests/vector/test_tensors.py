@@ -217,6 +217,21 @@ def test_another_device_gets_its_tensors(make):
     assert {x.device.type for x in envs.step([0, 1])[:4]} == {"meta"}
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_pools_device_decides_whatever_torchs_default(make, make_multi, device, dtype):
+    with torch.device("meta"):  # as `set_default_device` does, but for this block
+        envs = make(Echo, 2, device=device, obs_dtype=dtype, num_workers=0, seed=0)
+        envs.reset()
+        steps = [envs.step(envs.sample_actions()) for _ in range(10)]
+        batch = envs.rollout(lambda obs: vecenv.PolicyOutput([0] * len(obs), ones=[1] * len(obs)), 10)
+        battles = make_multi(BattleEnv, 2, device=device, obs_dtype=dtype)
+        battles.reset()
+        battle = battles.rollout(lambda step: {"agent": [[1] * 3] * len(step.env_ids)}, 2)
+    tensors = [*steps[-1][:4], steps[-1][4]["final_obs"], batch.next_obs, batch.extras["ones"]]
+    tensors += [battle.valid, battle.seen.state, battles.sample_actions()["agent"]]
+    assert {tensor.device.type for tensor in tensors} == {device}
+
+
 @pytest.mark.parametrize("device", ["cuda:99", "abacus"])
 def test_a_missing_device_is_refused_before_anything_starts(device):
     with pytest.raises(ValueError, match=f"{device}.*torch {torch.__version__[:3]}.*device='cpu'"):
@@ -243,3 +258,14 @@ def test_an_env_may_use_torch_after_the_trainer_has(make):
         return env
 
     assert make(factory).get_attr("facts") == ((300, 1),)
+
+
+def test_torchrl_gets_the_pools_device_whatever_torchs_default(make, make_multi):
+    pytest.importorskip("torchrl")
+    from vecenv.compat.torchrl import PoolEnv
+
+    with torch.device("meta"):
+        for pool in (make("Pendulum-v1", 2, device="cpu"), make_multi(BattleEnv, 2, device="cpu")):
+            env = PoolEnv(pool)
+            step = env.rand_step(env.reset())
+            assert {tensor.device.type for tensor in step.values(True, True)} == {"cpu"}

@@ -114,7 +114,8 @@ class PoolEnv(EnvBase):
         self._latest = self._reset_pool(None, None)
         self._unused = torch.ones(pool.num_envs, dtype=torch.bool, device=pool.device)
         self._behaviors = pool.behavior_specs
-        self._make_specs()
+        with torch.device(pool.device):  # whatever torch's default is
+            self._make_specs()
         self.is_closed = False
 
     def _make_specs(self) -> None:

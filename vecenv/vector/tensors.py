@@ -71,7 +71,7 @@ class CpuOutput(Output):
         self._from_numpy = torch.from_numpy
         self._obs_dtype = obs_dtype
         self.casts_late = obs_dtype not in (torch.float16, torch.float32, torch.float64)
-        self._floats = _FLOAT32 if self.casts_late else torch.empty(0, dtype=obs_dtype).numpy().dtype
+        self._floats = _FLOAT32 if self.casts_late else np.dtype(str(obs_dtype).removeprefix("torch."))
         self._has_unsigned = hasattr(torch, "uint16")
 
     def obs_dtype(self, dtype: np.dtype) -> np.dtype:
