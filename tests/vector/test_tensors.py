@@ -1,9 +1,11 @@
 """Tensors on a device."""
 
+import gc
 import threading
 import types
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -180,6 +182,24 @@ def test_the_way_to_a_gpu(make, monkeypatch, refusal):
     assert results[4][4]["final_obs"][:, 1].tolist() == [5] * 4
     envs.close()
     assert not gpu.registered
+
+
+@linux_only
+@pytest.mark.parametrize("refusal", [0, 1], ids=["released", "refused"])
+def test_buffers_stay_mapped_for_as_long_as_cuda_knows_them(monkeypatch, refusal):
+    link = CudaLink(torch.device("cpu"))
+    link._torch = gpu = PretendCuda(0)
+    gpu.cudaHostUnregister = lambda address: refusal
+    monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", DeviceOutput)
+    monkeypatch.setattr("vecenv.vector.tensors.link_to", lambda device: link)
+    with vecenv.make(FaultyEnv, 2) as envs:
+        envs.reset()
+    del envs
+    gc.collect()
+    (address,) = gpu.registered
+    maps = psutil.Process().memory_maps(grouped=False)
+    starts = [int(part.addr.split("-")[0], 16) for part in maps if "vecenv-buffers" in part.path]
+    assert (address in starts) == bool(refusal)
 
 
 def test_an_env_may_return_tensors(make, device):

@@ -10,6 +10,8 @@ import numpy as np
 
 _PORTABLE = 1  # the memory counts as pinned for every GPU
 _SMALL = 1 << 16  # bytes that CUDA takes from any memory without waiting
+# By address. Were such memory unmapped, CUDA would read its old pages for whatever is mapped there next.
+_REGISTERED: dict[int, np.ndarray] = {}
 
 
 class Link:
@@ -42,12 +44,15 @@ class CudaLink(Link):
     def pin(self, memory: np.ndarray) -> None:
         self._owner = os.getpid()
         if self._try("cudaHostRegister", memory.ctypes.data, memory.nbytes, _PORTABLE):
+            _REGISTERED[memory.ctypes.data] = memory
             self._pinned = memory
 
     def unpin(self) -> None:
         memory, self._pinned = self._pinned, None
-        if memory is not None and os.getpid() == self._owner:  # a fork cannot use CUDA
-            self._try("cudaHostUnregister", memory.ctypes.data)
+        if memory is None or os.getpid() != self._owner:  # a fork cannot use CUDA
+            return
+        if self._try("cudaHostUnregister", memory.ctypes.data):
+            del _REGISTERED[memory.ctypes.data]
 
     def _try(self, name: str, *arguments: int) -> bool:
         """CUDA keeps a thread's last error, and torch would raise it later. So another thread calls."""
