@@ -9,7 +9,7 @@ import pytest
 
 import vecenv
 from scripts import ray_sandbox
-from tests.envs import Echo, Gated, Levels
+from tests.envs import Echo, Gated, Levels, Runner
 from tests.support import (
     ROOT,
     assert_same,
@@ -67,6 +67,12 @@ def test_trajectories_equal_those_on_one_machine(make, make_multi, nodes):
     assert_same(there.reset(), here.reset())
     for _ in range(30):
         assert_same(there.step(there.sample_actions()), here.step(here.sample_actions()))
+
+
+def test_every_node_has_the_trainers_hash_seed(make, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "7")
+    pools = [make(FaultyEnv, 2, wrappers=[Runner], cluster=cluster) for cluster in (None, CLUSTER)]
+    assert len({one for envs in pools for one in envs.call("run", lambda env: hash("speed"))}) == 1
 
 
 def test_a_config_names_the_cluster_and_supervision_holds_on_each_node(tmp_path):

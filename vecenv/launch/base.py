@@ -9,7 +9,7 @@ from typing import Any
 
 from vecenv.errors import StartupError
 from vecenv.settings import Settings
-from vecenv.supervisor.boot import SupervisorConfig
+from vecenv.supervisor.boot import SupervisorConfig, hash_seed
 from vecenv.supervisor.output import WorkerLogs
 from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection, Poller
@@ -61,7 +61,7 @@ def supervisor_config(settings: Settings) -> SupervisorConfig:
         raise StartupError(
             "The working directory has been deleted, and workers start in it: change to another."
         ) from None
-    return SupervisorConfig(str(os.getpid()), settings.title, *options, path, cwd, worker_main)
+    return SupervisorConfig(str(os.getpid()), settings.title, *options, path, cwd, worker_main, hash_seed())
 
 
 def launch_over_zeromq(poller: Any, control: Connection, order: m.Launch, owner: Any) -> Connection:

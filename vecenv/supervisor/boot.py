@@ -27,7 +27,8 @@ ONE_THREAD = dict.fromkeys(
 )
 # Arguments may hold keys, so they go through standard input and not the command line.
 _PROGRAM = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    "import sys; sys.path[:] = filter(None, sys.path); "  # not the working directory
+    "import pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "function, arguments = pickle.load(sys.stdin.buffer); function(*arguments)"
 )
 _NO_ERROR_DIALOGS = 0x3
@@ -48,6 +49,13 @@ class SupervisorConfig:
     path: list[str]
     cwd: str
     worker_main: WorkerMain
+    hash_seed: str
+
+
+def hash_seed() -> str:
+    """The user's, or else a fixed one. An env that iterates a set must get one order in every worker."""
+    given = os.environ.get("PYTHONHASHSEED", "")
+    return "0" if given in ("", "random") else given
 
 
 def start(role: str, env: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
@@ -58,8 +66,11 @@ def start(role: str, env: dict[str, str], **options: Any) -> subprocess.Popen[by
         # A virtual environment's Python is only a launcher here, and we need the interpreter's own pid.
         if (python := vars(sys)["_base_executable"]) != sys.executable:
             env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
+    flags = vars(subprocess)["_args_from_interpreter_flags"]()  # as multiprocessing passes them on
+    if sys.flags.ignore_environment:  # it would ignore the hash seed too, so the others are left out instead
+        flags = ["-s" if flag == "-I" else flag for flag in flags if flag != "-E"]
+        env = {name: env[name] for name in env if name == "PYTHONHASHSEED" or not name.startswith("PYTHON")}
     with signals.held():
-        flags = vars(subprocess)["_args_from_interpreter_flags"]()  # as multiprocessing passes them on
         return subprocess.Popen(
             [python, *flags, "-c", _PROGRAM, role], stdin=subprocess.PIPE, env=env, **options
         )

@@ -26,7 +26,7 @@ class SupervisorProcess:
         self.control, theirs = socket.socketpair()
         with theirs:
             shared = [] if sys.platform == "win32" else [theirs.fileno()]
-            environ = {**environ, **boot.ONE_THREAD}
+            environ = {**environ, **boot.ONE_THREAD, "PYTHONHASHSEED": config.hash_seed}
             self._process = boot.start("vecenv-supervisor", env=environ, pass_fds=shared)
             end: int | bytes = theirs.fileno()
             if sys.platform == "win32":
