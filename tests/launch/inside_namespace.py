@@ -1,6 +1,7 @@
 """A head and two nodes, each in a network namespace. `test_cluster.py` starts this file."""
 
 import contextlib
+import os
 import signal
 
 import numpy as np
@@ -130,6 +131,34 @@ def test_missing_resources_are_named(make):
     cluster = vecenv.RayCluster(ray_sandbox.ADDRESS, {"CPU": 1, "starcraft_licence": 1})
     with pytest.raises(vecenv.StartupError, match=r"1 starcraft_licence \(of 0 "):
         make(FaultyEnv, 2, cluster=cluster, timeouts=vecenv.Timeouts(start=3))
+
+
+def test_each_worker_sees_its_own_gpu(make, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 4}')
+        patch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+        node = ray_sandbox.Node(cpus=0)
+
+    def visible():
+        return envs.call("run", lambda env: os.environ["CUDA_VISIBLE_DEVICES"])
+
+    options = {
+        "cluster": vecenv.RayCluster(ray_sandbox.ADDRESS, {"GPU": 1}),
+        "env_vars": lambda worker: {"CUDA_VISIBLE_DEVICES": "9"} if worker == 2 else {},
+        "restart": vecenv.RestartPolicy(spares=1),
+    }
+    try:
+        with make(FaultyEnv, 3, wrappers=[Runner], **options) as envs:
+            envs.reset()
+            first, second, chosen = visible()
+            assert len({first, second} & set("4567")) == 2
+            assert chosen == "9"
+            wait_for_spares(envs)
+            envs.call("arm", "segfault", env_ids=[0])
+            envs.step(zeros(3))
+            assert visible()[0] in set("4567") - {first, second}
+    finally:
+        node.kill()
 
 
 def test_another_version_on_a_node_is_named(make, monkeypatch):

@@ -23,7 +23,10 @@ from vecenv.transport.zeromq import ZmqConnection, ZmqPoller, versions
 
 try:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    from ray.util.scheduling_strategies import (
+        NodeAffinitySchedulingStrategy,
+        PlacementGroupSchedulingStrategy,
+    )
 except ImportError as error:
     raise ImportError("cluster= needs Ray: run `pip install ray`, or install vecenv's extra `ray`") from error
 
@@ -50,6 +53,16 @@ def _agent_class() -> Any:
     return ray.remote(num_cpus=0)(VecenvAgent)
 
 
+def _ask_for_gpus(group: Any, amount: float) -> Any:
+    """Only a task that runs in a reservation is told which GPUs that holds."""
+
+    def visible_gpus() -> str:
+        return ",".join(map(str, ray.get_gpu_ids()))
+
+    where = PlacementGroupSchedulingStrategy(group)
+    return ray.remote(num_cpus=0, num_gpus=amount, scheduling_strategy=where)(visible_gpus).remote()
+
+
 class RayNode(Node):
     silence_timeout = 6.0
     connection: ZmqConnection
@@ -58,12 +71,8 @@ class RayNode(Node):
         super().__init__(host)
         self.node_id, self._launcher = node_id, launcher
         self.connection = ZmqConnection(launcher.poller, f"node-{secrets.token_hex(8)}".encode(), self)
-        # Ray hides all GPUs from an actor that reserves none, and workers would inherit that.
-        keep_gpus = (
-            {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if launcher.uses_gpus else None
-        )
         where = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        self._agent = launcher.agent.options(scheduling_strategy=where, runtime_env=keep_gpus).remote()
+        self._agent = launcher.agent.options(scheduling_strategy=where).remote()
         self._greeting: Any = self._agent.versions.remote()
 
     def is_ready(self) -> bool:
@@ -82,6 +91,7 @@ class RayNode(Node):
         return self._greeting is None
 
     def launch(self, order: m.Launch, owner: Any) -> Connection:
+        order = order._replace(env_vars={**self._launcher.env_vars_of(owner.place), **order.env_vars})
         return launch_over_zeromq(self._launcher.poller, self.connection, order, owner)
 
     def finish(self, timeout: float) -> str:
@@ -101,6 +111,8 @@ class _Reservation:
     asked_at: float = field(default_factory=time.monotonic)
     looked_at: float = 0.0
     node_id: str | None = None
+    gpu_question: Any = None
+    env_vars: dict[str, str] = field(default_factory=dict)  # that name its GPUs
 
 
 class RayLauncher(Launcher):
@@ -113,7 +125,6 @@ class RayLauncher(Launcher):
         self.poller = ZmqPoller(ray.util.get_node_ip_address())
         self.config, self.agent = supervisor_config(settings), _agent_class()
         self._resources = {k: float(v) for k, v in (cluster.resources_per_worker or {"CPU": 1}).items() if v}
-        self.uses_gpus = "GPU" in self._resources
         self._deadline = settings.timeouts.start or math.inf
         self._reservations: dict[int, _Reservation] = {}
         self._nodes: dict[str, RayNode] = {}
@@ -127,6 +138,8 @@ class RayLauncher(Launcher):
             if table.get("state") == "CREATED":
                 reservation.node_id = table["bundles_to_node_id"][0]
         node = None if reservation.node_id is None else self._node(reservation.node_id)
+        if node is not None and not self._knows_gpus(reservation):
+            node = None
         if node is not None:
             reservation.asked_at = math.inf
         elif now > (asked_at := min(reservation.asked_at, now)) + self._deadline:
@@ -138,6 +151,21 @@ class RayLauncher(Launcher):
         else:
             reservation.asked_at = asked_at
         return node
+
+    def _knows_gpus(self, reservation: _Reservation) -> bool:
+        if reservation.env_vars or "GPU" not in self._resources:
+            return True
+        if reservation.gpu_question is None:
+            reservation.gpu_question = _ask_for_gpus(reservation.group, self._resources["GPU"])
+        if ray.wait([reservation.gpu_question], timeout=0)[0]:
+            try:
+                reservation.env_vars = {"CUDA_VISIBLE_DEVICES": ray.get(reservation.gpu_question)}
+            except ray.exceptions.RayError:  # it is asked again, until the deadline
+                reservation.gpu_question = None
+        return bool(reservation.env_vars)
+
+    def env_vars_of(self, worker: int) -> dict[str, str]:
+        return self._reservations[worker].env_vars
 
     def _reserve(self, worker: int) -> _Reservation:
         avoided = [node for node, until in self._avoided.items() if time.monotonic() < until]
