@@ -38,13 +38,20 @@ def load(tmp_path, content, name="config.yaml"):
         ),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\t \r"),
-        CLEAN.replace("  ", "\u00a0\u00a0").replace("env: ", "env:\u00a0"),
+        CLEAN.encode("utf-32-be"),
         "---\nformat: 1\n" + CLEAN.replace("1000", "1e3").replace(": 10\n", ": 010\n").replace("0.5", "5e-1"),
         CLEAN.replace('"1.10"', "1.10").replace("null", "None"),
     ],
 )
 def test_files_as_people_save_them_give_the_same_result(tmp_path, content):
     assert repr(load(tmp_path, content, "my config.yml")) == repr(load(tmp_path, CLEAN))
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=ascii)
+def test_a_block_scalar_is_never_rewritten(tmp_path, line_end):
+    rows = ["#S  ", "# G\t", "   ", "\u00a0\u00a0#", "door:\u00a0open"]
+    lines = ["env: A", "env_kwargs:", "  maze: |", *(f"    {row}" for row in rows), ""]
+    assert load(tmp_path, line_end.join(lines)).arguments["env_kwargs"] == {"maze": "\n".join(rows) + "\n"}
 
 
 def test_a_config_makes_its_pool_and_arguments_override_it(tmp_path):
@@ -89,6 +96,9 @@ BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
         ("factory: nowhere:make", "No module named 'nowhere'"),
         ("env: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
         ("env: A\nenv_kwargs:\n\tx: 1", "line 3.*tabs"),
+        ("env:\u00a0A\nnum_envs: 2", "line 2.*no-break spaces"),
+        ("env: A\nenv_kwargs:\n\u00a0\u00a0x: 1", "line 3.*invisible spaces"),
+        ("env: A\nenv_kwargs:\n  x:\n    y:\u00a01", "line 4.*invisible spaces"),
         ("env: \u201cA\u201d", "typographic"),
         ("env: Café".encode("cp1252"), "UTF-8"),
         ("format: 2\nenv: A", "format"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from decimal import Decimal
 from pathlib import Path
@@ -11,14 +11,10 @@ from typing import Any
 import yaml
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 20, 100_000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TAG = "tag:yaml.org,2002:"
-_TYPOGRAPHIC = re.compile("^[\u2018\u2019\u201c\u201d\u201e]|^\u00a0|\u00a0$|\u200b")
+_TYPOGRAPHIC = re.compile("^[\u2018\u2019\u201c\u201d\u201e]|^\u00a0|(^-|:)\u00a0|\u00a0$|\u200b")
+_BLANKS_TO_LINE_END = re.compile(r"[ \t]+(?=[\r\n\0#])")
+_BAD_BLANKS = {"\t": "tabs", "\u00a0": "no-break spaces"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -28,6 +24,13 @@ class _Loader(yaml.SafeLoader):
         first: [rule for rule in rules if rule[0].removeprefix(_TAG) not in ("int", "float", "timestamp")]
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows tabs after a line's last value, but PyYAML does not."""
+        super().scan_to_next_token()
+        while blanks := _BLANKS_TO_LINE_END.match(self.buffer, self.pointer):
+            self.forward(len(blanks[0]))
+            super().scan_to_next_token()
 
 
 def _number(loader: _Loader, node: yaml.ScalarNode) -> int | float:
@@ -58,7 +61,8 @@ def read_yaml(path: Path, verbatim: str) -> Any:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise ValueError("it is larger than the 1 MiB that a config may be")
-    text = _decode(data)
+    # Bytes of another encoding do no harm in a comment. In a value they are refused later.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     try:
         _check_nesting(text)
         loader = _Loader(text)
@@ -73,23 +77,12 @@ def read_yaml(path: Path, verbatim: str) -> Any:
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tab = "\t" in "".join(text.split("\n")[line : line + 1])
-        hint = " (YAML allows no tabs here: use spaces)" if tab else ""
+        nearby = "".join(text.splitlines()[max(line - 1, 0) : line + 1])
+        blanks = " or ".join(name for blank, name in _BAD_BLANKS.items() if blank in nearby)
+        hint = f" (YAML does not allow {blanks} here: use plain spaces)" if blanks else ""
         raise ValueError(f"line {line + 1}: {error.problem or error.context}{hint}") from None
     except (yaml.YAMLError, ArithmeticError, LookupError, AttributeError, TypeError) as error:
         raise ValueError(f"it is not YAML: {str(error).splitlines()[0]}") from None
-
-
-def _decode(data: bytes) -> str:
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    # Bytes of another encoding do no harm in a comment. In a value they are refused later.
-    text = data.decode(encoding, errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
-    # Text that was pasted from a web page may have no-break spaces in its indents and after its keys.
-    text = re.sub("(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), re.sub(r"\r+\n?", "\n", text))
-    text = re.sub("(?m)^([ -]*\\w+:)\u00a0", r"\1 ", text)
-    return re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
 
 
 def _check_nesting(text: str) -> None:
