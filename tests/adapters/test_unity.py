@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 
@@ -17,6 +18,7 @@ from tests.support import (
     kill,
     kinds,
     linux_only,
+    marked_processes,
     other_python,
     python_env,
     run_python,
@@ -64,6 +66,13 @@ def make_player(request, build, make_unity, make_multi):
     if "own" in request.param:
         build.write_text(build.read_text().replace(sys.executable, other_python("mlagents")))
     return make
+
+
+def test_it_listens_on_loopback_only(make_player):
+    make_player().reset()
+    sockets = [one for process in marked_processes() for one in process.net_connections("tcp")]
+    hosts = {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == psutil.CONN_LISTEN}
+    assert hosts == {"127.0.0.1"}
 
 
 def test_every_row_arrives_once(make_player, transport):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from vecenv.errors import BadEnv
@@ -81,10 +82,26 @@ def _advice(file_name: str | None, port: int, wait: float) -> str:
 
 
 def _communicator(port: int, wait: float) -> Any:
-    from mlagents_envs.exception import UnityTimeOutException
-    from mlagents_envs.rpc_communicator import RpcCommunicator
+    import grpc
+    from mlagents_envs import rpc_communicator as rpc
+    from mlagents_envs.exception import UnityTimeOutException, UnityWorkerInUseException
 
-    class Communicator(RpcCommunicator):
+    class Communicator(rpc.RpcCommunicator):
+        """ML-Agents' end of the connection to a player on this machine."""
+
+        def create_server(self) -> None:
+            # The original listens on every interface, and has no authentication.
+            self.check_port(self.port)
+            self.server = grpc.server(ThreadPoolExecutor(max_workers=10))
+            self.unity_to_external = rpc.UnityToExternalServicerImplementation()
+            rpc.add_UnityToExternalProtoServicer_to_server(self.unity_to_external, self.server)
+            try:
+                self.server.add_insecure_port(f"127.0.0.1:{self.port}")
+            except RuntimeError:
+                raise UnityWorkerInUseException(self.worker_id) from None
+            self.server.start()
+            self.is_open = True
+
         def poll_for_timeout(self, poll_callback: Any = None) -> None:
             # The original polls every tenth of its timeout: for a short one, in a busy loop.
             began = time.monotonic()
