@@ -138,8 +138,14 @@ def oom_kills() -> int:
     return 0
 
 
+@_reading(default=())
+def _allowed_cores() -> Sequence[int]:
+    """macOS has no such setting."""
+    return psutil.Process().cpu_affinity() if hasattr(psutil.Process, "cpu_affinity") else ()
+
+
 def usable_cores() -> int:
-    return os.cpu_count() or 1
+    return len(_allowed_cores()) or os.cpu_count() or 1
 
 
 def may_be_a_fork() -> bool:
