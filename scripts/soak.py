@@ -26,6 +26,7 @@ import numpy as np
 import psutil
 
 import vecenv
+from vecenv.guest.context import quietly
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
 ENVS, WORKERS, LENGTH, PADDING = 6, 4, 7, 20_000
@@ -46,6 +47,7 @@ class Twice(gymnasium.ObservationWrapper):
     """Shows each observation twice, so that a worker can die between writing the two."""
 
     age = 0  # the steps of all its instances, which is kept state
+    _vecenv_unkept = "fuse", "ballast"
 
     def __init__(self, env, is_spare):
         super().__init__(env)
@@ -211,8 +213,9 @@ def check(oracles, actions, rng, ids, obs, reward, terminated, truncated, info):
 
 
 def make_env(ctx):
-    kind = [FaultyEnv, SimulatorEnv][ctx.index % 2]
-    return Twice(kind(episode_length=LENGTH, padding=PADDING), is_spare=ctx.index >= ENVS)
+    index = quietly(ctx, "index")  # or the pool would use no spare
+    kind = [FaultyEnv, SimulatorEnv][index % 2]
+    return Twice(kind(episode_length=LENGTH, padding=PADDING), is_spare=index >= ENVS)
 
 
 def soak(mode, transport, faults, rng, spares):

@@ -20,7 +20,7 @@ from vecenv.testing import BattleEnv, FaultyEnv
 logging.disable()
 
 class Dice(FaultyEnv):
-    "It draws from its worker's global generators, so the order of steps and resets shows."
+    "It draws from the global generators."
     def _observe(self):
         return super()._observe() + random.randrange(99) + np.random.randint(99)
 
@@ -39,13 +39,14 @@ def play(make, env, mode, **options):
 faults = [dict(episode_length=5, fault=fault, after=8) for fault in (None, "raise", None, "exit")]
 cases = [
     (vecenv.make, "CartPole-v1", dict(num_workers=2)),
-    (vecenv.make, Dice, dict(env_kwargs=[dict(episode_length=n) for n in (2, 3, 5, 7)], num_workers=1)),
+    (vecenv.make, Dice, dict(env_kwargs=[dict(episode_length=n) for n in (2, 3, 5, 7)])),
     (vecenv.make, FaultyEnv, dict(env_kwargs=faults)),
     (vecenv.make, FaultyEnv, dict(env_kwargs=dict(episode_length=4), restart=vecenv.RestartPolicy(recycle_episodes=2))),
     (vecenv.make_multi_agent, BattleEnv, dict(num_workers=2)),
 ]
 runs = [play(make, env, mode, **options) for make, env, options in cases for mode in ("same_step", "next_step", "disabled")]
-options = [vecenv.RestartPolicy(3), vecenv.Timeouts(step=1), vecenv.MemoryPolicy("1GB"), vecenv.RayCluster("a:1"),
+options = [vecenv.RestartPolicy(3, keep_state=True), vecenv.Episode(0, 1.0, 2, False, {}),
+           vecenv.Timeouts(step=1), vecenv.MemoryPolicy("1GB"), vecenv.RayCluster("a:1"),
            vecenv.EnvContext(0, 1, 2, 3, None), vecenv.unity_player("game"), vecenv.InsufficientMemoryError("no", 3)]
 calls = {}
 for name, public in [(name, getattr(vecenv, name)) for name in vecenv.__all__] + [("drop-in", AsyncVectorEnv)]:
@@ -74,21 +75,21 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
     (runs, options, calls), (our_runs, our_options, our_calls) = then_and_now
     for (results, events, workers, specs, stats), ours in zip(runs, our_runs, strict=True):
         assert_same(ours[0], results)
-        assert sorted((e.kind, e.env_ids, e.run, e.step) for e in events) == sorted(
-            (e.kind, e.env_ids, None, None) for e in ours[1]
+        assert sorted((e.kind, e.env_ids, e.step) for e in events) == sorted(
+            (e.kind, e.env_ids, e.step) for e in ours[1]
         )
         assert [w.env_ids for w in workers] == [w.env_ids for w in ours[2]] and specs == ours[3]
         counts = "steps", "episodes", "restarts", "recycles"
         assert stats.keys() == ours[4].keys() and all(stats[key] == ours[4][key] for key in counts)
     assert options[:-1] == our_options[:-1] and isinstance(options[-1], vecenv.InsufficientMemoryError)
     assert (options[-1].fits, options[-1].env_ids) == (3, ())
-    del calls["drop-in", "call_async"]  # it takes `name` both ways, which its own test holds
+    del calls["RestartPolicy", "__init__"]  # `keep_state` has another default, as the changelog says
     for name, parameters in calls.items():
         named = [one for one in parameters if one[1] is not inspect.Parameter.VAR_KEYWORD]
         assert our_calls[name][: len(named)] == named and set(parameters) <= set(our_calls[name]), name
 
 
-def test_the_report_reads_the_releases_logs(tmp_path):
+def test_the_report_reads_logs_that_have_no_record_of_their_run(tmp_path):
     program = (
         "import vecenv, vecenv.testing as t\n"
         "faults = [dict(fault=f, after=2, launches=2) for f in ('raise', 'exit')]\n"
@@ -96,7 +97,7 @@ def test_the_report_reads_the_releases_logs(tmp_path):
         "envs.reset(); [envs.step([0, 0]) for _ in range(9)]"
     )
     try:
-        with checkout() as released:
+        with checkout("ac32ae6") as released:
             run(sys.executable, "-c", program, env=python_env(released), cwd=released)
     except subprocess.CalledProcessError:
         pytest.skip("this checkout has no history")

@@ -136,9 +136,10 @@ class GameRelaunched(Exception):
 class SimulatorExited(Exception):
     """Internal: the process of an env in another Python has ended."""
 
-    def __init__(self, message: str, exit_code: int | None) -> None:
+    def __init__(self, message: str, exit_code: int | None, at_rest: bool) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+        self.at_rest = at_rest  # it was dead before it was asked for anything
 
 
 class MustRebuild(Exception):

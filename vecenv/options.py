@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -26,6 +26,12 @@ def check_amount(name: str, value: Any, *, zero: bool = False) -> None:
         raise ValueError(f"{name} must be {'zero or more' if zero else 'more than zero'}, not {value}")
 
 
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    if isinstance(given, Sequence | Set) and not isinstance(given, str):
+        return tuple(given)
+    return (given,)
+
+
 @dataclass(frozen=True)
 class RestartPolicy:
     """How often to restart before giving up, and when to recycle a healthy worker.
@@ -38,7 +44,8 @@ class RestartPolicy:
         recycle_episodes: Replace each worker after this many episodes. It needs one env per worker.
         fatal: Exception classes that mean a bug, and so raise `EnvError` with no restart.
         keep_attrs: Names of the env's attributes that a rebuilt env gets back, such as a curriculum's level.
-        keep_state: It also gets back what each layer's `state_dict()` returned, through `load_state_dict`.
+        keep_state: It also gets back what each layer's `state_dict()` returned, through `load_state_dict`, and
+            the plain attributes that a `call` has changed.
         spares: How many more envs to keep ready, each to take over a failed or recycled one at once. It needs
             one env per worker, one factory and one `env_kwargs`.
 
@@ -58,7 +65,7 @@ class RestartPolicy:
     recycle_episodes: int | None = None
     fatal: tuple[type[BaseException], ...] = PROGRAMMING_ERRORS
     keep_attrs: tuple[str, ...] = ()
-    keep_state: bool = False
+    keep_state: bool = True
     spares: int = 0
 
     def __post_init__(self) -> None:
@@ -68,13 +75,11 @@ class RestartPolicy:
         check_amount("backoff", self.backoff, zero=True)
         if self.recycle_episodes is not None:
             check_count("recycle_episodes", self.recycle_episodes, 1)
-        given: Any = self.fatal
-        fatal = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        fatal = _as_tuple(self.fatal)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in fatal):
             raise TypeError(f"fatal must hold exception classes, not {self.fatal!r}")
         object.__setattr__(self, "fatal", fatal)
-        given = self.keep_attrs
-        names = tuple(given) if isinstance(given, tuple | list | set | frozenset) else (given,)
+        names = _as_tuple(self.keep_attrs)
         if not all(isinstance(name, str) for name in names):
             raise TypeError(f"keep_attrs must hold names of attributes, not {self.keep_attrs!r}")
         object.__setattr__(self, "keep_attrs", names)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Generic
+
+import numpy as np
 
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
 
@@ -35,7 +38,9 @@ class Episode:
             or else every agent's.
         length: Its env steps. A crash row is none.
         crashed: A failure truncated it.
-        info: The numbers of its last info, nested ones too.
+        info: The numbers, strings and small arrays of its last info, nested ones too.
+        score: The return that the env's innermost `Monitor` or `RecordEpisodeStatistics` has counted, and with
+            no such wrapper `total_reward`.
     """
 
     env_id: int
@@ -43,6 +48,25 @@ class Episode:
     length: int
     crashed: bool
     info: dict[Any, Any]
+    score: float = math.nan
+
+    def __post_init__(self) -> None:
+        if math.isnan(self.score):
+            object.__setattr__(self, "score", self.total_reward)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that was stored may have no score."""
+        vars(self).update(state)
+        self.__post_init__()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Episode) and _equal(vars(self), vars(other))
+
+
+def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    return one is other or bool(np.array_equal(one, other))
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from vecenv.external import external_env
+from vecenv.guest.context import quietly
 from vecenv.guest.unity_player import launch
 from vecenv.options import check_amount
 from vecenv.records import EnvContext
-from vecenv.worker import runner
+from vecenv.worker import surroundings
 
 EDITOR_PORT = 5004
 
@@ -74,7 +75,7 @@ class Player:
         return (launch if self.elsewhere is None else functools.partial(self.elsewhere, ctx))(
             file_name=self.file_name,
             port=EDITOR_PORT if self.file_name is None else ctx.port,
-            wait=runner.time_to_start(),
+            wait=surroundings.time_to_start(),
             time_scale=self.time_scale,
             side_channels=self.side_channels,
             seed=ctx.seed % 2**31,
@@ -88,7 +89,7 @@ class Player:
         # Without a log directory, to the worker's own output: all players would share one default file.
         if ctx.log_dir is None:
             return [*self.args, "-logFile", "-"]
-        path = ctx.log_dir / f"player-{ctx.index}-{ctx.restarts}.log"
+        path = ctx.log_dir / f"player-{quietly(ctx, 'index')}-{ctx.restarts}.log"
         try:
             path.touch(exist_ok=False)
         except OSError:  # another run has that name

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "ac32ae6"
+RELEASE = "00bc3e7"
 _METER = """
 import json, sys
 from vecenv.cli import contenders, target

@@ -54,6 +54,7 @@ def number(name):
 
 class _Hosted:
     level = 0
+    _vecenv_unkept = ("fault",)
 
     def __init__(self, ctx, several):
         self.walk, self.fault = Walk(ctx.index, ctx.restarts, several), None

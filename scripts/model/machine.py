@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 import time
-import warnings
 from collections import Counter
 
 import numpy as np
@@ -129,10 +128,7 @@ class PoolMachine(RuleBasedStateMachine):
         return {b: [[row[n] for n in spec.agent_names.values()] for row in by_agent] for b, spec in specs}
 
     def _steppable(self, wanted):
-        """Those that a send would take, once it has dropped the results that are held."""
-        for model in self.models:
-            if model.shown is not None:
-                model.drop()
+        """Those that a send would take."""
         skips = self.mode != "disabled" or self.several
         return [i for i in wanted if self.models[i].sent is None and (skips or not self.models[i].ended)]
 
@@ -143,10 +139,8 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(choice=choices, repeats=st.integers(1, 4))
     def step(self, choice, repeats):
         for turn in range(repeats):
-            if any(self.models[i].shown is None for i in self._pending()):
-                self.recv(None)
+            self.recv(None)
             if len(self._steppable(range(COUNT))) < COUNT:
-                self._send([], choice)
                 self.partial_reset([i for i, model in enumerate(self.models) if model.ended], None)
             batch, by_agent = self._actions(range(COUNT), choice + turn)
             for model, actions in zip(self.models, by_agent):
@@ -159,9 +153,7 @@ class PoolMachine(RuleBasedStateMachine):
     def rollout(self, choice, steps, size, fixed):
         if self.mode == "disabled":
             return
-        if any(self.models[i].shown is None for i in self._pending()):
-            self.recv(None)
-        self._steppable(range(COUNT))
+        self.recv(None)
         planned = [self._actions(range(COUNT), choice + t)[1] for t in range(steps)]
         ahead = [iter(column) for column in zip(*planned)]
         batch = self.envs.rollout(
@@ -212,9 +204,7 @@ class PoolMachine(RuleBasedStateMachine):
             if i in env_ids:
                 model.walk, model.crashed = model.after_its_step(), model.crashed and model.sent is None
                 model.begin(row, None if choice is None else choice + i, model.level)
-            elif model.sent is not None:
-                model.shown = row.view
-            else:
+            elif model.sent is None:
                 assert row.view == model.visible(model.walk, model.ended)
 
     @rule(env_ids=some_envs)
@@ -278,11 +268,8 @@ def run(several, transports, examples, first_seed, steps=60):
         max_examples=examples, stateful_step_count=steps, phases=[Phase.generate], database=None, deadline=None,
         derandomize=False, suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The last step of an episode")
-        run_state_machine_as_test(
-            seed(first_seed)(lambda: PoolMachine(several, transports, tally, steps)), settings=options
-        )
+    machine = seed(first_seed)(lambda: PoolMachine(several, transports, tally, steps))
+    run_state_machine_as_test(machine, settings=options)
     return tally
 
 

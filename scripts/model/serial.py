@@ -95,7 +95,6 @@ class SerialEnv:
         self.level, self.crash_rows = 0, 0
         self.ended = self.crashed = False
         self.sent = None  # the actions and level of a step that has not been received
-        self.shown = None  # what a partial reset has shown of that step
 
     def send(self, actions):
         self.sent = {name: actions[name] for name in self.walk.agents}, self.level
@@ -113,10 +112,10 @@ class SerialEnv:
         assert row.view == self.walk.view(), f"{row} does not begin {vars(self.walk)}"
         assert row.info in (self.walk.info(), None)
         self.ended = self.crashed = False
-        self.sent = self.shown = None
+        self.sent = None
 
     def receive(self, row):
-        (actions, level), self.sent, self.shown = self.sent, None, None
+        (actions, level), self.sent = self.sent, None
         if self.ended and self.mode == "disabled":  # skipped
             assert not (row.view or row.rewards or row.crashed) and row.terminated != row.truncated
             return
@@ -153,17 +152,3 @@ class SerialEnv:
     def visible(self, walk, ended):
         """What a partial reset shows of an env that it leaves alone."""
         return {} if self.several and ended else walk.view()
-
-    def drop(self):
-        """Its held result is gone, and all that is known of it is what was shown."""
-        walk, shown, level = self.after_its_step(), self.shown, self.sent[1]
-        ended = (self.ended and self.mode == "disabled") or walk.over
-        self.sent = self.shown = None
-        if shown == self.visible(walk, ended):
-            self.walk, self.ended, self.crashed = walk, ended, self.crashed and ended
-        elif self.mode == "same_step" or self.ended:
-            self.crashed = True  # so that only a rebuilt env will do
-            self.begin(Row(shown, None), None, level)
-        else:
-            assert shown == self.visible(self.walk, True), f"{shown} is no crash row of {vars(self.walk)}"
-            self.ended = self.crashed = True

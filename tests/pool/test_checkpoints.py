@@ -147,7 +147,7 @@ def test_format_1_still_loads(make):
     envs = make(
         "CartPole-v1", 2, wrappers=OPTIONS["wrappers"], restart=vecenv.RestartPolicy(keep_attrs="tau")
     )
-    envs.load_state_dict(json.loads((ROOT / "tests/pool/checkpoint-1.json").read_text()))
+    envs.load_state_dict(json.loads((ROOT / "tests/stored/checkpoint-small-00bc3e7.json").read_text()))
     assert [round(rms.count) for rms in envs.get_attr("return_rms")] == [5, 5]
     assert envs.get_attr("gravity") == (1.6, 3.7) and envs.stats()["steps"] == 10
 

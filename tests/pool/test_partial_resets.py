@@ -29,19 +29,13 @@ def test_another_envs_last_step_stays_for_recv(make, transport, mode):
     assert envs.stats()["episodes"] == 1
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_step_that_comes_first_drops_it_and_goes_on_from_there(make, transport):
+def test_it_stays_while_the_others_step_and_its_env_cannot(make, transport):
     envs, shown = with_a_step_held(make, 9, transport=transport)
-    assert shown[1, 1:3].tolist() == [1, 2] and envs.step(zeros(2))[0][:, 1].tolist() == [1, 2]
-    with pytest.raises(ValueError, match="no env is running"):
-        envs.recv()
-
-
-def test_dropping_the_end_of_an_episode_gives_a_warning(make, transport):
-    envs, _ = with_a_step_held(make, 1, transport=transport)
-    with pytest.warns(UserWarning, match="last step of an episode of env 1 was dropped") as caught:
-        envs.send([0], [0])
-    assert envs.recv()[5].tolist() == [0] and caught[0].filename == __file__
+    assert shown[1, 1:3].tolist() == [1, 2]
+    with pytest.raises(ValueError, match=r"env 1 cannot be sent more work before recv\(\)"):
+        envs.step(zeros(2))
+    envs.send([0], [0])
+    assert envs.recv()[1].tolist() == [1, 1.5]
 
 
 def test_several_agents_get_the_reward_once(make_multi, transport):

@@ -71,28 +71,6 @@ def test_a_wrapper_whose_reset_takes_no_seed_restarts(make, make_multi):
         assert kinds(envs) == ["exit"]
 
 
-@pytest.mark.parametrize("edited", ["my_env.py", "my_rules.py"])
-def test_a_source_file_that_was_edited_is_named(tmp_path, edited):
-    (tmp_path / "my_rules.py").write_text("LENGTH = 5\n")
-    (tmp_path / "my_env.py").write_text(
-        "import my_rules, vecenv.testing\nclass Env(vecenv.testing.FaultyEnv): pass\n"
-    )
-    done = run_python(
-        f"""
-        import os, pathlib, my_env, vecenv
-        envs, file = vecenv.make(my_env.Env, device=None), pathlib.Path({edited!r})
-        envs.reset()
-        for addition in ("", "NEW = 1", ""):
-            file.write_text(file.read_text() + addition)
-            os.kill(envs.workers[0].pid, 9)
-            envs.step([0]), envs.step([0])
-        print([str(file.absolute()) in event.message for event in envs.events])
-        """,
-        cwd=tmp_path,
-    )
-    assert done.stdout == "[False, True, True]\n" and done.stderr.count("undo the edit") == 1
-
-
 @pytest.mark.parametrize("device", [None, "cpu"])
 def test_a_crash_row_has_the_keys_that_final_infos_have_had(make, device):
     if device:

@@ -2,12 +2,14 @@
 
 import math
 import os
+import sys
 
 import pytest
 
 import vecenv
 from tests.envs import Echo, Levels, Runner
-from tests.support import assert_same, is_alive, kill, kinds, wait_for_spares, wait_until, zeros
+from tests.support import ROOT, assert_same, is_alive, kill, kinds, wait_for_spares, wait_until, zeros
+from vecenv.guest.context import quietly
 from vecenv.testing import FaultyEnv, SimulatorEnv
 from vecenv.transport.messages import Completion, Exited, Prepared
 
@@ -47,7 +49,7 @@ def test_rows_equal_those_after_a_rebuild_and_another_spare_follows(make, transp
     (spare,), old = wait_for_spares(envs), envs.workers[1].pid
     gate.touch()
     assert_same(play(envs), play(plain))
-    assert (envs.workers[1].pid, envs.workers[1].restarts, envs.get_attr("ctx")[1].index) == (spare, 1, 2)
+    assert (envs.workers[1].pid, envs.workers[1].restarts, envs.get_attr("ctx")[1].index) == (spare, 1, 1)
     assert kinds(envs) == kinds(plain) and envs.get_attr("episode_length") == (4, 4)
     gate.unlink()
     assert wait_for_spares(envs) != [spare] and not is_alive(old)
@@ -86,7 +88,7 @@ def test_a_recycling_waits_neither_for_a_start_nor_for_the_old_env_to_close(make
 def test_one_that_is_still_starting_holds_up_nothing(make, transport, tmp_path):
     (gate := tmp_path / "gate").touch()
     options = {"restart": with_spares(2), "transport": transport, "timeouts": vecenv.Timeouts(close=None)}
-    envs = make(held_while(gate, lambda ctx: ctx.index >= 2), 2, **options)
+    envs = make(held_while(gate, lambda ctx: quietly(ctx, "index") >= 2), 2, **options)
     envs.reset(), envs.reset()
     kill(envs.workers[0].pid)
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [True, False]
@@ -97,7 +99,7 @@ def test_one_that_is_still_starting_holds_up_nothing(make, transport, tmp_path):
 def test_one_that_got_ready_while_the_trainer_was_away_is_used(make, tmp_path):
     class Telling(FaultyEnv):
         def reset(self, **options):
-            (tmp_path / str(self.ctx.index)).write_text(str(os.getpid()))
+            (tmp_path / str(quietly(self.ctx, "index"))).write_text(str(os.getpid()))
             return super().reset(**options)
 
     envs = make(Telling, restart=with_spares())
@@ -107,7 +109,7 @@ def test_one_that_got_ready_while_the_trainer_was_away_is_used(make, tmp_path):
     def heard():
         return [message for _, message in envs._pool._group.unheard() if type(message) is Prepared]
 
-    wait_until(lambda: launch.readiness.name == "READY" or Prepared([]) in heard())
+    wait_until(lambda: launch.readiness.name == "READY" or Prepared([], False) in heard())
     kill(worker)
     envs.step([0])
     assert envs.workers[0].pid == int((tmp_path / "1").read_text())
@@ -143,7 +145,7 @@ def test_more_failures_than_spares_and_the_death_of_a_spare(make, transport):
 
 def test_one_that_dies_in_its_takeover_costs_no_further_row(make, transport):
     def factory(ctx):
-        return FaultyEnv("segfault" if ctx.index == 1 else None, "reset", 1)
+        return FaultyEnv("segfault" if quietly(ctx, "index") == 1 else None, "reset", 1)
 
     envs = make(factory, restart=with_spares(), transport=transport)
     envs.reset()
@@ -154,12 +156,29 @@ def test_one_that_dies_in_its_takeover_costs_no_further_row(make, transport):
 
 @pytest.mark.parametrize(("fault", "phase"), [("bug", "init"), ("exit", "reset")])
 def test_one_that_keeps_failing_is_given_up_with_a_warning(make, fault, phase, caplog):
-    envs = make(lambda ctx: FaultyEnv(fault if ctx.index else None, phase), restart=with_spares())
+    envs = make(lambda ctx: FaultyEnv(fault if quietly(ctx, "index") else None, phase), restart=with_spares())
     envs.reset()
     wait_until(lambda: envs.step([0]) and "given up" in caplog.text)
     assert caplog.text.count("A spare keeps failing") == 1 and not envs.events
     kill(envs.workers[0].pid)
     assert envs.step([0])[4]["crashed"][0]
+
+
+def by_index(ctx):
+    return FaultyEnv(episode_length=5 + ctx.index)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_one_that_has_read_its_index_serves_no_row(make, caplog, elsewhere):
+    factory = by_index
+    if elsewhere:
+        factory = vecenv.external_env(f"{__name__}:by_index", sys.executable, {"PYTHONPATH": str(ROOT)})
+    envs = make(factory, 2, restart=with_spares())
+    envs.reset()
+    wait_until(lambda: envs.stats() and "The env reads ctx.index" in caplog.text)
+    kill(envs.workers[1].pid)
+    envs.step(zeros(2))
+    assert envs.get_attr("episode_length") == (5, 6)
 
 
 def test_they_wait_for_memory_and_are_the_first_to_go(make, caplog):

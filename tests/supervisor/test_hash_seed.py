@@ -59,7 +59,7 @@ def test_a_trainer_that_ignores_the_environment_passes_on_the_seed_alone(flag):
     assert shown == f"{hash_with('0')} 0\n"
 
 
-@pytest.mark.parametrize("workers", [1])
+@pytest.mark.parametrize("workers", [0, 1])
 def test_another_python_has_it(make, tmp_path, workers):
     (tmp_path / "hashing.py").write_text(
         "from vecenv.testing import FaultyEnv\nclass Hashing(FaultyEnv):\n    speed = hash('speed')"

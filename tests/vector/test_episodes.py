@@ -1,10 +1,9 @@
-"""`pop_episodes` and `evaluate`."""
+"""`pop_episodes`."""
 
 import gymnasium
 import numpy as np
 import pytest
 
-import vecenv
 from tests.adapters.envs import Village
 from tests.envs import Scripted
 from tests.support import kill, zeros
@@ -44,10 +43,16 @@ def test_a_crash_ends_an_episode_with_what_it_had_earned(make, transport, mode, 
     assert envs.stats()["episodes"] == (before >= 3)
 
 
-def test_an_episode_has_the_numbers_of_its_last_info(make, transport, mode):
+def test_an_episode_has_the_small_values_of_its_last_info(make, transport, mode):
     def factory():
         env = Scripted()
-        info = {"won": np.True_, "text": "x" * 5000, "frame": np.zeros(3), 7: np.array(0.5)}
+        info = {
+            "won": np.True_,
+            "text": "x" * 5000,
+            "frame": np.zeros(999),
+            "at": np.ones(2),
+            7: np.array(0.5),
+        }
         env.result = {
             "over": True,
             "reward": 2.0,
@@ -61,7 +66,9 @@ def test_an_episode_has_the_numbers_of_its_last_info(make, transport, mode):
     for episode in (episodes := envs.pop_episodes()):
         recorded = episode.info.pop("episode")
         assert (recorded["r"], recorded["l"]) == (2, 1)
-        assert repr(episode.info) == repr({"won": True, 7: 0.5, "deep": {"kills": 3}})
+        kept = {"won": True, "text": "x" * 5000, "at": np.ones(2), 7: 0.5, "deep": {"kills": 3, "name": "n"}}
+        assert repr(episode.info) == repr(kept)
+        assert episode == Episode(episode.env_id, 2, 1, False, kept, score=2)
     assert len(episodes) == 2
 
 
@@ -80,57 +87,9 @@ def test_several_agents_sum_the_team_reward_or_else_everyones(make_multi):
     envs.reset()
     for _ in range(6):
         envs.step({"a": [[0, 0]]})
-    assert envs.pop_episodes() == [Episode(0, 21 + 3, 6, False, {})]
+    assert [(episode.total_reward, episode.length) for episode in envs.pop_episodes()] == [(21 + 3, 6)]
     envs, total = make_multi(BattleEnv, seed=0), 0.0
     envs.reset()
     while not (episodes := envs.pop_episodes()):
         total += (step := envs.step(envs.sample_actions())).team_reward[0]
     assert total and (episodes[0].total_reward, episodes[0].info) == (total, step.final.infos[0])
-
-
-def test_short_episodes_are_not_favoured(make, transport, mode):
-    kwargs = [{"episode_length": length} for length in (1, 9, 4)]
-    envs = make(FaultyEnv, env_kwargs=kwargs, autoreset_mode=mode, transport=transport, num_workers=2)
-    played = envs.evaluate(idle, 8)
-    assert [(e.env_id, e.length) for e in played] == [(0, 1)] * 3 + [(1, 9)] * 3 + [(2, 4)] * 2
-    assert [e.env_id for e in envs.evaluate(idle, 1)] == [0]
-    assert envs.pop_episodes() == [] == envs.stats()["recent_returns"]
-    with pytest.raises(ValueError, match=r"call reset\(\) first"):
-        envs.step([0] * 3)
-    envs.reset()
-    envs.step([0] * 3)
-    assert [e.env_id for e in envs.pop_episodes()] == [0]
-
-
-def test_an_evaluation_equals_plain_loops(make, mode, device):
-    want = []
-    for i in range(3):
-        env = gymnasium.make("CartPole-v1")
-        for episode in range(4):
-            (obs, _), length, over = env.reset(seed=None if episode else 5 + i), 0, False
-            while not over:
-                obs, _, over, *_ = env.step(int(obs[2] > 0))
-                length += 1
-            want.append(Episode(i, length, length, False, {}))
-    envs = make("CartPole-v1", 3, autoreset_mode=mode, device=device)
-    assert envs.evaluate(lambda obs: (obs[:, 2] > 0).long(), 12, seed=5) == want
-
-
-def test_an_episode_that_a_failure_truncates_is_played_again(make, mode):
-    envs = make(
-        FaultyEnv, 2, env_kwargs={"fault": "kill", "after": 7, "episode_length": 5}, autoreset_mode=mode
-    )
-    starts = zeros(2)
-
-    def policy(obs, env_ids, first):
-        starts[env_ids] += first
-        return vecenv.PolicyOutput(idle(obs), ignored=None)
-
-    played = envs.evaluate(policy, 4, inputs=("env_ids", "first"))
-    assert [(e.length, e.crashed) for e in played] == [(5, False)] * 4 and starts.tolist() == [3, 3]
-
-
-def test_several_agents_are_evaluated_too(make_multi, mode):
-    envs = make_multi(BattleEnv, 2, env_kwargs={"episode_limit": 3}, autoreset_mode=mode)
-    played = envs.evaluate(lambda step: {"agent": step.behaviors["agent"].action_mask.argmax(axis=2)}, 5)
-    assert [(e.env_id, e.length, e.info["battle_won"]) for e in played] == [(0, 3, 0)] * 3 + [(1, 3, 0)] * 2

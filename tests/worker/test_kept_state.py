@@ -98,7 +98,7 @@ class Tally(gymnasium.Wrapper):
 
 
 @pytest.mark.parametrize("keep_state", [False, True])
-def test_each_layer_gets_its_own_state_if_that_is_asked_for(make, keep_state):
+def test_each_layer_gets_its_own_state_unless_that_is_turned_off(make, keep_state):
     envs = make(FaultyEnv, wrappers=[Tally, Tally], restart=vecenv.RestartPolicy(keep_state=keep_state))
     envs.reset()
     envs.set_attr("count", 10)
@@ -106,6 +106,27 @@ def test_each_layer_gets_its_own_state_if_that_is_asked_for(make, keep_state):
     crash(envs)
     (inner,) = envs.get_attr("env")
     assert (*envs.get_attr("count"), inner.count, inner.loads) == ((12, 2, 1) if keep_state else (10, 0, 0))
+
+
+def test_a_rebuilt_env_goes_on_through_its_list_of_initial_states(make):
+    class Listed(FaultyEnv):
+        next_state = 0
+
+        def reset(self, **options):
+            self.next_state += 1
+            return super().reset(**options)
+
+        def state_dict(self):
+            return self.next_state
+
+        def load_state_dict(self, state):
+            self.next_state = state
+
+    envs = make(Listed, env_kwargs={"episode_length": 3, "step_time": 0.05})
+    envs.reset()
+    run(envs, 7)
+    crash(envs)
+    assert envs.get_attr("next_state") == (4,)
 
 
 def test_a_slow_state_dict_is_called_less_often(make):
@@ -146,7 +167,7 @@ def test_a_snapshot_that_the_env_fails_on_is_dropped_and_the_wrappers_keep_their
     envs.reset()
     run(envs, 4)
     crash(envs)
-    assert envs.get_attr("level") == (0,) and len(envs.events) == 2 and "kept state is dropped" in caplog.text
+    assert envs.get_attr("level") == (0,) and len(envs.events) == 3 and "kept state is dropped" in caplog.text
     assert round(envs.get_attr("return_rms")[0].count) == 4
 
 

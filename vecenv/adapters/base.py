@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import abc
+import difflib
 import inspect
+import math
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -11,13 +14,14 @@ import gymnasium
 import numpy as np
 
 from vecenv.adapters import known_wrappers
+from vecenv.adapters.games import Games
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import infos, pickling
 from vecenv.data.buffers import ACTION, ENDED, VIEW, Column, Columns
 from vecenv.data.descriptions import Description
 from vecenv.data.spaces import OBJECT, Leaf, Tree, cast, to_numpy
 from vecenv.errors import BadData
-from vecenv.guest.layers import field, layers, owner_of, peek
+from vecenv.guest.layers import field, layers, owner_of, owns, peek
 
 STEPS, EPISODES = range(2)  # the words of an env's progress
 _NUMBERS = (float, int, np.floating, np.integer)
@@ -36,14 +40,15 @@ class Adapter(abc.ABC):
         self.env, self.index, self.writer, self.progress = env, index, writer, progress
         self.ended = False
         self.retiring = False  # its worker is about to be replaced
+        self.evaluating = False
         self.altered = False  # a method has been called, or an attribute set, since this was last cleared
         self._return, self._length = 0.0, 0  # of the episode
+        self.games = Games(env)
         metadata = getattr(env, "metadata", None)
         self.description = Description(
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
             render_mode=getattr(env, "render_mode", None),
             name=_name_of(env),
-            has_monitor_file=known_wrappers.has_monitor_file(layers(env)),
             final_info=known_wrappers.expected_final_info(layers(env)),
         )
 
@@ -79,8 +84,14 @@ class Adapter(abc.ABC):
         if not (self.description.endless or had_ended):
             cells["episode_over"][row] = True
             self.progress[EPISODES] += 1
-            if info and (found := infos.numbers(info)):
-                self.writer.add_payload(row, "last_infos", {self.index: found})
+            if info or self.games:
+                self.writer.add_payload(row, "endings", {self.index: self._ending(info, truncated)})
+
+    def _ending(self, info: Any, truncated: bool) -> infos.Ending:
+        summary = infos.summary(info)
+        if not self.games:
+            return pickle.dumps(summary), math.nan, True
+        return pickle.dumps(summary), self.games.score(summary), truncated or self.games.is_over()
 
     def raw_final(self) -> bytes | None:
         """The last observation, pickled, if its row does not show it just as the env gave it."""
@@ -108,12 +119,30 @@ class Adapter(abc.ABC):
     def has_method(self, name: str) -> bool:
         return any(inspect.isroutine(peek(layer, name)) for layer in layers(self.env))
 
+    def may_change_env(self, name: str) -> bool:
+        """Whether a call of this name may, apart from its episode."""
+        if name in (*self.READ_ONLY, "reset", "step", "close"):
+            return False
+        owner = owner_of(self.env, name)
+        return callable(peek(owner, name)) or not owns(owner, name)
+
+    def nearest_name(self, name: str) -> str | None:
+        """For a name that no layer has, the most similar one, or else ""."""
+        if any(owns(layer, name) for layer in layers(self.env)) or self.has_attr(name):
+            return None
+        names = {known for layer in layers(self.env) for known in dir(layer)}
+        return "".join(difflib.get_close_matches(name, sorted(names), 1))
+
     def set_attr(self, name: str, value: Any) -> None:
         self.altered = True
         if hasattr(type(self.env), "set_wrapper_attr"):
             self.env.set_wrapper_attr(name, value)
             return
         setattr(owner_of(self.env, name), name, value)
+
+    def score(self, *_: Any) -> float:
+        """Of the game under way."""
+        return self.games.score({})
 
     def run(self, _: str, function: Callable[[Adapter], Any]) -> Any:
         """For vecenv's own tools, which need code of theirs to run beside an env."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
 import warnings
 from collections.abc import Mapping
@@ -106,6 +107,10 @@ class Batched(base.Adapter):
         leaves = [action] if len(self._actions.leaves) == 1 else action
         if self._device is not None:
             leaves = self._as_tensors(leaves)
+        if self.evaluating and len(self._over) and self.description.mode == AutoresetMode.DISABLED:
+            self.env.reset(
+                options={"reset_mask": infos.mask(self._over, self._count)}
+            )  # so that the rest can go on
         result = self.env.step(self._actions.join(leaves))
         obs, reward, terminated, truncated, info = base.unpack_result(result, "step", base.STEP_FIELDS)
         arrays, rows, shape = self.writer.arrays, slice(row, row + self._count), (self._count,)
@@ -156,10 +161,11 @@ class Batched(base.Adapter):
             info = {key: value for key, value in info.items() if key not in _FINAL_KEYS}
         self._add_info(row, "infos", info)
         if last and len(self._over):
-            found = {
-                self.index + i: batched_infos.numbers_of(last, i, self._count) for i in self._over.tolist()
-            }
-            self.writer.add_payload(row, "last_infos", found)
+            endings = {}
+            for position in self._over.tolist():
+                summary = batched_infos.summary_of(last, position, self._count)
+                endings[self.index + position] = pickle.dumps(summary), self.games.score(summary), True
+            self.writer.add_payload(row, "endings", endings)
 
     def _take_final_obs(self, info: Mapping[Any, Any]) -> Mapping[Any, Any]:
         """In a step that ends episodes, before its observations are written. Returns the step's info."""

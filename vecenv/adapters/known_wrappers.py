@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import inspect
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vecenv.data.pickling import Unavailable
 from vecenv.guest.layers import field
 
 _LIBRARIES = "gymnasium", "gym", "stable_baselines3"
@@ -78,33 +74,7 @@ def _skip_videos(layer: Any, values: dict[str, Any]) -> None:
             values[f"{found[1]}_id"] = max(values[f"{found[1]}_id"], int(found[2]))
 
 
-def has_monitor_file(layers: Iterable[Any]) -> bool:
-    """In this Python."""
-    writers = [getattr(layer, "results_writer", None) for layer in layers if kind_of(layer) == "Monitor"]
-    return any(writer and not isinstance(writer, Unavailable) for writer in writers)
-
-
 def expected_final_info(layers: Iterable[Any]) -> dict[str, Any]:
     """What these wrappers add to the last info of every episode."""
     recorders = [layer for layer in layers if kind_of(layer) == "RecordEpisodeStatistics"]
     return {field(layer, "_stats_key", "episode"): {"r": 0.0, "l": 0, "t": 0.0} for layer in recorders}
-
-
-@contextlib.contextmanager
-def monitors_appending() -> Iterator[None]:
-    """A `Monitor` empties its file as it is built, before anything outside the factory can reach it."""
-    writer = importlib.import_module("stable_baselines3.common.monitor").ResultsWriter
-    original = writer.__init__
-
-    def append(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(original).bind(self, *args, **kwargs).arguments
-        original(**{**given, "override_existing": False})
-        if not self.file_handler.tell():  # a new file, which needs its header
-            self.close()
-            original(**given)
-
-    writer.__init__ = append
-    try:
-        yield
-    finally:
-        writer.__init__ = original

@@ -30,7 +30,7 @@ class RowWriter:
 
     Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
     ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
-    "info", "obs", "reward", "episodes", "last_infos", "objects" and a batched env's "infos" and "final_infos".
+    "info", "obs", "reward", "episodes", "endings", "new_game", "objects" and a batched env's "infos" and "final_infos".
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:

@@ -1,4 +1,4 @@
-"""`vecenv doctor ENV_OR_CONFIG`: does the env keep to its spaces and its seed?"""
+"""`vecenv doctor ENV_OR_CONFIG`: does the env keep to its spaces and its seed, and leave its neighbours alone?"""
 
 from __future__ import annotations
 
@@ -63,7 +63,35 @@ def check_env(name: str) -> list[Finding]:
             "Call super().reset(seed=seed) and draw from self.np_random, or give ctx.seed to the simulator.",
             differs is not None,
         ),
+        *(_check_sharing(target, len(actions)) if differs is None else []),
     ]
+
+
+def _check_sharing(target: Target, steps: int) -> list[Finding]:
+    """Play two envs apart, and then in one process. The seed is known to repeat their runs."""
+    if target.batched:
+        return []
+    remedy = "Pass num_workers=num_envs, or move what the envs share into each instance."
+    try:
+        apart = _play_two(target, steps, num_workers=2)
+        together = _play_two(target, steps, num_workers=1)
+    except VecEnvError as error:
+        return [Finding("sharing", "error", f"two envs do not run side by side: {error}", remedy)]
+    except ValueError:  # its options give each env a worker anyway
+        return []
+    differs = next((i for i, both in enumerate(zip(apart, together)) if not _same(*both)), None)
+    if differs is None:
+        return [Finding("sharing", "ok", "two envs play the same in one process as apart")]
+    detail = f"two envs play differently in one process than apart, from step {differs}"
+    return [Finding("sharing", "error", detail, remedy)]
+
+
+def _play_two(target: Target, steps: int, num_workers: int) -> list[Seen]:
+    options = {"device": None, "seed": 0, "copy": True, "autoreset_mode": "next_step"}
+    with target.make(**target.sized(2), num_workers=num_workers, **options) as envs:
+        results = [envs.reset()]
+        results += [envs.step(envs.sample_actions()) for _ in range(steps)]
+        return [[*_values(envs, result, 0), *_values(envs, result, 1)] for result in results]
 
 
 def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[Any], list[Any], str | None]:
@@ -86,18 +114,18 @@ def _play(target: Target, script: list[Any] | None) -> tuple[list[Seen], list[An
         return seen, actions, envs.events, python
 
 
-def _values(envs: Any, result: Any) -> Iterator[tuple[Leaf, Any]]:
+def _values(envs: Any, result: Any, env: int = 0) -> Iterator[tuple[Leaf, Any]]:
     if isinstance(result, tuple):
         tree = Tree(envs.single_observation_space, "obs")
-        yield from ((leaf, batch[0]) for leaf, batch in zip(tree.leaves, tree.split(result[0])))
+        yield from ((leaf, batch[env]) for leaf, batch in zip(tree.leaves, tree.split(result[0])))
         if len(result) == 5:
-            yield _REWARD, result[1][0]
+            yield _REWARD, result[1][env]
         return
     for name, agents in result.behaviors.items():
         tree = Tree(envs.behavior_specs[name].observation_space, f"{name}'s obs")
-        for slot in np.flatnonzero(agents.present[0]):
-            yield from ((leaf, batch[0][slot]) for leaf, batch in zip(tree.leaves, tree.split(agents.obs)))
-            yield _REWARD, agents.reward[0, slot]
+        for slot in np.flatnonzero(agents.present[env]):
+            yield from ((leaf, batch[env][slot]) for leaf, batch in zip(tree.leaves, tree.split(agents.obs)))
+            yield _REWARD, agents.reward[env, slot]
 
 
 def _inside(leaf: Leaf, value: Any) -> bool:

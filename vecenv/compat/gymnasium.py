@@ -24,6 +24,7 @@ from vecenv.steps import Nested
 from vecenv.vector.base import Seed
 from vecenv.vector.lenient import Lenient, Timed
 from vecenv.vector.single_agent import VectorEnv
+from vecenv.vector.threads import one_thread_at_a_time
 
 __all__ = ["AsyncVectorEnv"]
 
@@ -127,6 +128,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
     def _await(self, state: AsyncState, result: Timed) -> None:
         self._state, self._result = state, result
 
+    @one_thread_at_a_time
     def _wait(self, state: AsyncState, timeout: float | None) -> Any:
         """After a timeout the call stays pending, so its results can still be had."""
         self._check_state(f"{state.value}_wait", state.value)
@@ -139,6 +141,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
             self._state = state
             raise multiprocessing.TimeoutError(f"{state.value}_wait(): {late}") from None
 
+    @one_thread_at_a_time
     def reset_async(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         self._check_state("reset_async")
         self._await(AsyncState.WAITING_RESET, self._lenient.begin_reset(seed, options))
@@ -146,12 +149,14 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
     def reset_wait(self, timeout: float | None = None) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         return self._wait(AsyncState.WAITING_RESET, timeout)
 
+    @one_thread_at_a_time
     def reset(
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         self._check_state("reset")
         return _like_the_original(self._lenient.begin_reset(seed, options), None)
 
+    @one_thread_at_a_time
     def step_async(self, actions: Any) -> None:
         self._check_state("step_async")
         _like_the_original(self._lenient.send_batch, actions)
@@ -162,6 +167,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
     ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         return self._wait(AsyncState.WAITING_STEP, timeout)
 
+    @one_thread_at_a_time
     def step(
         self, actions: Any
     ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -169,6 +175,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
         _like_the_original(self._lenient.send_batch, actions)
         return _like_the_original(self._lenient.begin_recv(), None)
 
+    @one_thread_at_a_time
     def call_async(self, name: str | None = None, /, *args: Any, **kwargs: Any) -> None:
         """After a method's name, `name=` is that method's own keyword. With none before it, it is the name."""
         self._check_state("call_async")

@@ -71,7 +71,7 @@ class _Restart(_Section):
     recycle_episodes: Annotated[Whole | None, _NONE] = None
     fatal: list[str] = []
     keep_attrs: list[str] | str = []
-    keep_state: bool = False
+    keep_state: bool = True
     spares: Whole = 0
 
 

@@ -137,16 +137,16 @@ def _by_env(values: Any, count: int) -> np.ndarray:
     return infos.objects(dict(enumerate(each)), count)
 
 
-def numbers_of(info: Mapping[Any, Any], position: int, count: int) -> dict[Any, Any]:
-    """Those of one env."""
+def summary_of(info: Mapping[Any, Any], position: int, count: int) -> dict[Any, Any]:
+    """Of one env's part."""
     own = {}
     for key, values, has in _entries(info):
         if has is True or has[position]:
             nested = isinstance(values, Mapping)
             own[key] = (
-                numbers_of(values, position, count) if nested else _by_env(to_numpy(values), count)[position]
+                summary_of(values, position, count) if nested else _by_env(to_numpy(values), count)[position]
             )
-    return infos.numbers(own)
+    return infos.summary(own)
 
 
 def _join(parts: list[tuple[slice, Any]], count: int) -> dict[Any, Any]:

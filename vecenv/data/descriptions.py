@@ -55,7 +55,6 @@ class Description:
     fingerprint: Fingerprint | None = None  # of a batched env, once it has shown chance
     keeps_options: bool = False  # reset options stay in force until they are changed
     name: str = ""  # its id, or else its class
-    has_monitor_file: bool = False
     final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
 
 

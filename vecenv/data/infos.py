@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import pickling
+from vecenv.data.spaces import to_numpy
 from vecenv.errors import BadData
 
 # A signature that names keys and types, with the values as a struct; or None, with pickles.
 Packed = tuple[bytes | None, Any]
 # For a batch of like infos: its keys, each followed by its mask's, and for each an array and its dtype.
 Columns = tuple[list[str], list[np.ndarray], list[np.dtype]]
+# Of an episode: the pickled `summary` of its last info, its game's score or else NaN, and whether that game is over.
+Ending = tuple[bytes, float, bool]
 
 # A small record can travel in its env's row instead: one column has its number, and one its bytes.
 INFO_KIND, INFO_DATA, INFO_SLOTS = "info#kind", "info#data", 16
@@ -29,6 +32,7 @@ _CODES: dict[type, str] = {**dict.fromkeys(_FLOATS, "d"), **dict.fromkeys(_INTS,
 _NUMBERS = (int, float, np.number, np.bool_)
 _DEEPEST = 8  # an info may contain itself
 _MOST_KEYS = 1024
+_LARGEST_ARRAY = 256  # entries, in a summary
 _astype = np.ndarray.astype
 
 
@@ -104,18 +108,33 @@ def unpack(packed: Packed | None) -> dict[Any, Any]:
     return {key: kind(x) for key, kind, x in zip(record.keys, record.types, record.struct.unpack(data))}
 
 
-def numbers(info: Any, depth: int = _DEEPEST) -> dict[Any, Any]:
-    """The numbers in an info, nested ones too, as Python's own types."""
+def summary(info: Any, depth: int = _DEEPEST) -> dict[Any, Any]:
+    """The numbers, strings and small arrays in an info, nested ones too. No class of the env's is among them."""
     found = {}
     for key, value in info.items() if depth and isinstance(info, Mapping) else ():
-        if isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in "biuf":
-            value = float(value) if value.dtype.kind == "f" else value.item()
-        elif isinstance(value, int | float):
-            value = next(kind for kind in (bool, int, float) if isinstance(value, kind))(value)
-        elif not (value := numbers(value, depth - 1)):
-            continue
-        found[int(key) if isinstance(key, int | np.integer) else str(key)] = value
+        kept = (summary(value, depth - 1) or None) if isinstance(value, Mapping) else _small(to_numpy(value))
+        if kept is not None:
+            found[int(key) if isinstance(key, int | np.integer) else str(key)] = kept
     return found
+
+
+def _small(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.ndim:
+        is_small = value.dtype.kind in "biufU" and value.size <= _LARGEST_ARRAY
+        return np.array(value) if is_small else None
+    if isinstance(value, list | tuple) and len(value) <= _LARGEST_ARRAY:
+        entries = [_scalar(entry) for entry in value]
+        return None if None in entries else entries
+    return _scalar(value)
+
+
+def _scalar(value: Any) -> Any:
+    """As one of Python's own types."""
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim and value.dtype.kind in "biuf":
+        return float(value) if value.dtype.kind == "f" else value.item()
+    if isinstance(value, str):
+        return "".join(value)
+    return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), None)
 
 
 def batch(rows: list[Packed | None]) -> dict[Any, Any]:

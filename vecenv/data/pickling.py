@@ -6,6 +6,7 @@ import functools
 import inspect
 import io
 import pickle
+import pkgutil
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ import cloudpickle
 
 from vecenv.data.large_arrays import LargeArrays, Place
 from vecenv.errors import BadData, Unreadable
+from vecenv.guest.generators import name_of_global
 
 
 class Unavailable:
@@ -68,9 +70,15 @@ def loads(data: bytes, name: str) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        place = name_of_global(value)
+        if place is not None:
+            return pkgutil.resolve_name, (":".join(place),)
+        if type(value) is CodeType:
+            return self._reduce_code(value)
+        return super().reducer_override(value)
+
+    def _reduce_code(self, value: CodeType) -> Any:
         """cloudpickle drops the name of a function's file, which tracebacks need."""
-        if type(value) is not CodeType:
-            return super().reducer_override(value)
         build, arguments = self.dispatch_table[CodeType](value)
         place = arguments.index(value.co_name, 6) - 1  # in every Python, it comes just before the name
         return build, (*arguments[:place], value.co_filename, *arguments[place + 1 :])

@@ -1,4 +1,4 @@
-"""What the trainer holds for an env, to give to its next instance. It never unpickles a snapshot."""
+"""What the trainer holds for an env, to give to its next instance. It uses none of it itself."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from vecenv.data.pickling import Pickled
 
 Snapshot = dict[str, bytes]  # a pickle for each part; a key begins with one of these kinds
-WRAPPER, ATTRIBUTE, STATE, GENERATOR = "wrapper", "attribute", "state", "generator"
+WRAPPER, ATTRIBUTE, STATE = "wrapper", "attribute", "state"
+GENERATOR, GLOBAL = "generator", "global"  # an env's own generators, and its states of the global ones
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,5 @@ class Kept:
             self, snapshot={k: part for k, part in self.snapshot.items() if not k.startswith(kinds)}
         )
 
-    @property
-    def has_own_state(self) -> bool:
-        return any(key.startswith((ATTRIBUTE, STATE)) for key in self.snapshot)
+    def has(self, *kinds: str) -> bool:
+        return any(key.startswith(kinds) for key in self.snapshot)

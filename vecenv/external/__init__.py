@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from typing import Any
 from vecenv.errors import BadData, BadEnv
 from vecenv.external.interpreter import Interpreter
 from vecenv.external.proxies import RemoteEnv
+from vecenv.guest.context import quietly
 from vecenv.records import EnvContext
 from vecenv.settings import check_env_vars
-from vecenv.worker import runner
+from vecenv.worker import surroundings
 
 
 def external_env(
@@ -81,10 +83,13 @@ class ExternalEnv:
         interpreter = Interpreter(self.python, self.env_vars, proven=ctx is not None and ctx.restarts > 0)
         order = SimpleNamespace(
             kwargs=kwargs,
-            ctx=None if ctx is None else SimpleNamespace(**vars(ctx)),
+            ctx=None if ctx is None else _fields_of(ctx),
+            seed=random.getrandbits(32) if ctx is None else quietly(ctx, "seed"),
             argv=sys.argv,
             path=self.path,
-            watch=runner.watch,
+            watch=surroundings.watch,
+            sources=surroundings.sources.known,
+            appends=surroundings.appends,
         )
         try:
             interpreter.check_crosses(kwargs, "env_kwargs")
@@ -94,3 +99,11 @@ class ExternalEnv:
             if isinstance(error, BadData):
                 raise BadEnv(str(error)) from None
             raise
+
+
+def _fields_of(ctx: EnvContext) -> SimpleNamespace:
+    """The other Python notes which of them its env reads."""
+    fields = SimpleNamespace(port=ctx.port, restarts=ctx.restarts, log_dir=ctx.log_dir, run=ctx.run)
+    fields.index = quietly(ctx, "index")
+    fields.seed = quietly(ctx, "seed")
+    return fields

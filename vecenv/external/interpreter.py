@@ -19,9 +19,10 @@ from vecenv.errors import BadData, BadEnv, RemoteError, SimulatorExited
 from vecenv.guest import boot
 from vecenv.guest.server import RAISED
 from vecenv.guest.wire import CannotCross, Wire
+from vecenv.supervisor.boot import hash_seed
 from vecenv.system import trees
 from vecenv.system.process import TAG, describe_exit
-from vecenv.worker import runner
+from vecenv.worker import surroundings
 
 _GREETING_WITHIN = 20.0  # seconds; it comes before any import
 _LAST_MOMENTS = 2.0  # seconds from the end of its connection to the end of the process
@@ -36,10 +37,12 @@ class Interpreter:
         """A `proven` one has run this env before, so that if it fails to start, that is worth a retry."""
         self.python = python
         self._killed = False
+        self._died_at_rest = False
         self._unanswered = True  # what it says next is no reply to a new request
         self._tag = f"{os.environ.get(TAG, '')}{secrets.token_hex(6)}:"
         environ = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         environ["PYTHONIOENCODING"] = "utf-8:replace"  # as a worker prints
+        environ["PYTHONHASHSEED"] = hash_seed()  # with num_workers=0, no supervisor has set it
         (their_input, writing), (reading, their_output) = os.pipe(), os.pipe()
         self._wire = Wire(reading, writing, _MAKERS)
         try:
@@ -61,7 +64,7 @@ class Interpreter:
             raise
 
     def _greet(self, proven: bool) -> None:
-        seconds = min(_GREETING_WITHIN, runner.time_to_start())
+        seconds = min(_GREETING_WITHIN, surroundings.time_to_start())
         alarm = threading.Timer(seconds, self._kill)
         if not proven:
             alarm.start()
@@ -91,6 +94,10 @@ class Interpreter:
         self._unanswered = True
         try:
             self._wire.send(request)
+        except OSError:
+            self._died_at_rest = True
+            self._raise_exit()
+        try:
             kind, content = self._wire.receive()
         except (EOFError, OSError):
             self._raise_exit()
@@ -117,7 +124,8 @@ class Interpreter:
     def _raise_exit(self) -> NoReturn:
         code = self._exit_code()
         what = "stopped answering" if code is None else describe_exit(code)
-        raise SimulatorExited(f"its Python {self.python} (pid {self._process.pid}) {what}", code) from None
+        text = f"its Python {self.python} (pid {self._process.pid}) {what}"
+        raise SimulatorExited(text, code, self._died_at_rest) from None
 
     @property
     def is_usable(self) -> bool:

@@ -20,7 +20,8 @@ from vecenv.data.pickling import Unavailable
 from vecenv.errors import BadData
 from vecenv.external.interpreter import Interpreter
 from vecenv.guest.layers import INNER, layers
-from vecenv.guest.server import LAYER, METHOD, STUCK
+from vecenv.guest.resident import RESIDENT
+from vecenv.guest.server import LAYER, LAYERS, METHOD, STUCK
 
 # Base classes that wrappers ask for, by package and name, and the modules that have them here.
 _REAL_BASES = {
@@ -40,7 +41,7 @@ class Layer(Mapping[str, Any]):
         self._ask = env.interpreter.ask
 
     def call(self, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in ("step", "reset"):
+        if name not in ("step", "reset") and RESIDENT in self._inner:  # else it is the resident
             self.env.spaces.clear()
         kind, content = self._ask("call", self._number, name, (args, kwargs))
         if kind == STUCK:
@@ -55,6 +56,8 @@ class Layer(Mapping[str, Any]):
         kind, content = self._ask(verb, self._number, name)
         if kind == LAYER:
             return self.env.proxies[content]
+        if kind == LAYERS:
+            return [self.env.proxies[number] for number in content]
         if kind == METHOD:
             return lambda *args, **kwargs: self.call(name, args, kwargs)
         if kind == STUCK:

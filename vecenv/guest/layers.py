@@ -1,11 +1,15 @@
 """An env as a stack of wrappers, whichever library they are from.
 
-Nothing here reads an ordinary object's `__dict__`, as `vars` and `inspect.getattr_static` do. On Python 3.11
+Only `fields_of` reads an ordinary object's `__dict__`, as `vars` and `inspect.getattr_static` do. On Python 3.11
 that slows every later use of its attributes, and CartPole's step by an eighth.
 """
 
 from __future__ import annotations
 
+import contextlib
+import random
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +26,16 @@ def layers(env: Any) -> Iterator[Any]:
         seen.add(id(env))
         yield env
         env = _inner_of(env)
+
+
+def all_layers(env: Any) -> list[Any]:
+    """Its `layers`, and then those of each env inside it, if it is a vector of envs such as `SyncVectorEnv`."""
+    found = list(layers(env))
+    members = field(found[-1], "envs") if found else None
+    if type(members) is list and all(hasattr(member, "reset") for member in members):
+        for member in members:
+            found += layers(member)
+    return found
 
 
 def _inner_of(layer: Any) -> Any:
@@ -62,6 +76,29 @@ def field(layer: Any, name: str, default: Any = None) -> Any:
     return default if value is shared else value
 
 
+def fields_of(holder: Any) -> dict[str, Any]:
+    """Its own attributes, if it has a dict of them."""
+    if isinstance(_of_class(holder, "__dict__"), property):
+        return {}
+    try:
+        fields = object.__getattribute__(holder, "__dict__")
+    except AttributeError:
+        return {}
+    if type(fields) is not dict:
+        return {}
+    # Attributes are quick again in a dict that shares no keys with other objects'.
+    ours_alone = sys.getrefcount(fields) == 3 and threading.active_count() == 1
+    if ours_alone and sys.version_info[:2] in ((3, 11), (3, 12)):
+        fields = dict(fields.items())
+        with contextlib.suppress(AttributeError, TypeError):
+            object.__setattr__(holder, "__dict__", fields)
+    return fields
+
+
+def has_state_dict(layer: Any) -> bool:
+    return owns(layer, "state_dict") and owns(layer, "load_state_dict")
+
+
 def owns(layer: Any, name: str) -> bool:
     """Whether it has the attribute itself, and not by asking the env that it wraps."""
     return peek(layer, name, _ABSENT) is not _ABSENT
@@ -78,6 +115,8 @@ def copy_generator(source: Any, target: Any) -> bool:
         target.bit_generator.state = source.bit_generator.state
     elif all(isinstance(one, np.random.RandomState) for one in (source, target)):
         target.set_state(source.get_state(legacy=False))
+    elif all(isinstance(one, random.Random) for one in (source, target)):
+        target.setstate(source.getstate())
     else:
         return False
     return True

@@ -10,7 +10,6 @@ import enum
 import faulthandler
 import inspect
 import os
-import random
 import select
 import signal
 import struct
@@ -23,12 +22,19 @@ from typing import Any
 import numpy as np
 
 from vecenv.guest import unity
+from vecenv.guest.context import GuestContext
 from vecenv.guest.factories import build_env
-from vecenv.guest.layers import INNER, copy_generator, layers, owner_of, peek
+from vecenv.guest.generators import GlobalGenerators
+from vecenv.guest.layers import INNER, all_layers, copy_generator, owner_of, peek
+from vecenv.guest.monitor_files import sparing_monitor_files
+from vecenv.guest.resident import RESIDENT, Resident
+from vecenv.guest.sources import FrozenSources
 from vecenv.guest.wire import CannotCross, Wire
 from vecenv.system import signals
 
-VALUE, METHOD, LAYER, RAISED, STUCK = range(5)  # the kinds of reply; the last is for what cannot cross
+VALUE, METHOD, LAYER, LAYERS, RAISED, STUCK = range(
+    6
+)  # the kinds of reply; the last is for what cannot cross
 Reply = tuple  # of a kind and its content
 
 
@@ -68,6 +74,8 @@ class Server:
         number = self._number_of(value)
         if number is not None:
             return LAYER, number
+        if name == "envs" and type(value) is list and None not in map(self._number_of, value):
+            return LAYERS, list(map(self._number_of, value))
         if name == "metadata" and isinstance(value, Mapping):
             value = {key: part.value if isinstance(part, enum.Enum) else part for key, part in value.items()}
             return VALUE, {key: part for key, part in value.items() if self._wire.crosses((key, part))}
@@ -89,11 +97,18 @@ class Server:
         _join_supervision(order.watch)
         sys.argv = order.argv
         sys.path += order.path
-        if order.ctx is not None:
-            random.seed(order.ctx.seed)
-            np.random.seed(order.ctx.seed % 2**32)
-        env = build_env(name, order.kwargs, order.ctx)
-        self._targets = list(layers(env))
+        sources = FrozenSources()
+        sources.known.update(order.sources)
+        sources.install()
+        ctx = None if order.ctx is None else GuestContext(**vars(order.ctx))
+        generators = GlobalGenerators(own_process=True)
+        generators.start(order.seed, shared=False)
+        resident = Resident(generators, sources, order.seed, ctx)
+        generators.enter_with_all(resident.streams)
+        with sparing_monitor_files(order.appends):
+            env = build_env(name, order.kwargs, ctx)
+        resident.layers = resident.all_layers = all_layers(env)
+        self._targets = list(resident.layers)
         innermost = getattr(env, "unwrapped", env)
         if self._number_of(innermost) is None:
             self._targets.append(innermost)
@@ -102,6 +117,10 @@ class Server:
             outlines[0].inner[unity.PLAIN] = len(self._targets)
             self._targets.append(unity.PlainUnity(env))
             outlines.append(self._outline(self._targets[-1]))
+        for outline in outlines:
+            outline.inner[RESIDENT] = len(self._targets)
+        self._targets.append(resident)
+        outlines.append(self._outline(resident))
         return VALUE, outlines
 
     def _outline(self, target: Any) -> SimpleNamespace:

@@ -11,6 +11,7 @@ import contextlib
 import io
 import pathlib
 import pickle
+import random
 import struct
 import sys
 import types
@@ -102,6 +103,8 @@ class _Writer(pickle.Pickler):
             return "generator", value.bit_generator.state
         if isinstance(value, np.random.RandomState):
             return "random state", value.get_state(legacy=False)
+        if type(value) is random.Random:
+            return "python random", value.getstate()
         if isinstance(value, np.dtype):
             return "dtype", _descr(value)
         if isinstance(value, pathlib.PurePath):
@@ -146,6 +149,12 @@ def _random_state(state: Any) -> Any:
     return generator
 
 
+def _python_random(state: Any) -> Any:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
 _MAKERS: dict[str, Callable[..., Any]] = {
     "array": lambda dtype, shape, data: np.ndarray(shape, dtype, data).copy(),
     "scalar": lambda dtype, data: np.ndarray((), dtype, data or bytes(4)).copy()[()],
@@ -154,6 +163,7 @@ _MAKERS: dict[str, Callable[..., Any]] = {
     "namespace": lambda fields: types.SimpleNamespace(**fields),
     "generator": _generator,
     "random state": _random_state,
+    "python random": _python_random,
     "dtype": np.dtype,
     "path": pathlib.Path,
     "deque": collections.deque,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from vecenv.data.pickling import Pickled, fails
@@ -19,14 +20,32 @@ class Call:
         self._askers = [units.peers(env).start for env in arguments]  # who answers for each env
         self.arguments = {env: arguments[env] for env in self._askers}
         self.unasked = set(self.arguments)
-        self.results: dict[int, Pickled | Fault | Failure] = {}
+        self.results: dict[int, Pickled | Fault | Failure | None] = {}  # `None` for one that was passed over
+
+    @classmethod
+    def of(cls, verb: str, env_ids: Iterable[int], units: Units) -> Call:
+        """One of vecenv's own that takes no argument."""
+        return cls(verb, verb, dict.fromkeys(env_ids, Pickled(None, "nothing")), units)
+
+    def pass_over(self, env: int) -> None:
+        self.unasked.remove(env)
+        self.results[env] = None
 
     def values(self) -> tuple[Any, ...]:
         values = {env: self._open(env) for env in self.arguments}
         return tuple(values[env] for env in self._askers)
 
+    def values_of_survivors(self) -> dict[int, Any]:
+        """By env, without those that were passed over or have died."""
+        values = {}
+        for env, result in self.results.items():
+            if isinstance(result, Pickled) or (isinstance(result, Fault) and result.kind != "exited"):
+                values[env] = self._open(env)
+        return values
+
     def _open(self, env: int) -> Any:
         result = self.results[env]
+        assert result is not None
         if isinstance(result, Failure):
             advice = f"The call of {self.name!r} has failed, and the worker is being replaced."
             raise result.blame(EnvError(f"{result.details}\n\n{advice}"))

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import base64
+import pickle
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 
+from vecenv.data import safe_pickles
 from vecenv.data.descriptions import Description
-from vecenv.data.pickling import Pickled
+from vecenv.data.pickling import Pickled, fails
 from vecenv.data.snapshots import Kept, Snapshot
 from vecenv.data.spaces import Tree
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.pool.dispatcher import Dispatcher
+from vecenv.pool.members import derived_seed
+from vecenv.pool.states import Instance
 from vecenv.pool.stats import Counters
 
 FORMAT = 1
@@ -57,10 +62,13 @@ class _Stats(BaseModel):
 
 
 class Checkpoint(BaseModel):
+    """One that has been read and checked."""
+
     num_envs: int
     envs: list[_Env]
     worker_restarts: list[NonNegativeInt]
     stats: _Stats
+    samplers: Pickle | None = None
 
 
 def _shapes(description: Description) -> dict[str, str]:
@@ -73,13 +81,21 @@ def _shapes(description: Description) -> dict[str, str]:
 
 
 def save(
-    dispatcher: Dispatcher, counters: Counters, answers: Mapping[int, tuple[Snapshot, int | None]]
+    dispatcher: Dispatcher,
+    counters: Counters,
+    answers: Mapping[int, tuple[Snapshot, int | None]],
+    samplers: list[dict[str, Any]],
 ) -> dict[str, Any]:
-    """`answers` has each built env's generators, and the seed that it has yet to use."""
+    """`answers` has the generators of each env that could be asked, and the seed that it has yet to use.
+
+    `samplers` are the states of the generators behind `sample_actions`.
+    """
     envs = []
     for index in dispatcher.units.leaders_of(range(len(dispatcher.envs))):
         env, description = dispatcher.envs[index], dispatcher.descriptions.of_env[index]
         generators, next_seed = answers.get(index, ({}, env.first_seed))
+        if index not in answers and dispatcher.states.instance(index) is Instance.LIVE:  # it has used that
+            next_seed = derived_seed(env.latest_seed, index, env.restarts, counters.steps + 1)
         attributes = [
             {"name": name, "value": _text(value.data), "newer": name in env.kept.newer}
             for name, value in env.kept.attributes.items()
@@ -103,11 +119,15 @@ def save(
         "envs": envs,
         "worker_restarts": [worker.restarts for worker in dispatcher.workers],
         "stats": counters.stats(),
+        "samplers": _text(pickle.dumps(samplers)),
     }
 
 
-def read(given: Any, dispatcher: Dispatcher) -> Checkpoint:
-    """A `ValueError` unless it is whole, and fits this pool."""
+def read(given: Any, dispatcher: Dispatcher, trust: bool) -> tuple[Checkpoint, dict[int, list[bytes]]]:
+    """A `ValueError` unless it is whole, fits this pool, and runs no code or is trusted to.
+
+    Also returns, by env, the pickles that may run code, and so have not been opened.
+    """
     if not isinstance(given, Mapping) or type(given.get("format")) is not int or given["format"] < 1:
         raise ValueError('this is no checkpoint of a pool, which is a dict from state_dict() with a "format"')
     if given["format"] > FORMAT:
@@ -118,11 +138,54 @@ def read(given: Any, dispatcher: Dispatcher) -> Checkpoint:
         saved = Checkpoint.model_validate(given)
     except ValidationError as error:
         found = error.errors()[0]
-        where = plain_text(".".join(map(str, found["loc"])), LINE_LIMIT)
-        raise ValueError(f"the checkpoint is damaged at {where}: {found['msg']}") from None
+        raise _damaged(".".join(map(str, found["loc"])), found["msg"]) from None
     if problem := _misfit(saved, dispatcher):
         raise ValueError(plain_text(f"the checkpoint {problem}", LINE_LIMIT))
-    return saved
+    unopened = {}
+    for place, env in enumerate(saved.envs):
+        if trusted := _check_pickles(env, f"envs.{place}", trust):
+            unopened[env.index] = trusted
+    if saved.samplers is not None:
+        saved.samplers = _checked(saved.samplers, "samplers", None)
+    return saved, unopened
+
+
+def _damaged(where: str, problem: str) -> ValueError:
+    return ValueError(plain_text(f"the checkpoint is damaged at {where}: {problem}", LINE_LIMIT))
+
+
+def _check_pickles(env: _Env, where: str, trust: bool) -> list[bytes]:
+    """Returns those that are only trusted."""
+    trusted: list[bytes] | None = [] if trust else None
+    for key, part in env.snapshot.items():
+        env.snapshot[key] = _checked(part, f"{where}.snapshot.{key}", trusted)
+    for attribute in env.attributes:
+        attribute.value = _checked(attribute.value, f"{where}.attributes.{attribute.name}", trusted)
+    if env.options is not None:
+        env.options = _checked(env.options, f"{where}.options", trusted)
+        if env.options not in (trusted or ()) and not isinstance(pickle.loads(env.options), Mapping):
+            raise _damaged(f"{where}.options", "they are no dict")
+    return trusted or []
+
+
+def _checked(data: bytes, where: str, trusted: list[bytes] | None) -> bytes:
+    """A pickle that may run code is refused, unless there is a list of `trusted` ones to add it to."""
+    try:
+        safe_pickles.check_whole(data)
+        return safe_pickles.sanitized(data)
+    except safe_pickles.Untrusted as name:
+        if trusted is None:
+            text = (
+                f"the checkpoint has a {name} at {where}, and loading that could run any code. If you trust "
+                "the file, use load_state_dict(state, trust=True)."
+            )
+            raise ValueError(plain_text(text, LINE_LIMIT)) from None
+        trusted.append(data)
+        return data
+    except Exception as error:
+        if not (fails(safe_pickles.check_whole, data) or fails(safe_pickles.sanitized, data)):
+            raise
+        raise _damaged(where, f"its pickle cannot be read ({error!r})") from None
 
 
 def _misfit(saved: Checkpoint, dispatcher: Dispatcher) -> str | None:
@@ -149,6 +212,20 @@ def _misfit(saved: Checkpoint, dispatcher: Dispatcher) -> str | None:
     return None
 
 
+def samplers_of(saved: Checkpoint, count: int) -> list[dict[str, Any]]:
+    """States for so many generators. Where the checkpoint has none, they are new ones that it determines."""
+    states = [] if saved.samplers is None else pickle.loads(saved.samplers)
+    try:
+        for state in states:
+            np.random.PCG64(0).state = state
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise _damaged("samplers", repr(error)) from None
+    if len(states) == count:
+        return list(states)
+    seeds = np.random.SeedSequence([saved.envs[0].latest_seed, saved.stats.steps]).spawn(count)
+    return [dict(np.random.PCG64(seed).state) for seed in seeds]
+
+
 def load(saved: Checkpoint, dispatcher: Dispatcher, counters: Counters) -> None:
     """Into the trainer's records, from which the envs then get it. No env is running."""
     options = {}
@@ -157,8 +234,14 @@ def load(saved: Checkpoint, dispatcher: Dispatcher, counters: Counters) -> None:
         loaded = {one.name: Pickled.from_data(one.value) for one in entry.attributes}
         others = {name: value for name, value in env.kept.attributes.items() if name not in loaded}
         newer = frozenset(one.name for one in entry.attributes if one.newer)
-        env.kept, env.on_trial = Kept({**others, **loaded}, entry.snapshot, newer), False
-        env.restarts, env.latest_seed, env.first_seed = entry.restarts, entry.latest_seed, entry.next_seed
+        env.kept = Kept({**others, **loaded}, entry.snapshot, newer)
+        env.on_trial = False
+        env.restarts = entry.restarts
+        env.latest_seed = entry.latest_seed
+        env.first_seed = entry.next_seed
+        # With the seed that the run began with, an env would play its first episodes again.
+        unused = derived_seed(entry.latest_seed, entry.index, entry.restarts, saved.stats.steps + 1)
+        env.ctx_seed = unused if entry.next_seed is None else entry.next_seed
         for peer in dispatcher.units.peers(entry.index):
             options[peer] = None if entry.options is None else Pickled.from_data(entry.options)
     dispatcher.set_options(options)

@@ -6,7 +6,7 @@ import itertools
 import os
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -40,14 +40,17 @@ from vecenv.transport.queues import (
 
 
 class Dispatcher:
+    refused: Callable[[VecEnvError], None]  # hears that admission has refused some envs
+
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
         self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
         self.states, self.units = EnvStates(self.queues), Units(settings)
-        self.rows = Rows(
-            self.queues, self.states, self.shared, settings.mode in (AutoresetMode.SAME_STEP, None)
-        )
+        self._same_step = settings.mode in (AutoresetMode.SAME_STEP, None)
+        self.rows = Rows(self.queues, self.states, self.shared, self._same_step)
+        self.evaluating = False
+        self.sources: dict[str, tuple[str, bytes]] = {}  # the user's modules, as the run first imported them
         self.workers = [
             Worker(i, share, Budget(settings.restart), i) for i, share in enumerate(settings.shares)
         ]
@@ -178,7 +181,7 @@ class Dispatcher:
             num_envs=settings.num_envs,
             num_workers=self.queues.num_workers,
             worker=worker.place,
-            same_step=self.rows.same_step,
+            same_step=self._same_step,
             mode=settings.mode,
             steps_past_end=settings.steps_past_end,
             agents=settings.agents,
@@ -193,6 +196,8 @@ class Dispatcher:
             log_dir=None if folder.path is None else str(folder.path),
             run=folder.run,
             start_timeout=settings.timeouts.start,
+            sources=self.sources,
+            chose_workers=settings.most_workers > len(settings.shares),
         )
         self.group.post(worker, setup, self.queues)
 
@@ -202,7 +207,32 @@ class Dispatcher:
         if self.rows.generation:
             self.attach(worker)
         self.group.post(worker, m.Formats(self._formats))
+        if self.evaluating:
+            self.group.post(worker, m.Evaluating(True))
         self.advance(worker)
+
+    def set_evaluating(self, under_way: bool) -> None:
+        """No env is pending. A batched env goes on resetting itself."""
+        self.evaluating = under_way
+        if not self.settings.batched:
+            self.rows.same_step = self._same_step and not under_way
+        for worker in self.workers:
+            self.group.post(worker, m.Evaluating(under_way))
+
+    def share_sources(self, frozen: dict[str, tuple[str, bytes]]) -> None:
+        """The first version of each module goes to every worker."""
+        new = {path: source for path, source in frozen.items() if path not in self.sources}
+        self.sources.update(new)
+        for worker in self.workers + self.group.spares if new else ():
+            self.group.post(worker, m.Sources(new))
+
+    def rebuild(self, env_ids: Iterable[int]) -> None:
+        """With no failure. They are not pending."""
+        env_ids = self.units.with_peers(filter(self.is_built, env_ids))
+        for env in env_ids:
+            self.states.move_instance(env, Instance.DOWN)
+        for worker in self.by_worker(env_ids):
+            self.advance(worker)
 
     def assign(self, worker: Worker) -> None:
         crowded = self.shared and system.crowded(len(self.workers))
@@ -255,16 +285,14 @@ class Dispatcher:
         if due and self._admit(worker, resetting=False):
             for env in due:
                 states.move_instance(env.index, Instance.BUILDING)
-            orders = {env.index: env.order(self._has_monitor_file(env)) for env in self._leaders(due)}
+            described = self.descriptions.of_env
+            orders = {env.index: env.order(appends=env.index in described) for env in self._leaders(due)}
             self.group.post(worker, m.Build(orders, probe))
         queued = [env for env in worker.env_ids if states.state(env) is State.QUEUED and self.is_built(env)]
         # A call may yet find fault with an env, in the reset that prepares it.
         if queued and not launch.calls and self._admit(worker, resetting=True):
             self.probing = probe
             self._post_reset(worker, [self.envs[env] for env in queued], probe)
-
-    def _has_monitor_file(self, env: Env) -> bool:
-        return env.index in self.descriptions.of_env and self.descriptions.of_env[env.index].has_monitor_file
 
     def _post_reset(self, worker: Worker, envs: list[Env], probe: bool) -> None:
         for env in envs:
@@ -291,7 +319,10 @@ class Dispatcher:
             return gate.admits(worker)
         except InsufficientMemoryError as error:
             env_ids = [env for other in refused for env in other.env_ids]
+            is_new = any(env not in self.errors for env in env_ids)
             self.fail(env_ids, blamed(error, env_ids, "reset" if resetting else "build"))
+            if is_new:
+                self.refused(error)
             return False
 
     def leave_gate(self, worker: Worker, resetting: bool, through: bool) -> None:
@@ -317,6 +348,28 @@ class Dispatcher:
                 worker, m.Call(call.verb, call.name, {env: call.arguments[env] for env in env_ids})
             )
         return len(call.results) == len(call.arguments)
+
+    def advance_checkpoint(self, call: Call) -> bool:
+        """Like `advance_call`, but it waits for no rebuild: the env's snapshot will do."""
+        for worker, env_ids in self.by_worker(call.unasked).items():
+            restarting = any(map(self._is_restarting, worker.env_ids))
+            for env in env_ids:
+                if restarting or not self.is_built(env):
+                    call.pass_over(env)
+        return self.advance_call(call)
+
+    def _is_restarting(self, env: int) -> bool:
+        instance = self.states.instance(env)
+        if instance is Instance.FRESH:
+            return self.envs[env].ran and self.states.is_running(env)
+        return instance is Instance.BUILDING
+
+    def advance_load(self, call: Call) -> bool:
+        """Like `advance_call`, for envs that have been given a checkpoint. One that is yet to be built gets it then."""
+        for env in list(call.unasked):
+            if self.states.instance(env) in (Instance.DOWN, Instance.ABANDONED):
+                call.pass_over(env)
+        return self.advance_call(call)
 
     # Errors
 

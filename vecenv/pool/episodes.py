@@ -5,29 +5,36 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
+from vecenv.data.infos import Ending
 from vecenv.rollouts import Episode
 
 _RECENT, _KEPT = 100, 10_000
 _MOST_UNREAD = 1 << 16  # bytes
 _TABLE = np.dtype(
-    [("env_id", "i8"), ("total_reward", "f8"), ("length", "i8"), ("crashed", "?"), ("info", object)]
+    [("env_id", "i8"), ("total_reward", "f8"), ("length", "i8"), ("crashed", "?"), ("ending", object)]
 )
 _SOURCES = {"total_reward": "episode_return", "length": "episode_length", "crashed": "crashed"}
 
 
 # The arguments of `EpisodeLog.add`.
-Delivered = tuple[np.ndarray, np.dtype, bytes, dict[int, Any]]
+Delivered = tuple[np.ndarray, np.dtype, bytes, dict[int, Ending]]
 
 
 def episodes_in(tables: Iterable[np.ndarray]) -> list[Episode]:
     rows = itertools.chain.from_iterable(table.tolist() for table in tables)
-    return [Episode(env, total, length, crashed, info or {}) for env, total, length, crashed, info in rows]
+    return [_episode(*row) for row in rows]
+
+
+def _episode(env: int, total_reward: float, length: int, crashed: bool, ending: Ending | None) -> Episode:
+    if ending is None:
+        return Episode(env, total_reward, length, crashed, {})
+    return Episode(env, total_reward, length, crashed, pickle.loads(ending[0]), ending[1])
 
 
 class EpisodeLog:
@@ -40,13 +47,12 @@ class EpisodeLog:
         self._unread_bytes = 0
         self._kept: deque[tuple[int, np.ndarray]] = deque()  # each with the number of episodes up to its end
         self._watched: list[np.ndarray] | None = None
-        self._hidden = False
 
     def add(
-        self, env_ids: np.ndarray, outcome_type: np.dtype, outcomes: bytes, last_infos: dict[int, Any]
+        self, env_ids: np.ndarray, outcome_type: np.dtype, outcomes: bytes, endings: dict[int, Ending]
     ) -> None:
-        """Some rows, of which at least one ends an episode. `last_infos` are by env."""
-        self._unread.append((env_ids, outcome_type, outcomes, last_infos))
+        """Some rows, of which at least one ends an episode. `endings` are by env."""
+        self._unread.append((env_ids, outcome_type, outcomes, endings))
         self._unread_bytes += len(outcomes)
         if self._unread_bytes > _MOST_UNREAD:
             self._read()
@@ -57,11 +63,11 @@ class EpisodeLog:
         self._recent.extend(episodes)
 
     @contextlib.contextmanager
-    def watching(self, hidden: bool) -> Iterator[list[np.ndarray]]:
-        """Gives a list that gets the episodes of this block. `hidden` ones go nowhere else."""
+    def watching(self) -> Iterator[list[np.ndarray]]:
+        """Gives a list that gets the episodes of this block."""
         self._read()
         tables: list[np.ndarray] = []
-        self._watched, self._hidden = tables, hidden
+        self._watched = tables
         try:
             yield tables
         finally:
@@ -72,7 +78,7 @@ class EpisodeLog:
         """Each reset calls this too, since an interrupt can skip the end of a block."""
         if self._watched is not None:
             self._read()
-        self._watched, self._hidden = None, False
+        self._watched = None
 
     def pop(self) -> list[Episode]:
         self._read()
@@ -95,8 +101,7 @@ class EpisodeLog:
             table = _table_of(list(alike))
             if self._watched is not None:
                 self._watched.append(table)
-            if not self._hidden:
-                self._keep(table)
+            self._keep(table)
 
     def _keep(self, table: np.ndarray) -> None:
         whole = (~table["crashed"]).nonzero()[0]
@@ -110,14 +115,15 @@ class EpisodeLog:
 
 
 def _table_of(delivered: list[Delivered]) -> np.ndarray:
-    env_ids, types, outcomes, infos = zip(*delivered)
+    env_ids, types, outcomes, endings = zip(*delivered)
     records = np.frombuffer(b"".join(outcomes), types[0])
     over = records["episode_over"].nonzero()[0]
     table = np.empty(len(over), _TABLE)
     table["env_id"] = np.concatenate(env_ids)[over]
     for field, column in _SOURCES.items():
         table[field] = records[column][over]
-    if any(infos):
+    if any(endings):
         owners = np.cumsum(list(map(len, env_ids))).searchsorted(over, side="right")
-        table["info"] = [infos[i].get(env) for i, env in zip(owners.tolist(), table["env_id"].tolist())]
+        for row, (owner, env) in enumerate(zip(owners.tolist(), table["env_id"].tolist())):
+            table["ending"][row] = endings[owner].get(env)
     return table

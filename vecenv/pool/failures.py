@@ -116,6 +116,9 @@ class Failure:
             stalled=end.stalled,
         )
 
+    def blames(self, env: int) -> bool:
+        return env in self.env_ids and self.culprit in (None, env)
+
     @property
     def message(self) -> str:
         env_ids = self.env_ids if self.culprit is None else [self.culprit]
@@ -164,6 +167,13 @@ class Budget:
 
     def succeeded(self) -> None:
         self._streak.clear()
+
+    def forgive(self, env: int, count: int) -> None:
+        """Forget the latest failures of this env, so many at most."""
+        own = [entry for entry in self._recent if entry[1].blames(env)][-count:]
+        for entry in own:
+            self._recent.remove(entry)
+        self._streak = [failure for failure in self._streak if not failure.blames(env)]
 
     @property
     def is_retrying(self) -> bool:

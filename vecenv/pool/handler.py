@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from vecenv.data.descriptions import Description
-from vecenv.data.snapshots import GENERATOR
+from vecenv.data.snapshots import GENERATOR, GLOBAL
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError, VecEnvError, blamed
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
@@ -15,7 +15,7 @@ from vecenv.pool.members import Launch, Worker
 from vecenv.pool.regrouping import regroup
 from vecenv.pool.restarts import Restarts
 from vecenv.pool.run_record import RunRecord
-from vecenv.pool.sources import SourceFiles
+from vecenv.pool.sources import InstalledFiles
 from vecenv.pool.spares import Spares
 from vecenv.pool.states import Instance, State
 from vecenv.pool.stats import Counters
@@ -31,8 +31,9 @@ class Handler:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._rows, self._envs = dispatcher.states, dispatcher.rows, dispatcher.envs
         self._units, self._record = dispatcher.units, record
-        self._spares, self._sources = Spares(dispatcher, event_log), SourceFiles(event_log.warn_once)
-        self._restarts = Restarts(dispatcher, event_log, counters, self._spares, self._sources)
+        self._spares, self._sources = Spares(dispatcher, event_log), InstalledFiles(event_log.warn_once)
+        self.restarts = Restarts(dispatcher, event_log, counters, self._spares, self._sources)
+        dispatcher.refused = self.restarts.record_error
         self._latest: tuple[bytes, Description] | None = None
 
     def launched(self, worker: Worker) -> None:
@@ -44,16 +45,19 @@ class Handler:
 
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
         if not self._dispatcher.broken:
-            (self._restarts if worker.env_ids else self._spares).died(worker, launch, end)
+            (self.restarts if worker.env_ids else self._spares).died(worker, launch, end)
 
     def stranded(self, worker: Worker, error: VecEnvError) -> None:
         if worker.env_ids:
             self._dispatcher.fail(worker.env_ids, blamed(error, worker.env_ids, "build"))
+            self.restarts.record_error(error)
         else:
             self._spares.give_up(str(error))
 
     def short_of_memory(self, shortage: m.Shortage) -> None:
-        self._dispatcher.errors.setdefault(None, InsufficientMemoryError(shortage.message, shortage.fits))
+        if None not in self._dispatcher.errors:
+            error = self._dispatcher.errors[None] = InsufficientMemoryError(shortage.message, shortage.fits)
+            self.restarts.record_error(error)
 
     def warned(self, message: str) -> None:
         self._event_log.warn(message)
@@ -93,7 +97,10 @@ class Handler:
             case m.Snapshots():
                 self._keep(reply)
             case m.Sources():
-                self._sources.add(reply.paths)
+                self._sources.add(reply.installed)
+                self._dispatcher.share_sources(reply.frozen)
+            case m.Warned():
+                self._event_log.warn_once(reply.message, reply.subject)
             case m.Described() if reply.env in worker.env_ids:  # and not a spare's, before it took over
                 self._described(reply)
             case m.InfoKind():
@@ -109,6 +116,7 @@ class Handler:
             self._counters.add_step_time(worker.place, completion.seconds)
         for env in completion.proven:
             self._envs[env].on_trial = False
+            self._envs[env].failed_trials = 0
             self._envs[env].budget.succeeded()
             worker.budget.succeeded()
         unfinished = {*self._units.with_peers(fault.env for fault in completion.faults), *completion.paused}
@@ -124,10 +132,10 @@ class Handler:
         for env in completion.paused:
             states.commit_last_step(env)
             dispatcher.answer_step(env)
-        self._restarts.faulted(worker, completion.faults)
+        self.restarts.faulted(worker, completion.faults)
         if completion.retiring is not None and worker.launch is launch:  # else a spare has its row
-            self._restarts.recycle(worker, *completion.retiring)
-        if completion.has_simulator:
+            self.restarts.recycle(worker, *completion.retiring)
+        if completion.needs_own_worker:
             for env in worker.env_ids:  # it stopped short of these
                 if states.state(env) is State.RESETTING:
                     states.move(env, State.QUEUED)
@@ -136,7 +144,7 @@ class Handler:
             dispatcher.probing = False
             dispatcher.downtime.update()
             self._settle(worker)
-        if unfinished or completion.has_simulator:
+        if unfinished or completion.needs_own_worker:
             dispatcher.advance(worker)
 
     def _was_reset(self, env: int) -> None:
@@ -144,7 +152,7 @@ class Handler:
             self._rows.restore_outcome(env)
         self._envs[env].ran = True
         if self._envs[env].kept.snapshot:  # a later instance must not repeat this one's draws
-            self._envs[env].kept = self._envs[env].kept.without(GENERATOR)
+            self._envs[env].kept = self._envs[env].kept.without(GENERATOR, GLOBAL)
         self._states.move_instance(env, Instance.LIVE)
         self._states.finish(env, time.perf_counter())
 
@@ -165,8 +173,8 @@ class Handler:
             states.move_instance(env, Instance.FRESH)
         if worker.node and worker.launch and worker.launch.settled:
             worker.node.connection.send(m.Rebuilt(worker.launch.number))
-        self._restarts.faulted(worker, built.faults)
-        if built.has_simulator:
+        self.restarts.faulted(worker, built.faults)
+        if built.needs_own_worker:
             for env in worker.env_ids:  # it stopped short of these
                 if states.instance(env) is Instance.BUILDING:
                     states.move_instance(env, Instance.DOWN)
@@ -188,6 +196,7 @@ class Handler:
                     self._dispatcher.attach(worker)
         except (SpecMismatchError, StartupError, InsufficientMemoryError) as error:
             self._dispatcher.break_down(error)
+            self.restarts.record_error(error)
 
     def _keep(self, reply: m.Snapshots) -> None:
         for env, parts in reply.parts.items():
@@ -202,11 +211,15 @@ class Handler:
         if call.verb == "set_attr":
             for env in reply.results:
                 self._envs[env].kept = self._envs[env].kept.with_attribute(call.name, call.arguments[env])
+        for env in reply.unkept:
+            self._envs[env].unkept_calls.add(call.name)
         if reply.changed:
             self._dispatcher.probing = False
-        # A fault outside the call itself was in the reset that prepares a rebuilt env for it.
-        early = [fault for fault in reply.faults if fault.phase != m.Phase.CALL]
-        call.results.update({fault.env: fault for fault in reply.faults if fault.phase == m.Phase.CALL})
-        call.unasked.update(fault.env for fault in early)
-        self._restarts.faulted(worker, early)
+        for fault in reply.faults:
+            if fault.phase == m.Phase.CALL:
+                call.results[fault.env] = fault
+            else:  # before the call, as in the reset that prepares a rebuilt env for it
+                call.unasked.add(fault.env)
+        lost = [fault for fault in reply.faults if fault.phase != m.Phase.CALL or fault.kind == "exited"]
+        self.restarts.faulted(worker, lost)
         self._dispatcher.advance(worker)

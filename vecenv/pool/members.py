@@ -11,13 +11,18 @@ import numpy as np
 
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
-from vecenv.data.snapshots import Kept
+from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, Kept
 from vecenv.launch.base import Node
 from vecenv.pool.calls import Call
 from vecenv.pool.failures import Budget
 from vecenv.records import WorkerStatus
 from vecenv.transport.messages import Order
 from vecenv.transport.poller import Connection
+
+
+def derived_seed(*numbers: int) -> int:
+    """One that has nothing in common with that of any other numbers."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0]) >> 1
 
 
 class Request(NamedTuple):
@@ -85,18 +90,22 @@ class Env:
     request: Request = field(default_factory=Request)  # while it is queued or resetting
     kept: Kept = field(default_factory=Kept)
     on_trial: bool = False  # its instance was given a snapshot, and has not stepped yet
+    failed_trials: int = 0  # of instances in a row, with that snapshot
+    failures: int = 0  # of its own, or of its worker with no env known to be at fault
+    unkept_calls: set[str] = field(default_factory=set)  # whose effects its next instance will lack
     options: Pickled | None = None
 
     def count_restart(self) -> None:
         """Its next instance must not replay the episodes of this one."""
         self.restarts += 1
-        if self.ran:
-            mixed = np.random.SeedSequence([self.latest_seed, self.index, self.restarts])
-            self.ctx_seed = self.first_seed = int(mixed.generate_state(1)[0]) >> 1
+        # A checkpoint's generators that are yet to be used go on, whatever has happened since the load.
+        if self.ran and not self.kept.has(GENERATOR):
+            self.ctx_seed = self.first_seed = derived_seed(self.latest_seed, self.index, self.restarts)
 
     def order(self, appends: bool) -> Order:
         self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
-        self.on_trial = bool(self.kept.snapshot)
+        self.on_trial = self.kept.has(WRAPPER, ATTRIBUTE, STATE)
+        self.unkept_calls.clear()
         return Order(
             self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, self.kept, appends
         )

@@ -8,13 +8,13 @@ The upper way is a few array operations. The lower one runs behind the shield.
 
 from __future__ import annotations
 
+import contextlib
 import copy
-import itertools
 import math
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
@@ -23,7 +23,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, plain_text
-from vecenv.errors import EnvError, ErrorPhase, Unreadable, VecEnvError, blamed, warn_caller
+from vecenv.errors import EnvError, ErrorPhase, Unreadable, VecEnvError, blamed
 from vecenv.launch import open_launcher
 from vecenv.pool.batch import Batch
 from vecenv.pool.calls import Call
@@ -31,7 +31,8 @@ from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import name_envs
 from vecenv.pool.handler import Handler
-from vecenv.pool.members import Request
+from vecenv.pool.members import Request, derived_seed
+from vecenv.pool.restarts import HOW_TO_KEEP, lacks_effects
 from vecenv.pool.run_record import RunRecord
 from vecenv.pool.shield import Shield
 from vecenv.pool.states import Instance, Selection, State
@@ -41,6 +42,7 @@ from vecenv.pool.waiter import Waiter
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
+from vecenv.transport.messages import Progress
 from vecenv.transport.queues import REORDERS, fence, give_way
 
 Result = TypeVar("Result")
@@ -84,7 +86,9 @@ class Pool:
         self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
         self._event_log, self._counters = EventLog(settings.log_folder), Counters(self._queues)
         self._record = RunRecord(dispatcher, self._counters, self._event_log.warn_once)
-        self._group.listener = Handler(dispatcher, self._event_log, self._counters, self._record)
+        self._group.listener = self._handler = Handler(
+            dispatcher, self._event_log, self._counters, self._record
+        )
         self.descriptions, self.episodes = dispatcher.descriptions, self._counters.episodes
         self.uses = 0  # grows whenever envs move on
         # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
@@ -161,8 +165,6 @@ class Pool:
 
     def check_sendable(self, selection: Selection) -> None:
         self.check_usable()
-        if held := self.states.those_in(State.HELD):
-            self._drop_held(held)
         if self.states.plan_plain_send(selection):
             return
         allowed = [State.IDLE]
@@ -176,13 +178,6 @@ class Pool:
         for problem in (_REFUSALS[State.UNRESET], _STILL_PENDING, _REFUSALS[State.ENDED]):
             if problem in refused:
                 raise ValueError(f"{name_envs(refused[problem])} {problem}")
-
-    def _drop_held(self, env_ids: list[int]) -> None:
-        if ended := self.take(self.states.select(env_ids), lambda batch: batch.ended):
-            warn_caller(
-                f"The last step of an episode of {name_envs(list(itertools.compress(env_ids, ended)))} was "
-                "dropped: a partial reset had waited for it, and no recv() came before the next step."
-            )
 
     # Receiving
 
@@ -239,24 +234,24 @@ class Pool:
             result = build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "reset" if of_reset else "step")
-        self.states.receive(change, batch.ended if self._manual else b"")
+        self.states.receive(change, batch.ended if self._manual and not self._dispatcher.evaluating else b"")
         self.uses += 1
-        last_infos = self._take_payloads(batch) if batch.payloads else {}
-        if batch.ended:
-            self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, last_infos)
+        endings = self._take_payloads(batch) if batch.payloads else {}
+        if batch.ended and not self._dispatcher.evaluating:
+            self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, endings)
         if self.rows.sent_payloads:
             self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
         return result
 
     def _take_payloads(self, batch: Batch) -> dict[int, Any]:
-        """Returns the last infos of the episodes that ended, by env."""
-        last_infos: dict[int, Any] = {}
+        """Returns what is known of the episodes that ended, by env."""
+        endings: dict[int, Any] = {}
         for payload in batch.payloads.values():
-            last_infos.update(payload.get("last_infos", ()))
+            endings.update(payload.get("endings", ()))
             if "episodes" in payload:
                 self.episodes.add_agents_episodes(payload["episodes"])
             payload.clear()  # it may be large, and the batch is kept
-        return last_infos
+        return endings
 
     def review(self, selection: Selection, build: Callable[[Batch], Result]) -> Result:
         """What `build` makes of the rows that these envs have last delivered."""
@@ -281,9 +276,11 @@ class Pool:
                 "env and reset it; recv() gives the other envs' results."
             )
             peers = self.units.peers(env)
-            self._shield.run(
-                self._dispatcher.fail, peers, blamed(EnvError(text), peers, phase, found.__cause__)
-            )
+            refusal = blamed(EnvError(text), peers, phase, found.__cause__)
+            call = Call.of("progress", [peers.start], self.units)
+            progress = self._ask_survivors(call, self._dispatcher.advance_checkpoint).get(peers.start)
+            self._shield.run(self._handler.restarts.record_error, refusal, progress and Progress(*progress))
+            self._shield.run(self._dispatcher.fail, peers, refusal)
         self.check_usable()
         raise EnvError(
             f"{plain_text(str(error), LINE_LIMIT)}. Correct the env, and call reset()."
@@ -298,6 +295,11 @@ class Pool:
     def begin_reset(self, requests: dict[int, Request]) -> None:
         """Start these resets, in place of whatever those envs were doing."""
         self.check_open()
+        self._end_evaluation()
+        self.begin_own_reset(requests)
+
+    def begin_own_reset(self, requests: dict[int, Request]) -> None:
+        """One that may be part of an evaluation."""
         self.uses += 1
         self.episodes.unwatch()
         self._record.raised(None)
@@ -325,7 +327,7 @@ class Pool:
     def end_reset(
         self, build: Callable[[Batch], Result], env_ids: list[int], timeout: float | None
     ) -> Result:
-        """What `build` makes of every env's latest row. The results of envs that were not reset are held."""
+        """What `build` makes of every env's latest row. The results of envs that were not reset stay."""
         states = self.states
         self.check_usable()
         deadline = _NEVER if timeout is None else perf_counter() + timeout
@@ -334,20 +336,10 @@ class Pool:
         fence()
         were_reset = {env for env in env_ids if states.is_pending(env)}
         if len(were_reset) < states.count_pending():
-            self._shield.run(self._hold_all_but, were_reset)
+            Batch(self.rows, states.plan_receive(None)).read()  # which puts their objects in the buffers
         batch = Batch(self.rows, states.as_they_stand(states.everyone))
         batch.read(only=were_reset)
         return self.take(states.select(sorted(were_reset)), build, batch)
-
-    def _hold_all_but(self, were_reset: set[int]) -> None:
-        pending = self.states.plan_receive(None)
-        Batch(self.rows, pending).read()  # which puts their objects in the buffers
-        for env in set(pending.selection.env_ids) - were_reset:
-            self.states.move(env, State.HELD)
-
-    def demand_reset(self) -> None:
-        """Of envs that are not pending."""
-        self._shield.run(self.states.withdraw_all)
 
     def options_of(self, env: int) -> dict[str, Any]:
         options = self._dispatcher.envs[env].options
@@ -356,6 +348,52 @@ class Pool:
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
         self._shield.run(self._dispatcher.set_options, options)
+
+    # Evaluations
+
+    @contextlib.contextmanager
+    def evaluation(self) -> Iterator[None]:
+        """In this block envs are reset only on request, and episodes are not counted. Afterwards they need a reset."""
+        self.check_open()
+        self._end_evaluation()
+        self._discard_results()
+        self._shield.run(self._dispatcher.set_evaluating, True)
+        try:
+            yield
+        finally:
+            if self.states.all_finished() and not self._dispatcher.broken:  # else the next reset ends it
+                self._end_evaluation()
+
+    def _end_evaluation(self) -> None:
+        if self._dispatcher.evaluating:
+            self._discard_results()
+            self._shield.run(self._dispatcher.set_evaluating, False)
+
+    def _discard_results(self) -> None:
+        """Wait for all that is running, and then leave every env in need of a reset."""
+        states = self.states
+        while not self._waiter.for_messages(states.all_finished, despite_errors=True):
+            self.check_open()
+        if states.count_pending():
+            self.take(None, lambda batch: None)
+        self._shield.run(states.withdraw_all)
+
+    def unused_seed(self) -> int:
+        """`make`'s, until a reset has used it, and then one that depends on how far the run has come."""
+        first = self._dispatcher.envs[0]
+        if not self.was_reset and first.first_seed is not None:
+            return first.first_seed
+        return derived_seed(first.latest_seed, self._counters.steps, 0, 0, 1)
+
+    def failures_of(self, env: int) -> tuple[int, int]:
+        """How many may have been its own fault, and how often it has been rebuilt for any reason."""
+        return self._dispatcher.envs[env].failures, self._dispatcher.envs[env].restarts
+
+    def forgive(self, env: int, count: int) -> None:
+        """Take its latest failures out of the restart budget, since the caller gets them as a result."""
+        member = self._dispatcher.envs[env]
+        for budget in (member.budget, member.worker.budget):
+            self._shield.run(budget.forgive, env, count)
 
     # Calls
 
@@ -375,38 +413,62 @@ class Pool:
         lost = sorted(env for env in call.unasked if self.states.instance(env) is Instance.ABANDONED)
         raise ValueError(f"{name_envs(lost)} failed for good: call reset() first")
 
+    def _ask_survivors(self, call: Call, advance: Callable[[Call], bool]) -> dict[int, Any]:
+        """The values by env. An error that comes up meanwhile is left for the pool's next use."""
+        while not self._waiter.for_messages(lambda: advance(call), despite_errors=True):
+            self.check_usable()
+        self.check_open()
+        return call.values_of_survivors()
+
     # Checkpoints
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, samplers: list[np.random.Generator]) -> dict[str, Any]:
+        """`samplers` are the generators behind `sample_actions`."""
         from vecenv.pool import checkpoints  # pydantic takes long to import
 
         self.check_open()
         self._waiter.pump()
-        # An env that is not built has only its snapshot, so there is nothing to wait for.
-        asked = self.units.leaders_of(filter(self._dispatcher.is_built, self.states.everyone.env_ids))
-        nothing = Pickled(None, "nothing")
-        answers = self.finish_call(
-            Call("checkpoint", "state_dict", dict.fromkeys(asked, nothing), self.units)
-        )
-        return self._shield.run(checkpoints.save, self._dispatcher, self._counters, dict(zip(asked, answers)))
+        dispatcher = self._dispatcher
+        call = Call.of("checkpoint", self.units.leaders_of(self.states.everyone.env_ids), self.units)
+        answers = self._ask_survivors(call, dispatcher.advance_checkpoint)
+        for name in {name for env in dispatcher.envs for name in env.unkept_calls}:
+            self._event_log.warn_once(f"A checkpoint {lacks_effects([name])}{HOW_TO_KEEP}")
+        states = [sampler.bit_generator.state for sampler in samplers]
+        return self._shield.run(checkpoints.save, dispatcher, self._counters, answers, states)
 
-    def load_state_dict(self, given: Any) -> None:
+    def load_state_dict(self, given: Any, trust: bool, samplers: list[np.random.Generator]) -> None:
         from vecenv.pool import checkpoints
 
         self.check_open()
-        saved, states = checkpoints.read(given, self._dispatcher), self.states
+        dispatcher = self._dispatcher
+        saved, unopened = checkpoints.read(given, dispatcher, trust)
+        sampler_states = checkpoints.samplers_of(saved, len(samplers))
+        self._try_unpickling(unopened)
         self.uses += 1
-        while not self._waiter.for_messages(states.all_finished, despite_errors=True):
-            self.check_open()
+        self._end_evaluation()
+        self._discard_results()
         self._waiter.pump()  # for the snapshots of those steps
-        self._shield.run(checkpoints.load, saved, self._dispatcher, self._counters)
-        envs = [self._dispatcher.envs[entry.index] for entry in saved.envs]
-        arguments = {
-            env.index: Pickled((env.kept, env.first_seed), "the checkpoint", live=self.settings.inline)
-            for env in envs
-            if states.instance(env.index) is not Instance.ABANDONED
-        }
-        self.finish_call(Call("resume", "load_state_dict", arguments, self.units))
+        self._shield.run(checkpoints.load, saved, dispatcher, self._counters)
+        for sampler, state in zip(samplers, sampler_states):
+            sampler.bit_generator.state = state
+        arguments = {}
+        for entry in saved.envs:
+            env = dispatcher.envs[entry.index]
+            argument = env.kept, env.first_seed, env.ctx_seed
+            arguments[env.index] = Pickled(argument, "the checkpoint", live=self.settings.inline)
+        call = Call("resume", "load_state_dict", arguments, self.units)
+        resumed = self._ask_survivors(call, dispatcher.advance_load)
+        self._shield.run(dispatcher.rebuild, [env for env, in_place in resumed.items() if not in_place])
+
+    def _try_unpickling(self, pickles: dict[int, list[bytes]]) -> None:
+        """In the workers, which may have classes that the trainer lacks."""
+        arguments = {env: Pickled(own, "the checkpoint") for env, own in pickles.items()}
+        try:
+            call = Call("unpickle", "load_state_dict", arguments, self.units)
+            self._ask_survivors(call, self._dispatcher.advance_load)
+        except EnvError as error:
+            problem = str(error).partition("\n")[0]
+            raise ValueError(f"the checkpoint is damaged, or names what a worker lacks. {problem}") from error
 
     # Looking
 
@@ -464,6 +526,8 @@ class Pool:
                 raise
         finally:
             self._launcher.close()
+            # With no cycles left, a pool that is dropped is freed at once.
+            del self._group.listener, self._dispatcher.refused
             self.rows.release()
             self._queues.release()
             self.settings.large_arrays.close()

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from vecenv.data.snapshots import ATTRIBUTE, STATE
-from vecenv.errors import VecEnvError
+from vecenv.data.snapshots import ATTRIBUTE, STATE, WRAPPER
+from vecenv.data.text import LINE_LIMIT, plain_text
+from vecenv.errors import InsufficientMemoryError, VecEnvError
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import Failure, fatal_error
 from vecenv.pool.members import Env, Launch, Worker
-from vecenv.pool.sources import SourceFiles
+from vecenv.pool.sources import InstalledFiles
 from vecenv.pool.spares import Spares
 from vecenv.pool.states import Instance, State
 from vecenv.pool.stats import Counters
@@ -20,6 +21,14 @@ from vecenv.records import Event
 from vecenv.transport import messages as m
 
 _ONCE_IN_A_PROCESS = "If the env can be built only once in a process, pass num_workers=num_envs."
+HOW_TO_KEEP = (
+    ". To keep them, give the env state_dict() and load_state_dict(), or use RestartPolicy.keep_attrs."
+)
+
+
+def lacks_effects(calls: Iterable[str]) -> str:
+    names = plain_text(", ".join(map(repr, sorted(calls))), LINE_LIMIT)
+    return f"lacks the effects of the call of {names}, which changed more than plain attributes"
 
 
 class Restarts:
@@ -29,7 +38,7 @@ class Restarts:
         event_log: EventLog,
         counters: Counters,
         spares: Spares,
-        sources: SourceFiles,
+        sources: InstalledFiles,
     ) -> None:
         self._dispatcher, self._event_log, self._counters = dispatcher, event_log, counters
         self._states, self._group, self._envs = dispatcher.states, dispatcher.group, dispatcher.envs
@@ -51,13 +60,18 @@ class Restarts:
                     self._group.ask(worker.node, m.Inspect(worker.launch.number, hopeless)) or m.Inspected()
                 )
             failure = Failure.of_fault(fault, worker.index, tuple(peers), found)
-            if fault.phase == m.Phase.BUILD and env.index != worker.env_ids[0] and not env.ran:
+            if (
+                fault.phase == m.Phase.BUILD
+                and env.index != worker.env_ids[0]
+                and not (env.ran or fault.kind == "unusable")
+            ):
                 failure = replace(failure, advice=_ONCE_IN_A_PROCESS)
             # What looks like a bug may be the work of a simulator that has just died, or of a snapshot.
-            excused = found.dead_child or (env.on_trial and env.kept.has_own_state)
+            excused = found.dead_child or (env.on_trial and env.kept.has(ATTRIBUTE, STATE))
             if hopeless and not (excused and fault.kind != "unusable"):
                 if fault.phase in (m.Phase.BUILD, m.Phase.RESTORE):
                     self._take_down(peers)
+                self.record(failure.event(), env.index, failure.progress)
                 self._dispatcher.fail([env.index], fatal_error(failure, fault.kind))
             elif fault.kind == "relaunched":
                 self._states.move_instance(env.index, Instance.FRESH)
@@ -85,15 +99,22 @@ class Restarts:
             self._envs[peer].build_at = time.perf_counter() + delay
 
     def _doubt_snapshot(self, env: Env, failure: Failure) -> None:
-        """Drop one that an env has failed on. The wrappers' statistics go last: they seldom are the cause."""
+        """Drop one that two instances in a row have failed on. The wrappers' statistics seldom are the cause."""
         untouched = failure.phase in (m.Phase.IDLE, m.Phase.BUILD, m.Phase.CLOSE) or failure.kind == "lost"
-        if env.on_trial and env.kept.snapshot and not untouched:
-            own = env.kept.has_own_state
-            env.kept = env.kept.without(ATTRIBUTE, STATE) if own else replace(env.kept, snapshot={})
-            self._event_log.warn(
-                f"Env {env.index} failed before its first step after it was restored, so "
-                f"{'its own kept state is' if own else 'the statistics of its wrappers are'} dropped."
-            )
+        if not env.on_trial or untouched:
+            return
+        env.failed_trials += 1
+        if env.failed_trials < 2:
+            return
+        if env.kept.has(ATTRIBUTE, STATE):
+            env.kept = env.kept.without(ATTRIBUTE, STATE)
+            what = "its own kept state is"
+        else:
+            env.kept = env.kept.without(WRAPPER)
+            what = "the statistics of its wrappers are"
+        self._event_log.warn(
+            f"Env {env.index} has failed twice before its first step after it was restored, so {what} dropped."
+        )
 
     def died(self, worker: Worker, launch: Launch, end: m.Exited) -> None:
         if self._units.size > 1:  # no one of its envs is at fault
@@ -127,7 +148,7 @@ class Restarts:
         """A worker with one env has stopped between two episodes."""
         env = self._envs[worker.env_ids[0]]
         message = f"Env {env.index} (worker {worker.index}) is being recycled: {reason}"
-        self._record(Event(time.time(), "recycle", worker.index, (env.index,), message), env.index, progress)
+        self.record(Event(time.time(), "recycle", worker.index, (env.index,), message), env.index, progress)
         self._dispatcher.downtime.begin("recycle", [env.index], 0.0)
         self._counters.recycles += 1
         self._group.dismiss(worker, 0.0)
@@ -142,6 +163,8 @@ class Restarts:
                 self._states.move_instance(env, Instance.DOWN)
         for env in self._units.leaders_of(env_ids):
             self._envs[env].count_restart()
+            for name in self._envs[env].unkept_calls:
+                self._event_log.warn_once(f"A rebuilt env {lacks_effects([name])}{HOW_TO_KEEP}")
 
     def _redo_work(self, env_ids: Iterable[int]) -> None:
         """For envs whose instances are gone. A step that was committed stands."""
@@ -167,7 +190,9 @@ class Restarts:
         if len(replaced) > len(failure.env_ids) and not isinstance(outcome, VecEnvError):
             message = f"{event.message}. That was a retry, so its whole worker is replaced"
             event = replace(event, env_ids=tuple(replaced), message=message)
-        self._record(event, self._culprit(failure), failure.progress)
+        self.record(event, self._culprit(failure), failure.progress)
+        for env in filter(failure.blames, failure.env_ids):
+            self._envs[env].failures += 1
         self._dispatcher.downtime.begin(event.kind, event.env_ids, failure.stalled)
         if isinstance(outcome, VecEnvError):
             self._dispatcher.fail(failure.env_ids, outcome)
@@ -176,10 +201,21 @@ class Restarts:
         self._dispatcher.workers[failure.worker].restarts += 1
         return outcome
 
-    def _record(self, event: Event, culprit: int | None, progress: m.Progress | None) -> None:
+    def record_error(self, error: VecEnvError, progress: m.Progress | None = None) -> None:
+        """One that ends the run, although no env has raised or died."""
+        kind = "memory" if isinstance(error, InsufficientMemoryError) else "exception"
+        culprit = error.env_ids[0] if len(self._units.leaders_of(error.env_ids)) == 1 else None
+        worker = self._envs[error.env_ids[-1]].worker.index if error.env_ids else 0
+        message = plain_text(str(error), LINE_LIMIT)
+        self.record(Event(time.time(), kind, worker, error.env_ids, message), culprit, progress)
+
+    def record(self, event: Event, culprit: int | None, progress: m.Progress | None) -> None:
         step, episode = progress or (None, None)
         seed = None if culprit is None else self._envs[culprit].given_seed
         message = event.message + self._sources.changes()
+        unkept = {name for env in event.env_ids for name in self._envs[env].unkept_calls}
+        if unkept:
+            message += f". Its next instance {lacks_effects(unkept)}"
         event = replace(
             event, message=message, run=self._event_log.run, seed=seed, episode=episode, step=step
         )

@@ -1,4 +1,4 @@
-"""Noticing that an env's code has been edited, since a new worker would load the new code."""
+"""Noticing that an env's package has been upgraded, since a new worker would load the new code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ def _stamp(path: str) -> tuple[int, int] | None:
     return status.st_ctime_ns, status.st_size
 
 
-class SourceFiles:
+class InstalledFiles:
+    """The user's own modules need no watching: workers get those as they were."""
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._first: dict[str, tuple[tuple[int, int] | None, bytes | None]] = {}
@@ -44,8 +46,6 @@ class SourceFiles:
         if not changed:
             return ""
         names = plain_text(", ".join(changed), LINE_LIMIT)
-        text = (
-            f"The env's code has changed since the pool started ({names}), and new workers run the new code."
-        )
-        self._warn(f"{text} To have one env in the pool, undo the edit or start the run again.")
+        text = f"The env's installed code has changed since the pool started ({names}), and new workers run the new code."
+        self._warn(f"{text} To have one env in the pool, undo that change or start the run again.")
         return f". {text}"

@@ -7,14 +7,12 @@ import math
 import time
 from typing import Any
 
-import numpy as np
-
 from vecenv.data.snapshots import Kept
 from vecenv.errors import VecEnvError
 from vecenv.pool.dispatcher import Dispatcher
 from vecenv.pool.event_log import EventLog
 from vecenv.pool.failures import Failure
-from vecenv.pool.members import Launch, Readiness, Worker
+from vecenv.pool.members import Launch, Readiness, Worker, derived_seed
 from vecenv.sizes import format_size
 from vecenv.transport import messages as m
 
@@ -46,10 +44,9 @@ class Spares:
                 continue
             launch.readiness = Readiness.PREPARING
             index, first = next(self._indices), self._dispatcher.envs[0]
-            seed = int(np.random.SeedSequence([first.latest_seed, index]).generate_state(1)[0]) >> 1
-            appends = self._dispatcher.descriptions.of_env[0].has_monitor_file
+            seed = derived_seed(first.latest_seed, index)
             self._group.post(
-                spare, m.Prepare(index, m.Order(first.factory, seed, seed, 1, True, Kept(), appends))
+                spare, m.Prepare(index, m.Order(first.factory, seed, seed, 1, True, Kept(), True))
             )
 
     def _those(self, *wanted: Readiness) -> list[tuple[Worker, Launch]]:
@@ -78,6 +75,13 @@ class Spares:
     def replied(self, spare: Worker, reply: Any) -> None:
         assert spare.launch is not None
         if not isinstance(reply, m.Prepared):
+            return
+        if reply.read_index:
+            self._event_log.warn_once(
+                "The env reads ctx.index, so a spare might give a row another task. Spares are given up, and a "
+                "failed env is rebuilt with its own index."
+            )
+            self._group.dismiss(spare, math.inf)
             return
         if not reply.faults:
             spare.launch.readiness = Readiness.READY
@@ -132,7 +136,7 @@ class Spares:
             if launch.number in dead or None in replies or spare.node is None or spare.node.lost:
                 continue
             if launch.readiness is Readiness.READY or any(
-                type(r) is m.Prepared and not r.faults for r in replies
+                type(r) is m.Prepared and not (r.faults or r.read_index) for r in replies
             ):
                 return spare
         return None

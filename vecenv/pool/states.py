@@ -37,7 +37,6 @@ class State(enum.IntEnum):
     QUEUED = 4  # it owes a reset, which waits for a rebuild or for admission
     RESETTING = 5  # its worker has that reset
     READY = 6  # it has the result of a reset, a crash row or a skipped row
-    HELD = 7  # a partial reset has waited for its result: the next send drops it
 
 
 class Instance(enum.IntEnum):
@@ -52,11 +51,10 @@ TRANSITIONS: dict[State, set[State]] = {
     State.UNRESET: {State.QUEUED},
     State.IDLE: {State.STEPPING, State.QUEUED, State.UNRESET},
     State.ENDED: {State.STEPPING, State.QUEUED, State.UNRESET},
-    State.STEPPING: {State.IDLE, State.ENDED, State.READY, State.QUEUED, State.HELD, State.UNRESET},
+    State.STEPPING: {State.IDLE, State.ENDED, State.READY, State.QUEUED, State.UNRESET},
     State.QUEUED: {State.RESETTING, State.UNRESET},
     State.RESETTING: {State.READY, State.QUEUED, State.UNRESET},
-    State.READY: {State.IDLE, State.ENDED, State.HELD, State.UNRESET},
-    State.HELD: {State.IDLE, State.ENDED, State.UNRESET},
+    State.READY: {State.IDLE, State.ENDED, State.UNRESET},
 }
 INSTANCE_TRANSITIONS: dict[Instance, set[Instance]] = {
     Instance.DOWN: {Instance.BUILDING, Instance.ABANDONED},
@@ -159,15 +157,14 @@ class EnvStates:
         return self._change(selection, State.STEPPING)
 
     def plan_plain_send(self, selection: Selection) -> Change | None:
-        """`None` unless these envs are idle and live, and no result is held."""
+        """`None` unless these envs are idle and live."""
         key = bytes(self._all), selection
         try:
             return self._sends[key]
         except KeyError:
             pass
         idle_and_live = not self._table()[:_SLOT, selection.index].tobytes().strip(b"\0")
-        plain = idle_and_live and State.HELD not in self._all[: self._count]
-        return self._remember(self._sends, key, self.plan_send(selection) if plain else None)
+        return self._remember(self._sends, key, self.plan_send(selection) if idle_and_live else None)
 
     def send(self, change: Change, bits: int, now: float, parts: np.ndarray | None = None) -> None:
         """The one way in which steps begin. `bits` are the command's format and flags.
@@ -215,8 +212,7 @@ class EnvStates:
         """The rows that the caller has last seen."""
         key = bytes(self._all), selection
         if key not in self._seen:
-            table = self._table()
-            slots = table[_SLOT] ^ (self._pending() & (table[_STATE] != int(State.HELD)))
+            slots = self._table()[_SLOT] ^ self._pending()
             self._remember(
                 self._seen, key, Change(selection, slots[selection.index], key[0], self._count).rows
             )
@@ -247,10 +243,6 @@ class EnvStates:
         """Their places among those envs."""
         times = np.where(self.finished() & self._pending(), self._queues.finished, np.inf)
         return times[among].argsort(kind="stable")[:count]
-
-    def those_in(self, state: State) -> list[int]:
-        # NumPy would look into the enum, and drop an interrupt that lands there.
-        return np.flatnonzero(self._table()[_STATE] == int(state)).tolist()
 
     def all_built(self) -> bool:
         return bool(self._table()[_INSTANCE].max() <= int(Instance.FRESH))

@@ -56,6 +56,8 @@ class FaultyEnv(gymnasium.Env):
     `step_time` seconds and leaks `leak`; each reset leaks `reset_leak`.
     """
 
+    _vecenv_unkept = "_fault", "_phase", "_after"  # a fault is planted in one instance
+
     def __init__(
         self,
         fault: str | None = None,

@@ -67,6 +67,8 @@ class Setup(NamedTuple):
     log_dir: str | None
     run: str
     start_timeout: float | None
+    sources: dict[str, tuple[str, bytes]]
+    chose_workers: bool  # the pool has, and not the caller
     shared: Any = None  # the queues
 
 
@@ -94,6 +96,12 @@ class SetOptions(NamedTuple):
     options: dict[int, Pickled | None]
 
 
+class Evaluating(NamedTuple):
+    """While it is, the trainer orders every reset, and one with a seed begins a whole game."""
+
+    under_way: bool
+
+
 class Order(NamedTuple):
     factory: EnvFactory
     ctx_seed: int
@@ -113,7 +121,7 @@ class Prepare(NamedTuple):
 
 class Build(NamedTuple):
     orders: dict[int, Order]
-    probe: bool  # stop after an env that has started a process
+    probe: bool  # stop after an env that needs a worker of its own
 
 
 class Reset(NamedTuple):
@@ -188,15 +196,19 @@ class Fault(NamedTuple):
 class Built(NamedTuple):
     env_ids: list[int]  # those that were tried
     faults: list[Fault]
-    has_simulator: bool
+    needs_own_worker: bool
 
 
 class Prepared(NamedTuple):
     faults: list[Fault]
+    read_index: bool  # of its `ctx`
 
 
 class Sources(NamedTuple):
-    paths: list[str]
+    """In either direction."""
+
+    frozen: dict[str, tuple[str, bytes]]  # by path: the name and source of a module of the user's
+    installed: Sequence[str] = ()  # paths of the envs' other classes
 
 
 class Snapshots(NamedTuple):
@@ -214,7 +226,7 @@ class Completion(NamedTuple):
     paused: Sequence[int] = ()  # envs that have ended, and leave their autoreset for the trainer to order
     finished: float = 0.0  # when a step did
     seconds: float = 0.0  # for each env; zero if none took a real step
-    has_simulator: bool = False
+    needs_own_worker: bool = False
     retiring: tuple[str, Progress] | None = None  # the reason; the worker now ignores all but `Close`
     # What the worker could not write where the trainer reads.
     payloads: dict[int, bytes] = {}
@@ -226,7 +238,8 @@ class Completion(NamedTuple):
 class Returned(NamedTuple):
     results: dict[int, Pickled]
     faults: list[Fault]
-    changed: bool  # a method ran, whose effects a rebuilt env would lack
+    changed: bool  # a method ran, whose effects a rebuilt env may lack
+    unkept: list[int]  # the envs in which it has changed something that is not plain
 
 
 # Trainer to supervisor. A launch is one life of one worker.
@@ -325,6 +338,7 @@ class Shortage(NamedTuple):
 
 class Warned(NamedTuple):
     message: str
+    subject: str | None = None  # from a worker, the pool passes on one for each
 
 
 class Surveyed(NamedTuple):

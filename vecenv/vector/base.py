@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 from gymnasium.utils.env_checker import data_equivalence
 
+from vecenv.data.factories import is_list
 from vecenv.data.pickling import Pickled
 from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
@@ -16,14 +17,17 @@ from vecenv.options import check_amount, check_count
 from vecenv.pool.batch import Batch
 from vecenv.pool.calls import Call
 from vecenv.pool.members import Request
-from vecenv.pool.pool import Pool
+from vecenv.pool.pool import ActionWriter, Pool
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
 from vecenv.vector.collecting import Collector
+from vecenv.vector.evaluation import Evaluation
+from vecenv.vector.policy import Policy
 from vecenv.vector.tensors import Output
+from vecenv.vector.threads import one_thread_at_a_time
 
 if TYPE_CHECKING:
     import torch
@@ -46,6 +50,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         self.num_envs = settings.num_envs
         self.device: torch.device | None = output.device
         self.closed = False
+        self._user: dict[str, int] = {}  # the thread that is in one of its methods
         self._output = output
         self._pool = pool = Pool(settings)
         self._everyone = pool.states.everyone
@@ -73,9 +78,34 @@ class BaseVectorEnv(Generic[ArrayT]):
         """Set up what depends on the envs' spaces."""
         raise NotImplementedError
 
+    def _samplers(self) -> list[np.random.Generator]:
+        """The generators from which `sample_actions` draws."""
+        raise NotImplementedError
+
+    def _evaluate(
+        self,
+        policy: Policy,
+        episodes: int,
+        seed: Seed,
+        max_steps: int | None,
+        observe: Callable[[Batch], Any],
+        write: ActionWriter,
+    ) -> list[Episode]:
+        count = check_count("episodes", episodes, 1)
+        if max_steps is not None:
+            max_steps = check_count("max_steps", max_steps, 1)
+        if any(description.endless for description in self._described.values()):
+            raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
+        given = self._seeds(seed)
+        self._warn_of_seed([env for env, one in enumerate(given) if one is not None])
+        unused = self._pool.unused_seed()
+        seeds = [unused + env if one is None else one for env, one in enumerate(given)]
+        return Evaluation(self._pool, count, seeds, max_steps).run(policy, observe, write)
+
     def _env_ids(self, batch: Batch, _: Any) -> Any:
         return self._output.deliver([batch.selection.array.copy()])[0]
 
+    @one_thread_at_a_time
     def pop_episodes(self) -> list[Episode]:
         """Take the episodes that have ended since the last call. The latest 10,000 are kept.
 
@@ -90,6 +120,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         return self._pool.pop_episodes()
 
+    @one_thread_at_a_time
     def async_reset(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         """Start resetting envs, and return without their results. `recv` gives those.
 
@@ -134,7 +165,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             return [None] * self.num_envs
         if isinstance(seed, np.ndarray):
             seed = seed.tolist()
-        if not isinstance(seed, list | tuple | range):
+        if not is_list(seed):
             first = check_count("seed", seed, 0)
             return list(range(first, first + self.num_envs))
         if self._pool.settings.batched:
@@ -205,6 +236,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             )
         return self._call_of("call", name, (args, kwargs), env_ids)
 
+    @one_thread_at_a_time
     def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each env, through its wrappers. Running envs finish first, and keep their results.
 
@@ -229,6 +261,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         return self._pool.finish_call(self._method_call(name, args, kwargs, env_ids))
 
+    @one_thread_at_a_time
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Read an attribute of each env, through its wrappers. As in Gymnasium, a method is called.
 
@@ -249,8 +282,11 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         return self.call(name, env_ids=env_ids)
 
+    @one_thread_at_a_time
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
         """Set an attribute of each env, through its wrappers. An env that is rebuilt gets it again.
+
+        A name that no env has gets a warning, since it is most likely misspelt.
 
         Args:
             name: The attribute.
@@ -278,8 +314,12 @@ class BaseVectorEnv(Generic[ArrayT]):
                     raise ValueError("with batched=True the envs of one worker must all get the same value")
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled)), self._pool.units))
+        nearest = self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled)), self._pool.units))
+        if nearest and None not in nearest:
+            hint = f" Did you mean {nearest[0]!r}?" if nearest[0] else ""
+            warn_caller(f"set_attr has made {name!r}, which neither the env nor its wrappers had.{hint}")
 
+    @one_thread_at_a_time
     def render(self) -> tuple[Any, ...]:
         """Render each env, in the `render_mode` that `env_kwargs` gave it.
 
@@ -297,6 +337,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         return self.call("render")
 
+    @one_thread_at_a_time
     def set_reset_options(self, options: Mapping[str, Any] | None, env_ids: EnvIds = None) -> None:
         """Set options for every later reset, automatic ones too. Those given to `reset` go on top.
 
@@ -328,35 +369,40 @@ class BaseVectorEnv(Generic[ArrayT]):
         if pickled:
             self._pool.set_options(pickled)
 
+    @one_thread_at_a_time
     def state_dict(self) -> dict[str, Any]:
         """Take a checkpoint. Running envs finish first, and keep their results.
 
-        It has each env's kept state, generator, `set_attr` values, reset options and restart count, and
-        `stats`. Episodes under way, and simulators' own generators, are not saved.
+        It has each env's kept state, generators, `set_attr` values, reset options and restart count, and
+        `stats`. Episodes under way are not saved. An env that has failed is saved from its latest snapshot.
 
         Returns:
             Dicts, lists, strings, numbers, bools and `None`, which `torch.save` and JSON both take.
 
         Raises:
-            VecEnvError: The pool is closed, or has an error that it had yet to raise.
+            VecEnvError: The pool is closed.
 
         Example:
             >>> with vecenv.make("CartPole-v1", 2) as envs:
             ...     envs.state_dict()["format"]
             1
         """
-        return self._pool.state_dict()
+        return self._pool.state_dict(self._samplers())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a checkpoint. This runs pickled code, so load only files that you trust.
+    @one_thread_at_a_time
+    def load_state_dict(self, state: Mapping[str, Any], *, trust: bool = False) -> None:
+        """Resume from a checkpoint.
 
         Call `reset` next. With no seed it continues the saved random streams, and `make`'s seed is dropped.
 
         Args:
             state: From `state_dict`, of a pool with as many of the same envs.
+            trust: Also load objects of other classes than plain data, arrays, generators, CPU tensors and the
+                wrappers' statistics. Unpickling those can run any code.
 
         Raises:
-            ValueError: It is for another env or count, has a newer format, or is damaged. Nothing has changed.
+            ValueError: It is for another env or count, has a newer format, is damaged, or needs `trust`.
+                Nothing has changed.
 
         Example:
             >>> with vecenv.make("CartPole-v1", 2, seed=0) as old, vecenv.make("CartPole-v1", 2) as new:
@@ -365,18 +411,21 @@ class BaseVectorEnv(Generic[ArrayT]):
             ...     new.reset()[0].equal(old.reset()[0])
             True
         """
-        self._pool.load_state_dict(state)
+        self._pool.load_state_dict(state, trust, self._samplers())
 
     @property
+    @one_thread_at_a_time
     def workers(self) -> list[WorkerStatus]:
         """Each worker's process, envs and memory, measured now."""
         return self._pool.workers()
 
     @property
+    @one_thread_at_a_time
     def events(self) -> list[Event]:
         """The latest 1,000 failures and recyclings, oldest first."""
         return self._pool.events()
 
+    @one_thread_at_a_time
     def stats(self) -> Stats:
         """Summarize the run so far. This works after `close` too.
 
@@ -391,6 +440,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         return self._pool.stats()
 
+    @one_thread_at_a_time
     def close(self, **_: Any) -> None:
         """Close each env, then end every process that the pool or its envs started.
 

@@ -19,6 +19,7 @@ from vecenv.pool.states import Selection
 from vecenv.vector.actions import pickled
 from vecenv.vector.base import EnvIds, Seed
 from vecenv.vector.single_agent import VectorEnv
+from vecenv.vector.threads import one_thread_at_a_time
 
 Timed = Callable[[float | None], Any]  # waits for a result, for at most some seconds
 
@@ -44,9 +45,11 @@ class Lenient:
     def __init__(self, envs: VectorEnv[np.ndarray]) -> None:
         self._envs = weakref.proxy(envs)  # a pool that is dropped must close at once
         self._pool, self._results = envs._pool, envs._results
+        self._user = envs._user
 
     # Actions
 
+    @one_thread_at_a_time
     def send_batch(self, actions: Any) -> None:
         """Actions as Gymnasium batches them."""
         if not self._pool.was_reset:
@@ -57,6 +60,7 @@ class Lenient:
         else:
             self._send_pickles(list(iterate(self._envs.action_space, actions)))
 
+    @one_thread_at_a_time
     def send_each(self, actions: Any) -> None:
         """A sequence with an entry for each env."""
         if not self._pool.was_reset:
@@ -118,6 +122,7 @@ class Lenient:
 
     # Results, stacked as the envs gave them
 
+    @one_thread_at_a_time
     def reset_each(
         self, seeds: Sequence[int | None], options: Sequence[Any]
     ) -> tuple[Any, list[dict[Any, Any]]]:
@@ -126,6 +131,7 @@ class Lenient:
         )
         return self._pool.receive(lambda batch: (self._stacked(batch), batch.info_dicts()))
 
+    @one_thread_at_a_time
     def recv_each(self) -> EnvSteps:
         return self._pool.receive(self._env_steps)
 
@@ -155,6 +161,7 @@ class Lenient:
 
     # Asking envs
 
+    @one_thread_at_a_time
     def ask(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> list[Any]:
         """`verb` is a method of the adapters. Unlike `call`, this refuses no name."""
         return list(self._envs._ask(verb, name, argument, env_ids))

@@ -23,6 +23,7 @@ from vecenv.vector.assembly import Assembly
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
 from vecenv.vector.policy import Policy, Source
 from vecenv.vector.roster import AgentRows, Roster
+from vecenv.vector.threads import one_thread_at_a_time
 
 
 class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
@@ -48,6 +49,9 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         self._episode_limit: int | None = None
         self._rng = np.random.default_rng(self._pool.settings.seed)
         self._merge()
+
+    def _samplers(self) -> list[np.random.Generator]:
+        return [self._rng]
 
     def _merge(self) -> None:
         """Take in what envs have said of themselves since the last time. An interrupt only makes it repeat."""
@@ -85,6 +89,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """The longest of the envs' episode limits."""
         return self._episode_limit
 
+    @one_thread_at_a_time
     def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep[ArrayT]:
         """Begin new episodes. Running steps of the envs that are reset are discarded.
 
@@ -112,6 +117,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         untouched = sorted(set(range(self.num_envs)).difference(were_reset))
         return self._pool.end_reset(lambda batch: self._step_of(batch, untouched), were_reset, None)
 
+    @one_thread_at_a_time
     def step(self, actions: Mapping[str, Actions]) -> MultiAgentStep[ArrayT]:
         """Step every env: `send` to all, and `recv` from all.
 
@@ -137,6 +143,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         self._pool.send(self._everyone, self._write_actions, actions)
         return self._pool.receive(self._step_of)
 
+    @one_thread_at_a_time
     def send(self, actions: Mapping[str, Actions], env_ids: EnvIds = None) -> None:
         """Start stepping some envs, and return at once.
 
@@ -156,6 +163,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         self._pool.send(self._select(env_ids), self._write_actions, actions)
 
+    @one_thread_at_a_time
     def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep[ArrayT]:
         """Wait for the results of `send` or `async_reset`.
 
@@ -181,6 +189,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         return self._pool.receive(self._step_of, self._check_recv(batch_size, timeout), timeout)
 
+    @one_thread_at_a_time
     def rollout(
         self,
         policy: Callable[..., Any],
@@ -223,16 +232,24 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
         )
 
+    @one_thread_at_a_time
     def evaluate(
-        self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
+        self,
+        policy: Callable[..., Any],
+        episodes: int,
+        *,
+        seed: Seed = None,
+        inputs: Iterable[str] = (),
+        max_steps: int | None = None,
     ) -> list[Episode]:
         """Reset the envs, and play whole episodes, as `VectorEnv.evaluate` does. Call `reset` afterwards.
 
         Args:
             policy: As in `rollout`. Its extras are ignored.
             episodes: How many, in all.
-            seed: As in `reset`.
+            seed: Episode `k` has the seed `seed + k`. A list gives each env's first episode its own.
             inputs: As in `rollout`.
+            max_steps: Truncate an episode after so many steps.
 
         Returns:
             The episodes, by env.
@@ -249,8 +266,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     [episode.info["battle_won"] for episode in envs.evaluate(policy, 2)]
             [False, False]
         """
-        return self._collector.evaluate(
-            self._policy(policy, inputs), episodes, seed, self.reset, self._step_of, self._write_actions
+        return self._evaluate(
+            self._policy(policy, inputs), episodes, seed, max_steps, self._step_of, self._write_actions
         )
 
     def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
@@ -261,6 +278,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         }
         return Policy(policy, inputs, sources, self._pool)
 
+    @one_thread_at_a_time
     def sample_actions(self) -> dict[str, Nested[ArrayT]]:
         """Draw random actions that the latest masks allow, for every env. `make`'s seed makes the draws repeat.
 

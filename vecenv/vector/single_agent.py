@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector.utils import batch_space
 
 from vecenv.data.spaces import OBJECT, Tree
@@ -20,13 +21,24 @@ from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
 from vecenv.vector.policy import Policy, Source
 from vecenv.vector.results import Results
 from vecenv.vector.single_recorder import SingleAgentRecorder, begins_episode
+from vecenv.vector.threads import one_thread_at_a_time
+
+
+def _generators_of(space: Any) -> Iterator[np.random.Generator]:
+    if not isinstance(space, Dict | Tuple) and isinstance(space.np_random.bit_generator, np.random.PCG64):
+        yield space.np_random
+    parts = getattr(space, "spaces", ())
+    inner = [getattr(space, name, None) for name in ("feature_space", "node_space", "edge_space")]
+    for part in [*(parts.values() if isinstance(parts, Mapping) else parts), *inner]:
+        if isinstance(part, gymnasium.Space):
+            yield from _generators_of(part)
 
 
 class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
     """A pool of single-agent envs in supervised workers. `vecenv.make` makes one.
 
-    Results are tensors on the pool's device, or NumPy arrays if that is `None`. Use a pool from one
-    thread at a time, and close it, or use it in a `with` block.
+    Results are tensors on the pool's device, or NumPy arrays if that is `None`. Close the pool, or use it
+    in a `with` block. A thread that enters it while another is in it gets a `RuntimeError`.
 
     Attributes:
         num_envs: The number of envs.
@@ -66,6 +78,9 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         if (memory := self._pool.rows.buffers.shared_memory) is not None:
             self._output.pin(memory)
 
+    def _samplers(self) -> list[np.random.Generator]:
+        return list(_generators_of(self.action_space))
+
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
         """The spaces of the one behavior, "agent"."""
@@ -81,6 +96,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         """The seed of each env's generator."""
         return self.get_attr("np_random_seed")
 
+    @one_thread_at_a_time
     def reset(
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Nested[ArrayT], dict[str, Any]]:
@@ -109,6 +125,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         """
         return self._pool.end_reset(self._results.of_reset, self._begin_reset(seed, options), None)
 
+    @one_thread_at_a_time
     def step(self, actions: Actions) -> tuple[Nested[ArrayT], ArrayT, ArrayT, ArrayT, dict[str, Any]]:
         """Step every env: `send` to all, and `recv` from all.
 
@@ -136,6 +153,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         self._pool.send(self._everyone, self._actions.write, actions)
         return self._pool.receive(self._results.of_step)
 
+    @one_thread_at_a_time
     def send(self, actions: Actions, env_ids: EnvIds = None) -> None:
         """Start stepping some envs, and return at once.
 
@@ -155,6 +173,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         """
         self._pool.send(self._select(env_ids), self._actions.write, actions)
 
+    @one_thread_at_a_time
     def recv(
         self, batch_size: int | None = None, timeout: float | None = None
     ) -> tuple[Nested[ArrayT], ArrayT, ArrayT, ArrayT, dict[str, Any], np.ndarray]:
@@ -188,6 +207,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
     def _with_env_ids(self, batch: Batch) -> Any:
         return *self._results.of_step(batch), batch.selection.array.copy()
 
+    @one_thread_at_a_time
     def rollout(
         self,
         policy: Callable[..., Any],
@@ -237,19 +257,28 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
         )
 
+    @one_thread_at_a_time
     def evaluate(
-        self, policy: Callable[..., Any], episodes: int, *, seed: Seed = None, inputs: Iterable[str] = ()
+        self,
+        policy: Callable[..., Any],
+        episodes: int,
+        *,
+        seed: Seed = None,
+        inputs: Iterable[str] = (),
+        max_steps: int | None = None,
     ) -> list[Episode]:
         """Reset the envs, and play whole episodes. Call `reset` afterwards.
 
-        Each env plays its share of them, so short episodes are not favoured. One that a failure truncates
-        is played again. They reach neither `pop_episodes` nor the episodes in `stats`.
+        Env `i` of `N` plays episodes `i`, `i + N` and so on, so short ones are not favoured. One that a failure
+        truncates is played again with the same seed, and if that fails too it is returned as `crashed`. They
+        reach neither `pop_episodes` nor the episodes in `stats`.
 
         Args:
             policy: As in `rollout`. Its extras are ignored.
             episodes: How many, in all.
-            seed: As in `reset`.
+            seed: Episode `k` has the seed `seed + k`. A list gives each env's first episode its own.
             inputs: As in `rollout`.
+            max_steps: Truncate an episode after so many steps.
 
         Returns:
             The episodes, by env.
@@ -266,19 +295,18 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             [0, 0, 1]
         """
         observe, write = self._results.own_observations, self._actions.write
-        return self._collector.evaluate(
-            self._policy(policy, inputs), episodes, seed, self.reset, observe, write
-        )
+        return self._evaluate(self._policy(policy, inputs), episodes, seed, max_steps, observe, write)
 
     def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
-        output, same_step = self._output, self._pool.rows.same_step
+        output, rows = self._output, self._pool.rows
         sources: dict[str, Source] = {
             "env_ids": self._env_ids,
-            "first": lambda batch, _: output.deliver([begins_episode(batch.records(), same_step)])[0],
+            "first": lambda batch, _: output.deliver([begins_episode(batch.records(), rows.same_step)])[0],
             "info": lambda batch, _: self._results.infos(batch) if batch.has_infos else {},
         }
         return Policy(policy, inputs, sources, self._pool)
 
+    @one_thread_at_a_time
     def sample_actions(self) -> Nested[ArrayT]:
         """Draw a random action for each env. `make`'s seed makes the draws repeat.
 

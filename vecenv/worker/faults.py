@@ -41,7 +41,10 @@ def describe_fault(
             pickled = Pickled(error, "the error", live=live) if summary == text else None
     if pickled is not None and pickled.size > _LARGEST_ERROR:
         pickled = None
-    code = error.exit_code if isinstance(error, SimulatorExited) else None
+    code = None
+    if isinstance(error, SimulatorExited):
+        code = error.exit_code
+        phase = Phase.IDLE if error.at_rest else phase
     return Fault(
         env, phase, kind, summary, stack, progress, type(error).__module__, error_class, pickled, code
     )

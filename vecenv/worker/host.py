@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import sys
+import contextlib
 
 from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
+from vecenv.errors import BadEnv, SimulatorExited
+from vecenv.guest.generators import GlobalGenerators
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import progress_of
 from vecenv.transport.messages import Phase
+from vecenv.worker import surroundings
 from vecenv.worker.reporter import Reporter
-from vecenv.worker.runner import EnvRunner, seed_globals, seed_torch
+from vecenv.worker.runner import EnvRunner
+from vecenv.worker.sharing import library_for_one_env
 from vecenv.worker.snapshots import SnapshotSchedule
-from vecenv.worker.sources import source_files
+from vecenv.worker.sources import installed_files
 
 
 class Host:
+    """The env objects of one worker."""
+
     _setup: m.Setup
     _writer: RowWriter
 
@@ -24,13 +30,32 @@ class Host:
         self.runners: dict[int, EnvRunner] = {}
         self.options: dict[int, Pickled | None] = {}  # for every reset
         self.snapshots = SnapshotSchedule(reporter)
+        self.generators = GlobalGenerators(reporter.own_process)
         self.earlier_episodes = 0  # of envs that were rebuilt in this process
         self._reporter = reporter
         self._spare: EnvRunner | None = None  # until it is given a row
-        self._preloaded = len(sys.modules)
+        self._env_of_layer: dict[int, int] = {}  # by the layer's id
 
     def set_up(self, setup: m.Setup, writer: RowWriter) -> None:
         self._setup, self._writer = setup, writer
+        if self._reporter.own_process:
+            surroundings.sources.known.update(setup.sources)
+            surroundings.sources.install()
+
+    def learn_sources(self, message: m.Sources) -> None:
+        surroundings.sources.known.update(message.frozen)
+
+    def report_sources(self) -> None:
+        """Those that its envs have imported since the last time, in any Python."""
+        frozen = surroundings.sources.take_unreported()
+        for runner in self.runners.values():
+            for resident in runner.state.residents.values():
+                if resident is not runner.resident:
+                    self._reporter.enter(Phase.CALL, runner.index)
+                    with contextlib.suppress(SimulatorExited):  # its next use will show that
+                        frozen.update(resident.take_sources())
+        if frozen and self._reporter.own_process:
+            self._reporter.announce(m.Sources(frozen))
 
     def assign(self, message: m.Assign) -> None:
         self._writer.env_ids, self.options = message.env_ids, message.options
@@ -44,54 +69,54 @@ class Host:
 
     def prepare(self, message: m.Prepare) -> None:
         self._reporter.enter(Phase.BUILD)
-        progress = progress_of(self._reporter.heartbeat, 0)
-        runner = self._spare = EnvRunner(message.env, message.order, progress, self._reporter.own_process)
+        runner = self._spare = self._new_runner(message.env, message.order, 0)
+        read_index = False
         try:
-            self._construct(runner, message.order.ctx_seed, first=True)
+            runner.build(self._writer)
             self._reporter.enter(Phase.FIRST_RESET)
             runner.reset(None, None, None)
+            read_index = runner.has_read("index")
         except Exception as error:
             self._reporter.note_fault(runner, error)
-        self._reporter.reply(m.Prepared(self._reporter.take_faults()))
+        self._reporter.reply(m.Prepared(self._reporter.take_faults(), read_index))
 
-    def _construct(self, runner: EnvRunner, seed: int, first: bool) -> None:
-        had_torch = "torch" in sys.modules
-        if self._reporter.own_process and first:
-            seed_globals(seed)
-        try:
-            runner.build(self._setup, self._writer)
-        finally:
-            if self._reporter.own_process and not had_torch:
-                seed_torch(seed)
+    def _new_runner(self, env: int, order: m.Order, position: int) -> EnvRunner:
+        self.generators.start(order.ctx_seed, shared=len(self._writer.env_ids) > self._writer.rows_each)
+        progress = progress_of(self._reporter.heartbeat, position)
+        return EnvRunner(env, order, self._setup, progress, self.generators, self._reporter.own_process)
 
     def build(self, message: m.Build) -> None:
-        tried, has_simulator = [], False
+        tried = []
+        needs_own_worker = False
         for env, order in message.orders.items():
-            tried.append(runner := self._build_one(env, order))
+            runner = self._build_one(env, order)
+            tried.append(runner)
             if order.restarts or order.kept.snapshot:
                 self._reporter.unproven.add(env)
-            if has_simulator := message.probe and runner.has_simulator:
+            needs_own_worker = message.probe and runner.needs_own_worker
+            if needs_own_worker:
                 break
         if self._reporter.own_process:
             envs = [runner.adapter.env for runner in tried if hasattr(runner, "adapter")]
-            self._reporter.reply(m.Sources(source_files(self._preloaded, envs)))
+            self._reporter.send_aside(m.Sources({}, installed_files(envs)))
+        self.report_sources()
         self._reporter.reply(
-            m.Built([runner.index for runner in tried], self._reporter.take_faults(), has_simulator)
+            m.Built([runner.index for runner in tried], self._reporter.take_faults(), needs_own_worker)
         )
 
     def _build_one(self, env: int, order: m.Order) -> EnvRunner:
-        first, spare, self._spare = not self.runners, self._spare, None
+        spare = self._spare
+        self._spare = None
         if env in self.runners:
             self._remove(env)
         self._reporter.enter(Phase.BUILD, env)
-        progress = progress_of(self._reporter.heartbeat, self._writer.env_ids.index(env))
-        runner = self.runners[env] = spare or EnvRunner(env, order, progress, self._reporter.own_process)
+        runner = self.runners[env] = spare or self._new_runner(env, order, self._writer.env_ids.index(env))
         try:
             if spare is None:
-                self._construct(runner, order.ctx_seed, first)
+                runner.build(self._writer)
             else:
-                seed_globals(order.ctx_seed)
                 spare.take_over(env, order)
+            self._check_own_objects(runner)
             self._reporter.enter(Phase.RESTORE, env)
             runner.restore(order.kept)
             self.snapshots.add(runner)
@@ -101,9 +126,32 @@ class Host:
             self._reporter.send_aside(m.Snapshots({}, problems))
         return runner
 
+    def _check_own_objects(self, runner: EnvRunner) -> None:
+        for layer in runner.resident.all_layers:
+            other = self._env_of_layer.setdefault(id(layer), runner.index)
+            if other != runner.index:
+                raise BadEnv(
+                    f"its factory returned the same {type(layer).__name__} instance as for env {other}, so both "
+                    "rows would be one env. A factory must build a new env each time that it is called"
+                )
+
+    def check_own_simulation(self) -> None:
+        """Before an env's first reset. By now, a pool that could have given each env a worker has done so."""
+        library = library_for_one_env()
+        if library is None or len(self.runners) < 2:
+            return
+        problem = f"{library} holds one simulation in a process, which {len(self.runners)} envs would share"
+        advice = "Pass num_workers=num_envs"
+        if self._setup.chose_workers:
+            raise BadEnv(f"{problem}. {advice}")
+        self._reporter.send_aside(m.Warned(f"{problem} if they use it. {advice}.", library))
+
     def _remove(self, env: int) -> None:
         self._reporter.enter(Phase.CLOSE, env)
         runner = self.runners.pop(env)
+        for layer in runner.resident.all_layers:
+            if self._env_of_layer.get(id(layer)) == env:
+                del self._env_of_layer[id(layer)]
         self.snapshots.remove(env)
         self.earlier_episodes += runner.progress[EPISODES]
         runner.close()
@@ -121,7 +169,10 @@ class Host:
         self._spare = None
 
     def call(self, message: m.Call) -> None:
-        verb, name, results, changed = message.verb, message.name, {}, False
+        verb, name = message.verb, message.name
+        results = {}
+        unkept = []
+        changed = False
         for env, arguments in message.arguments.items():
             runner = self.runners[env]
             try:
@@ -135,4 +186,9 @@ class Host:
             except Exception as error:
                 self._reporter.note_fault(runner, error)
             changed = changed or (runner.adapter.altered and verb in ("call", "run"))
-        self._reporter.reply(m.Returned(results, self._reporter.take_faults(), changed))
+            if runner.state.unkept_calls:
+                runner.state.unkept_calls.clear()
+                unkept.append(env)
+        if changed:
+            self.report_sources()
+        self._reporter.reply(m.Returned(results, self._reporter.take_faults(), changed, unkept))

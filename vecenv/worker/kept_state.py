@@ -7,39 +7,67 @@ may change, nor name anything of vecenv's.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
 from typing import Any
-
-import numpy as np
 
 from vecenv.adapters import known_wrappers
 from vecenv.data import pickling
-from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, Snapshot
+from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, GLOBAL, STATE, WRAPPER, Snapshot
 from vecenv.data.text import LINE_LIMIT, plain_text
-from vecenv.errors import BadEnv
-from vecenv.guest.layers import copy_generator, field, layers, owns, peek
+from vecenv.errors import BadEnv, SimulatorExited
+from vecenv.guest.call_changes import is_plain
+from vecenv.guest.layers import all_layers, has_state_dict, owns
+from vecenv.guest.resident import RESIDENT, Resident
 
-_GENERATORS = "_np_random", "np_random", "_np_random_seed"
+_WORKER = "worker"  # in place of a layer, for the global generators of the worker's own Python
+_NOTHING = object()  # from a reader, to leave the earlier value as it is
+# A trainer may call a method at every step. One that keeps changing nothing gets this share of the time for a
+# deep look, after so many calls.
+_DEEP_SHARE = 0.01
+_DEEP_CALLS = 100
 
 
 class KeptState:
-    def __init__(self, env: Any, attributes: Iterable[str], keeps_state: bool) -> None:
+    """Reads and restores the parts. There are none before `attach`."""
+
+    def __init__(self, resident: Resident, attributes: Iterable[str], keeps_state: bool) -> None:
         self.problems: dict[str, str] = {}  # by what could not be done, until they are reported
-        self._names, self._layers = tuple(attributes), {}
-        seen: collections.Counter[str] = collections.Counter()
-        for layer in layers(env):
-            name = type(layer).__name__
-            self._layers[f"{name}#{seen[name]}"] = layer
-            seen[name] += 1
+        self.unkept_calls: list[str] = []  # likewise
+        self.residents = {_WORKER: resident}  # the others go by their first layer
+        self.has_own_parts = False  # other than the wrappers' statistics
+        self._names = tuple(attributes)
+        self._keeps_state = keeps_state
+        self._layers: dict[str, Any] = {}
+        self._labels: dict[str, list[str]] = {_WORKER: []}  # of each resident's layers
         self._readers: dict[str, Callable[[], Any]] = {}
-        self._attribute_keys: list[str] = []
-        for label, layer in self._layers.items():
-            if known_wrappers.kind_of(layer):
-                self._readers[f"{WRAPPER}:{label}"] = functools.partial(known_wrappers.statistics_of, layer)
-            if keeps_state and owns(layer, "state_dict") and owns(layer, "load_state_dict"):
-                self._readers[f"{STATE}:{label}"] = layer.state_dict
+        self._idle_calls: collections.Counter[str] = collections.Counter()
+        self._next_deep_look: dict[str, float] = {}
+
+    def attach(self, env: Any) -> None:
+        seen: collections.Counter[str] = collections.Counter()
+        for layer in all_layers(env):
+            name = type(layer).__name__
+            self._add_layer(f"{name}#{seen[name]}", layer)
+            seen[name] += 1
+        own = self.residents[_WORKER]
+        own.layers = [self._layers[label] for label in self._labels[_WORKER]]
+        own.all_layers = list(self._layers.values())
+
+    def _add_layer(self, label: str, layer: Any) -> None:
+        self._layers[label] = layer
+        resident = getattr(layer, RESIDENT) if owns(layer, RESIDENT) else self.residents[_WORKER]
+        home = next((home for home, known in self.residents.items() if known is resident), label)
+        self.residents[home] = resident
+        self._labels.setdefault(home, []).append(label)
+        if known_wrappers.kind_of(layer):
+            self._readers[f"{WRAPPER}:{label}"] = functools.partial(_statistics_of, layer)
+        if self._keeps_state and has_state_dict(layer):
+            self._readers[f"{STATE}:{label}"] = layer.state_dict
+            self.has_own_parts = True
 
     def __bool__(self) -> bool:
         return bool(self._readers or self._names)
@@ -51,55 +79,131 @@ class KeptState:
             holders = holders or [label for label, layer in self._layers.items() if hasattr(layer, name)]
             if not holders and required:
                 raise BadEnv(f"keep_attrs names {name!r}, but neither the env nor its wrappers have that")
-            if holders and (key := f"{ATTRIBUTE}:{holders[0]}:{name}") not in self._readers:
-                self._readers[key] = functools.partial(getattr, self._layers[holders[0]], name)
-                self._attribute_keys.append(key)
+            if holders:
+                self._follow(holders[0], name)
 
-    def save(self, keys: Iterable[str] | None = None) -> Snapshot:
+    def _follow(self, label: str, name: str) -> None:
+        self.has_own_parts = True
+        read = getattr if name in self._names else _plain_attribute
+        self._readers[f"{ATTRIBUTE}:{label}:{name}"] = functools.partial(read, self._layers[label], name)
+
+    # Calls
+
+    @contextlib.contextmanager
+    def watching_call(self, name: str) -> Iterator[None]:
+        """From now on, keep the plain attributes that this block changes, unless it changes something else too."""
+        if not self._keeps_state:
+            yield
+            return
+        began = perf_counter()
+        deep = self._idle_calls[name] < _DEEP_CALLS or began >= self._next_deep_look[name]
+        for resident in self.residents.values():
+            resident.begin_call(deep)
+        looked_for = 2 * (perf_counter() - began)
+        try:
+            yield
+        finally:
+            changed = self._end_call(name)
+            self._idle_calls[name] = 0 if changed and deep else self._idle_calls[name] + 1
+            if deep:
+                self._next_deep_look[name] = began + looked_for / _DEEP_SHARE
+
+    def _end_call(self, name: str) -> bool:
+        """Returns whether it has shown something new."""
+        attributes = []
+        all_plain = True
+        for home, resident in self.residents.items():
+            plain, whole = resident.end_call(self._names)
+            attributes += [(self._labels[home][place], attribute) for place, attribute in plain]
+            all_plain = all_plain and whole
+        followed = len(self._readers)
+        for label, attribute in attributes:
+            if all_plain:
+                self._follow(label, attribute)
+            else:
+                self._readers.pop(f"{ATTRIBUTE}:{label}:{attribute}", None)
+        if not all_plain:
+            self.unkept_calls.append(name)
+        return len(self._readers) != followed
+
+    # Saving
+
+    def save(self, kind: str = "") -> Snapshot:
         """A part that is left out keeps its earlier value with the trainer."""
         parts = {}
-        for key in self._readers if keys is None else keys:
-            try:
-                value = self._readers[key]()
-                if value is not None or not key.startswith(WRAPPER):
-                    parts[key] = pickling.dumps(value)
-            except Exception as error:
-                self._note("save", key, error)
+        for key, read in self._readers.items():
+            if key.startswith(kind):
+                with self._noting("save", key):
+                    value = read()
+                    if value is not _NOTHING:
+                        parts[key] = pickling.dumps(value)
         return parts
 
-    def save_attributes(self) -> Snapshot:
-        return self.save(self._attribute_keys)
+    def save_globals(self) -> Snapshot:
+        parts = {}
+        for home, resident in self.residents.items():
+            parts[f"{GLOBAL}:{home}"] = pickling.dumps(resident.save_globals())
+        return parts
 
     def save_generators(self) -> Snapshot:
-        parts = {}
-        for label, layer in self._layers.items():
-            for name in _GENERATORS:
-                value = field(layer, name)
-                if isinstance(value, np.random.Generator | np.random.RandomState | int):
-                    parts[f"{GENERATOR}:{label}:{name}"] = pickling.dumps(value)
+        parts = self.save_globals()
+        for home, resident in self.residents.items():
+            for place, name, generator in resident.own_generators():
+                parts[f"{GENERATOR}:{self._labels[home][place]}:{name}"] = pickling.dumps(generator)
         return parts
 
+    # Loading
+
     def load(self, parts: Snapshot) -> None:
-        for key, data in parts.items():
-            try:
-                kind, label, name = [*key.split(":", 2), ""][:3]
-                if label not in self._layers:
-                    raise LookupError("this env has no such layer")
-                _load(kind, self._layers[label], name, pickle.loads(data))
-            except Exception as error:
-                self._note("load", key, error)
+        # The global generators come last, since an env may draw from them as it loads its state.
+        for key in sorted(parts, key=lambda key: key.startswith(GLOBAL)):
+            with self._noting("load", key):
+                self._load_part(*_split(key), pickle.loads(parts[key]))
 
-    def _note(self, verb: str, key: str, error: Exception) -> None:
-        kind, label, name = [*key.split(":", 2), ""][:3]
-        what = f"{name or {WRAPPER: 'statistics'}.get(kind, 'state')} of {label.partition('#')[0]}"
-        self.problems[f"{verb} the {what}"] = plain_text(repr(error), LINE_LIMIT)
+    def _load_part(self, kind: str, label: str, name: str, value: Any) -> None:
+        if kind == GLOBAL:
+            self.residents[label].load_globals(value)
+            return
+        if label not in self._layers:
+            raise LookupError("this env has no such layer")
+        layer = self._layers[label]
+        home = next(home for home, labels in self._labels.items() if label in labels)
+        place = self._labels[home].index(label)
+        if kind == WRAPPER:
+            known_wrappers.restore_statistics(layer, value)
+            self.residents[home].recover_monitor_rows(place)
+        elif kind == STATE:
+            layer.load_state_dict(value)
+        elif kind == GENERATOR:
+            self.residents[home].load_generator(place, name, value)
+        else:
+            setattr(layer, name, value)
+            self._follow(label, name)
+
+    @contextlib.contextmanager
+    def _noting(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except SimulatorExited:
+            raise
+        except Exception as error:
+            kind, label, name = _split(key)
+            what = name or {WRAPPER: "statistics", GLOBAL: "global generators"}.get(kind, "state")
+            self.problems[f"{verb} the {what} of {label.partition('#')[0]}"] = plain_text(
+                repr(error), LINE_LIMIT
+            )
 
 
-def _load(kind: str, layer: Any, name: str, value: Any) -> None:
-    known = peek(layer, name)
-    if kind == WRAPPER:
-        known_wrappers.restore_statistics(layer, value)
-    elif kind == STATE:
-        layer.load_state_dict(value)
-    elif not (kind == GENERATOR and copy_generator(value, known)):
-        setattr(layer, name, value)
+def _split(key: str) -> tuple[str, str, str]:
+    kind, label, name = [*key.split(":", 2), "", ""][:3]
+    return kind, label, name
+
+
+def _statistics_of(layer: Any) -> Any:
+    statistics = known_wrappers.statistics_of(layer)
+    return _NOTHING if statistics is None else statistics
+
+
+def _plain_attribute(layer: Any, name: str) -> Any:
+    value = getattr(layer, name, _NOTHING)
+    return value if is_plain(value) else _NOTHING

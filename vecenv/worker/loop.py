@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -23,12 +24,15 @@ from vecenv.transport.queues import (
     STEP_TIMES,
     Queues,
 )
+from vecenv.worker import surroundings
 from vecenv.worker.host import Host
+from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.reporter import Reporter
 
 _RESETTING, _STARTING = Phase.RESET * PHASE_UNIT, Phase.FIRST_RESET * PHASE_UNIT
 _MOST_PLANS = 256
+_LOOK_EVERY = 61  # steps; a prime, so that it keeps time with no episode
 
 
 class Worker:
@@ -46,6 +50,11 @@ class Worker:
         heartbeat[CALL] = 0
         self._host = host = Host(self._reporter)
         self._runners, self._snapshots = host.runners, host.snapshots
+        self._generators = host.generators
+        self._evaluating = False
+        self._warned_of_nan = False
+        self._steps = 0
+        self._look_at = 1  # the step after which rows and sources are next looked at
         self._formats: list[tuple[str, ...]] = []
         self._plans: dict[object, StepPlan] = {}
         self._finished = 0.0  # when the latest step did, on the trainer's clock
@@ -59,6 +68,8 @@ class Worker:
             m.Attach: self._attach,
             m.Formats: self._set_formats,
             m.SetOptions: host.set_options,
+            m.Sources: host.learn_sources,
+            m.Evaluating: self._set_evaluating,
             m.Prepare: host.prepare,
             m.Build: host.build,
             m.Reset: self._reset,
@@ -73,6 +84,9 @@ class Worker:
     def _disarm(self) -> None:
         """In an env's fork: should it come back to our code, its first write fails and ends it."""
         self._heartbeat.release()
+        self._drop_buffers()
+
+    def _drop_buffers(self) -> None:
         if hasattr(self, "_writer"):
             vars(self._writer).clear()
 
@@ -84,7 +98,8 @@ class Worker:
             self._heartbeat[COMMANDS] += 1
         if isinstance(message, m.Assign | m.Attach | m.Formats | m.Build | m.Close):
             self._plans.clear()  # they hold the envs' adapters, and views of the buffers
-        self._handlers[type(message)](message)
+        with contextlib.nullcontext() if self._reporter.own_process else self._generators.borrowed():
+            self._handlers[type(message)](message)
         self._heartbeat[CALL] = 0
         self.idle_since = perf_counter()
 
@@ -98,6 +113,7 @@ class Worker:
         self._reporter.fatal = setup.fatal.open()
         self._writer = RowWriter(self._reporter.announce, setup)
         self._host.set_up(setup, self._writer)
+        self._autoresets = setup.same_step
         self._recycles = setup.recycle_episodes is not None
         if self._queues is not None:
             self._step_times = self._queues.step_times[setup.worker].data
@@ -109,8 +125,13 @@ class Worker:
     def _set_formats(self, message: m.Formats) -> None:
         self._formats = list(message.columns)
 
+    def _set_evaluating(self, message: m.Evaluating) -> None:
+        self._evaluating = message.under_way
+        self._autoresets = self._setup.same_step and not message.under_way
+
     def _close(self, message: m.Close) -> None:
         self._host.close()
+        self._drop_buffers()  # in the caller's process, they would wait for the cycle collector
         self.closed = self._retired = True
 
     # Resets and steps
@@ -121,7 +142,8 @@ class Worker:
             adapter = runner.adapter
             if runner.playing and not adapter.ended:  # the caller ends this episode
                 runner.progress[EPISODES] += 1
-        if runners[0].playing and self._due_for_recycling():
+        goes_on = self._evaluating and message.requests[0][0] is None  # with its game's next life
+        if runners[0].playing and not goes_on and self._due_for_recycling():
             self._complete([], between_episodes=True)
             return
         num_envs = self._setup.num_envs
@@ -130,16 +152,20 @@ class Worker:
         ]
         each = self._writer.rows_each
         self._writer.buffers.outcomes[index_of([row + i for row in rows for i in range(each)])] = 0
-        tried, has_simulator = [], False
+        tried = []
+        needs_own_worker = False
         for runner, row, (seed, options) in zip(runners, rows, message.requests):
             self._begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
-            if has_simulator := message.probe and runner.has_simulator:
+            needs_own_worker = message.probe and runner.needs_own_worker
+            if needs_own_worker:
                 break
+        if any(not runner.steps for runner in runners):
+            self._host.report_sources()
         rows = [row + i for row in rows[: len(tried)] for i in range(each)]
         self._writer.store_payloads(rows)
         self._complete(
-            rows, between_episodes=False, env_ids=tried, is_reset=True, has_simulator=has_simulator
+            rows, between_episodes=False, env_ids=tried, is_reset=True, needs_own_worker=needs_own_worker
         )
 
     def _begin_episode(
@@ -148,10 +174,17 @@ class Worker:
         runner = self._runners[env]
         self._heartbeat[CALL] = (_RESETTING if runner.was_reset else _STARTING) + env
         try:
-            runner.begin_episode(row, seed, options, self._host.options.get(env))
+            if not runner.was_reset and env != self._writer.env_ids[0]:
+                self._host.check_own_simulation()
+            runner.adapter.evaluating = self._evaluating
+            if self._evaluating:
+                runner.begin_evaluated_episode(row, seed, self._host.options.get(env))
+            else:
+                runner.begin_episode(row, seed, options, self._host.options.get(env))
+            self._snapshots.after_reset(runner)
         except Exception as error:
             if isinstance(error, MustRebuild):
-                self._snapshots.take([runner])
+                self._snapshots.take_last(runner)
             self._reporter.note_fault(runner, error)
 
     def _step_by_message(self, message: m.Step) -> None:
@@ -186,23 +219,34 @@ class Worker:
         heartbeat[COMMANDS] += 1
         ended: list[Member] = []
         no_step: list[int] = []
-        for member, action in zip(plan.members, plan.begin(writer, sent)):
-            adapter, env, row, call = member
+        generators = self._generators
+        actions = plan.begin(writer, sent)
+        members = plan.members
+        if plan.refusals:
+            no_step += plan.refusals
+            members, actions = self._refuse_actions(plan, actions)
+        for member, action in zip(members, actions):
+            adapter, env, row, call, resident = member
             if adapter.ended and not self._setup.steps_past_end:
                 no_step.append(env)
                 self._begin_episode(env, row)
                 continue
             heartbeat[CALL] = call
+            generators.owner = resident.streams
+            if generators.lent:
+                generators.switch()
             try:
                 if adapter.step(action, row):
                     ended.append(member)
             except Exception as error:
                 no_step.append(env)
                 self._reporter.note_fault(self._runners[env], error)
+        self._steps += 1
+        if self._steps >= self._look_at or surroundings.sources.unreported:
+            self._look_over(plan)
         retiring = self._recycles and self._due_for_recycling() is not None and bool(ended)
-        paused = (
-            self._autoreset(plan, sequence, ended, retiring) if ended and self._setup.same_step else False
-        )
+        retiring = retiring and not self._evaluating  # the next reset says whether the game is over
+        paused = self._autoreset(plan, sequence, ended, retiring) if ended and self._autoresets else False
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
@@ -225,10 +269,36 @@ class Worker:
         if seconds:
             self._step_times[next(self._turns)] = seconds
 
+    def _refuse_actions(self, plan: StepPlan, actions: Iterable[Any]) -> tuple[list[Member], list[Any]]:
+        """Note a fault for each env whose action could not be read. Returns the others, and their actions."""
+        members, good = [], []
+        for member, action in zip(plan.members, actions):
+            env = member[1]
+            if env in plan.refusals:
+                self._reporter.enter(Phase.STEP, env)
+                self._reporter.note_fault(self._runners[env], plan.refusals.pop(env))
+            else:
+                members.append(member)
+                good.append(action)
+        return members, good
+
+    def _look_over(self, plan: StepPlan) -> None:
+        """What would cost too much at every step."""
+        self._look_at = self._steps + (1 if self._steps < _LOOK_EVERY else _LOOK_EVERY)
+        self._host.report_sources()
+        found = None if self._warned_of_nan else find_nan(self._writer.buffers, plan.rows)
+        if found is not None:
+            env, where = found
+            runner = self._runners[self._writer.env_ids[0] if self._setup.batched else env]
+            step = runner.steps // self._writer.rows_each
+            text = f"Env {env} has given NaN in {where}, by its step {step}. `vecenv doctor` can look for the source."
+            self._reporter.announce(m.Warned(text, "NaN"))
+            self._warned_of_nan = True
+
     def _autoreset(self, plan: StepPlan, sequence: int, ended: list[Member], retiring: bool) -> bool:
         """Reset envs whose last steps are safe with the trainer. Returns true if it must order that itself."""
         writer = self._writer
-        for adapter, _, row, _ in ended:
+        for adapter, _, row, _, _ in ended:
             if self._setup.raw_finals and (raw := adapter.raw_final()) is not None:
                 writer.add_payload(row, "obs", raw)
             writer.keep_final(row)
@@ -237,7 +307,7 @@ class Worker:
         if self._heartbeat[KILLED]:
             os._exit(1)
         plan.commit_last_steps(sequence, ended)
-        for _, env, row, _ in ended:
+        for _, env, row, _, _ in ended:
             self._begin_episode(env, row)
         return False
 
@@ -259,7 +329,7 @@ class Worker:
             between_episodes=retiring,
             env_ids=tuple(plan.env_ids),
             proven=proven,
-            paused=[env for _, env, _, _ in ended] if paused else (),
+            paused=[member[1] for member in ended] if paused else (),
             finished=self._finished,
             seconds=seconds,
         )
@@ -271,7 +341,7 @@ class Worker:
             (runner,) = self._runners.values()
             if not self._reporter.faults:
                 self._reporter.enter(Phase.RESET)
-                self._snapshots.take([runner])
+                self._snapshots.take_last(runner)
             retiring, self._retired = (reason, m.Progress(*runner.progress)), True
         self._reporter.reply(
             m.Completion(
@@ -296,5 +366,6 @@ class Worker:
 
     def _retire(self, message: m.Retire) -> None:
         self._recycles, self._retire_reason = True, message.reason
-        if self._due_for_recycling() and all(r.playing and r.adapter.ended for r in self._runners.values()):
+        between_episodes = all(runner.playing and runner.adapter.ended for runner in self._runners.values())
+        if self._due_for_recycling() and between_episodes and not self._evaluating:
             self._complete([], between_episodes=True)

@@ -20,7 +20,7 @@ from vecenv.system import signals
 from vecenv.system.trees import system
 from vecenv.transport import heartbeat
 from vecenv.transport.messages import Phase
-from vecenv.worker import runner
+from vecenv.worker import surroundings
 from vecenv.worker.local import LocalServer
 from vecenv.worker.loop import Worker
 
@@ -58,7 +58,7 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
     if system.STACK_SIGNAL is not None:
         # Written in C, so it works while C code holds the GIL.
         faulthandler.register(system.STACK_SIGNAL, stacks)
-        runner.watch = heartbeat_path, beat.itemsize * heartbeat.JOB_SIGNALS, system.STACK_SIGNAL
+        surroundings.watch = heartbeat_path, beat.itemsize * heartbeat.JOB_SIGNALS, system.STACK_SIGNAL
     _show_signals_sent(beat)
     if "PYTHONBREAKPOINT" not in os.environ:  # which may name a remote debugger
         sys.breakpointhook = _refuse_breakpoint

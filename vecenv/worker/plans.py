@@ -12,6 +12,8 @@ import numpy as np
 from vecenv.adapters import Adapter
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import index_of
+from vecenv.errors import BadData
+from vecenv.guest.resident import Resident
 from vecenv.transport.heartbeat import PHASE_UNIT
 from vecenv.transport.messages import Phase
 from vecenv.transport.queues import (
@@ -28,8 +30,8 @@ from vecenv.worker.runner import EnvRunner
 
 # The low bits of commands: one for all of a worker's envs, or one each for some.
 Codes = int | tuple[int, ...]
-# An env's adapter, its index, its row, and what the heartbeat shows during its step.
-Member = tuple[Adapter, int, int, int]
+# An env's adapter, its index, its row, what the heartbeat shows during its step, and who has its random streams.
+Member = tuple[Adapter, int, int, int, Resident]
 
 
 class StepPlan:
@@ -46,12 +48,13 @@ class StepPlan:
         self.env_ids, self.count = env_ids, len(env_ids)
         self.rows = [(code & SLOT_MASK) * buffers.num_envs + env for env, code in zip(env_ids, each)]
         self.members: list[Member] = [
-            (runners[env].adapter, env, row, Phase.STEP * PHASE_UNIT + env)
+            (runners[env].adapter, env, row, Phase.STEP * PHASE_UNIT + env, runners[env].resident)
             for env, row in list(zip(env_ids, self.rows))[:: writer.rows_each]
         ]
         self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
         self._sources = [buffers.actions[name] for name in self._columns]
         self._envs, self._rows = index_of(env_ids), index_of(self.rows)
+        self.refusals: dict[int, BadData] = {}  # by env, from `begin`, until they are taken
         self._code_of = dict(zip(env_ids, each))
         self._codes = codes if isinstance(codes, int) else np.array(codes)
         self._queues = cast(Queues, queues)  # it commits only where there are some
@@ -90,13 +93,20 @@ class StepPlan:
 
     def _decode(self, source: np.ndarray, rows: bytes | list[bytes]) -> Any:
         if isinstance(rows, list):
-            return map(pickle.loads, rows)
+            return list(map(self._unpickle, self.env_ids, rows))
         return np.ndarray((self.count, *source.shape[1:]), source.dtype, rows).copy()
+
+    def _unpickle(self, env: int, data: bytes) -> Any:
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            self.refusals[env] = BadData(f"its action cannot be unpickled in its worker ({error!r})")
+            return None
 
     def commit_last_steps(self, sequence: int, ended: list[Member]) -> None:
         if REORDERS:
             fence()
-        for _, env, _, _ in ended:
+        for _, env, *_ in ended:
             self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
 
     def commit(self, sequence: int, finished: float) -> None:

@@ -2,92 +2,85 @@
 
 from __future__ import annotations
 
-import contextlib
+import errno
 import os
-import random
-import socket
-import sys
+import pickle
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
-from vecenv.adapters.known_wrappers import monitors_appending
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
 from vecenv.data.snapshots import Kept
-from vecenv.errors import MustRebuild
-from vecenv.records import EnvContext
+from vecenv.errors import BadData, BadEnv, MustRebuild
+from vecenv.guest.generators import GlobalGenerators
+from vecenv.guest.monitor_files import sparing_monitor_files
+from vecenv.guest.resident import Resident
 from vecenv.system import trees
-from vecenv.system.ports import claim_port
 from vecenv.transport.messages import Order, Setup
+from vecenv.worker import surroundings
+from vecenv.worker.context import UNCLAIMED, WorkerContext
 from vecenv.worker.kept_state import KeptState
-
-# For factories of vecenv's own.
-start_timeout: float | None = None
-watch: tuple[str, int, int] | None = (
-    None  # the heartbeat's file, its count of job signals, and the signal for stacks
-)
-_A_YEAR = 365 * 86400
-
-
-def time_to_start() -> float:
-    """Giving up just before the supervisor would lets an error say what to check."""
-    return _A_YEAR if start_timeout is None else max(0.8 * start_timeout - 1, 1)
-
-
-def seed_globals(seed: int) -> None:
-    """Forked workers would otherwise all draw the same numbers."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    seed_torch(seed)
-
-
-def seed_torch(seed: int) -> None:
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed % 2**63)
+from vecenv.worker.sharing import library_for_one_env
 
 
 class EnvRunner:
+    """One instance of an env, with its seeds, its kept state and its processes."""
+
     adapter: adapters.Adapter
 
-    def __init__(self, index: int, order: Order, progress: memoryview, own_process: bool) -> None:
+    def __init__(
+        self,
+        index: int,
+        order: Order,
+        setup: Setup,
+        progress: memoryview,
+        generators: GlobalGenerators,
+        own_process: bool,
+    ) -> None:
         self.index, self.progress = index, progress
-        self.state = KeptState(None, (), False)
+        self._ctx: WorkerContext | None = None
+        if order.factory.takes_ctx:
+            log_dir = None if setup.log_dir is None else Path(setup.log_dir)
+            self._ctx = WorkerContext(index, order.ctx_seed, UNCLAIMED, order.restarts, log_dir, setup.run)
+        self.resident = Resident(generators, surroundings.sources, order.ctx_seed, self._ctx)
+        self.state = KeptState(self.resident, setup.keep_attrs, setup.keep_state)
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
         self.unchanged = False  # no attribute, option or method has come between its latest reset and now
         self._has_begun = False  # a reset, which may have failed
-        self._order = order
+        self._order, self._setup = order, setup
+        self._generators = generators
+        self._ctx_seed = order.ctx_seed
         self._next_seed = order.first_seed  # for a reset that brings none
+        self._has_seed = order.first_seed is not None  # else its `ctx.seed` is by chance
         self._env: Any = None
-        self._claim: socket.socket | None = None
         # In the caller's process, children are none of our business.
         self._children: set[int] | None = set() if own_process else None
         progress[STEPS] = progress[EPISODES] = 0
 
-    def build(self, setup: Setup, writer: RowWriter) -> None:
-        global start_timeout
-        start_timeout = setup.start_timeout
-        order, ctx = self._order, None
-        if order.factory.takes_ctx:
-            port, self._claim = claim_port()
-            log_dir = None if setup.log_dir is None else Path(setup.log_dir)
-            ctx = EnvContext(self.index, order.ctx_seed, port, order.restarts, log_dir, setup.run)
+    def build(self, writer: RowWriter) -> None:
+        order, setup = self._order, self._setup
+        surroundings.start_timeout = setup.start_timeout
+        surroundings.appends = order.appends
+        self._generators.enter_with_all(self.resident.streams)
         before = self._look()
         try:
-            with monitors_appending() if order.appends else contextlib.nullcontext():
-                self._env = order.factory.build(ctx, writer.rows_each if setup.batched else None)
+            with sparing_monitor_files(order.appends):
+                self._env = order.factory.build(self._ctx, writer.rows_each if setup.batched else None)
                 for wrapper in order.factory.wrappers.open():
                     self._env = adapters.wrap(self._env, wrapper)
             self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup)
+        except OSError as error:
+            if error.errno != errno.EMFILE or order.restarts:
+                raise
+            raise BadEnv(f"{error}. Raise the limit with `ulimit -n`, or raise num_workers") from error
         finally:
             self._adopt(before)
-        self.state = KeptState(self._env, setup.keep_attrs, setup.keep_state)
+        self.state.attach(self._env)
         self.state.find_attributes(required=False)
 
     def take_over(self, index: int, order: Order) -> None:
@@ -95,7 +88,23 @@ class EnvRunner:
         self.index = self.adapter.index = index
         self._order, self._next_seed = order, order.first_seed
         self.was_reset = self.unchanged = self.adapter.keeps_spares_episode
+        self._update_context(index=index, seed=order.ctx_seed)
+        self._seed_globals(order.ctx_seed)
         self.adapter.writer.declare(index, self.adapter.description)
+
+    def has_read(self, field: str) -> bool:
+        """Of its `ctx`."""
+        return any(field in resident.context_fields_read() for resident in self.state.residents.values())
+
+    def _update_context(self, **fields: int) -> None:
+        self._ctx_seed = fields["seed"]
+        for resident in self.state.residents.values():
+            resident.update_context(fields)
+
+    def _seed_globals(self, seed: int) -> None:
+        self._has_seed = True
+        for resident in self.state.residents.values():
+            resident.load_globals({"seed": seed, "states": {}})
 
     def restore(self, kept: Kept) -> None:
         for name, value in kept.attributes.items():
@@ -125,25 +134,51 @@ class EnvRunner:
         return not (changes and self.adapter.must_finish_episode)
 
     def answer(self, verb: str, name: str, argument: Any) -> Any:
+        self._generators.enter_with_all(self.resident.streams)
         if verb == "checkpoint":
             return self.state.save_generators(), self._next_seed
+        if verb == "unpickle":
+            return len(list(map(pickle.loads, argument)))
         if verb == "resume":
-            kept, self._next_seed = argument
-            self.unchanged = False
-            return self.restore(kept)
+            return self._resume(*argument)
+        if verb == "progress":
+            return tuple(self.progress)
         if verb == "skip_reset":
             self.unchanged = True  # which makes it stand for the next reset
         self.adapter.altered = False
         try:
-            return getattr(self.adapter, verb)(name, argument)
+            return self._ask_adapter(verb, name, argument)
         finally:
             self.unchanged = self.unchanged and not self.adapter.altered
+
+    def _ask_adapter(self, verb: str, name: str, argument: Any) -> Any:
+        if verb == "set_attr":
+            nearest = self.adapter.nearest_name(name)
+            self.adapter.set_attr(name, argument)
+            return nearest
+        if verb == "call" and self.adapter.may_change_env(name):
+            with self.state.watching_call(name):
+                return self.adapter.call(name, argument)
+        return getattr(self.adapter, verb)(name, argument)
+
+    def _resume(self, kept: Kept, next_seed: int | None, ctx_seed: int) -> bool:
+        """Returns false if only a new instance can, since this one was seeded as it was built."""
+        if self.has_read("seed") and (self.was_reset or ctx_seed != self._ctx_seed):
+            return False
+        self._next_seed = next_seed
+        self.unchanged = False
+        self._update_context(seed=ctx_seed)
+        self._seed_globals(ctx_seed)
+        self.restore(kept)
+        return True
 
     # Resets
 
     def begin_episode(
         self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
     ) -> None:
+        if seed is not None and not (self._has_seed or self.was_reset or self._order.kept.snapshot):
+            self._seed_globals(seed)
         if not (self.unchanged and self._has_unused_reset(seed, options)):
             self.reset(seed, options, standing)
         self.playing, self.adapter.ended = True, False
@@ -151,20 +186,34 @@ class EnvRunner:
             self._next_seed = None
         self.adapter.write_start(row)
 
+    def begin_evaluated_episode(self, row: int, seed: int | None, standing: Pickled | None) -> None:
+        """With a seed it is a new game, in which all chance comes from that. Without, the game's next life."""
+        games = self.adapter.games
+        mark = games.mark()
+        if seed is not None:
+            self._seed_globals(seed)
+        self.begin_episode(row, seed, None, standing)
+        is_new = games.note_reset(mark)
+        if seed is not None and not is_new:  # a wrapper has only gone on to the next life
+            raise MustRebuild
+        if seed is None and is_new:
+            self.adapter.writer.add_payload(row, "new_game", True)
+
     def _has_unused_reset(self, seed: int | None, options: Pickled | None) -> bool:
         """One that was made ahead of time will do. So will the first, if another would cost a rebuild."""
         if self.playing and (self.progress[STEPS] or not self.adapter.must_finish_episode):
             return False
         seeded = seed is not None and self.adapter.description.takes_seed
-        return not seeded and not (options is not None and options.open())
+        return not seeded and not (options is not None and _open_options(options))
 
     def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
         if self._has_begun and self.adapter.must_finish_episode:
             raise MustRebuild
-        given: Mapping[str, Any] | None = None if options is None else options.open()
+        self._generators.enter(self.resident.streams)
+        given = None if options is None else _open_options(options)
         self.unchanged, for_once = False, bool(given)
         if standing is not None:
-            given = {**standing.open(), **(given or {})}
+            given = {**_open_options(standing), **(given or {})}
         # Most envs start no process, and their resets need not pay for looking.
         before = self._look() if self._children or not self.was_reset else None
         self._has_begun = True
@@ -180,8 +229,10 @@ class EnvRunner:
     # Its processes
 
     @property
-    def has_simulator(self) -> bool:
-        """Whether it has started a process that still runs. Python's own resource tracker does not count."""
+    def needs_own_worker(self) -> bool:
+        """Whether its library serves one env only, or it has started a process that still runs."""
+        if library_for_one_env():
+            return True
         commands = map(trees.system.command_of, self._children or ())  # a zombie has none
         return any(command and "multiprocessing.resource_tracker" not in command for command in commands)
 
@@ -194,16 +245,24 @@ class EnvRunner:
             self._children = (self._children & now) | (now - before)
 
     def close(self) -> None:
+        self._generators.enter(self.resident.streams)
         try:
             if hasattr(self._env, "close"):
                 self._env.close()
         except Exception:
             traceback.print_exc()
-        if self._claim is not None:
-            self._claim.close()
+        if self._ctx is not None:
+            self._ctx.release_port()
 
     def end_processes(self, alone: bool) -> None:
         """A failed env's `close` often leaves its simulator running."""
         if self._children is not None:
             now = set(trees.system.children(os.getpid()))
             trees.end_children(now if alone else now & self._children)
+
+
+def _open_options(options: Pickled) -> Mapping[str, Any]:
+    try:
+        return options.open()
+    except Exception as error:
+        raise BadData(f"its reset options cannot be unpickled in its worker ({error!r})") from error

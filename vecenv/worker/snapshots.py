@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter, thread_time
 
+from vecenv.data.snapshots import ATTRIBUTE
+from vecenv.errors import SimulatorExited
 from vecenv.transport.messages import Snapshots
 from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
@@ -27,6 +29,8 @@ class _Due:
 
 
 class SnapshotSchedule:
+    """Keeps snapshots within their share of the time."""
+
     def __init__(self, reporter: Reporter) -> None:
         self.due_at = math.inf  # no step that ends before this needs to call `after_step`
         self._reporter = reporter
@@ -44,10 +48,17 @@ class SnapshotSchedule:
     @contextlib.contextmanager
     def around_call(self, runner: EnvRunner, always: bool) -> Iterator[None]:
         """A trainer may call at every step, so other state than the attributes waits for its share of time."""
-        before = runner.state.save_attributes()
+        before = runner.state.save(ATTRIBUTE)
         yield
+        if runner.index not in self._dues:  # the call may have given it something to keep
+            self.add(runner)
         affordable = runner.state and runner.adapter.altered and perf_counter() >= self._paid_at - _CREDIT
-        if always or affordable or runner.state.save_attributes() != before:
+        if always or affordable or runner.state.save(ATTRIBUTE) != before:
+            self.take([runner])
+
+    def after_reset(self, runner: EnvRunner) -> None:
+        """An env's own state, such as its place in a list of tasks, mostly changes there."""
+        if runner.state.has_own_parts and perf_counter() >= self._paid_at - _CREDIT:
             self.take([runner])
 
     def after_step(self, env_ids: Iterable[int]) -> None:
@@ -58,7 +69,14 @@ class SnapshotSchedule:
                 due.step = 2 * due.runner.steps if now < due.time and due.step < math.inf else math.inf
                 due.time = now + _EVERY
         if runners or not self._dues:  # which also moves `due_at` on
-            self.take(runners)
+            with contextlib.suppress(SimulatorExited):  # its next step will show that
+                self.take(runners)
+
+    def take_last(self, runner: EnvRunner) -> None:
+        """Of an env that is about to be replaced, so that its successor draws on from where it has stopped."""
+        with contextlib.suppress(SimulatorExited):
+            self.take([runner])
+            self._reporter.send_aside(Snapshots({runner.index: runner.state.save_globals()}, {}))
 
     def take(self, runners: Iterable[EnvRunner]) -> None:
         """Whatever it costs. This also reports what could not be saved or loaded."""

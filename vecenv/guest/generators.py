@@ -1,0 +1,378 @@
+"""The global generators of `random`, NumPy and torch, with a state of their own for each env.
+
+A swap before every step would slow the many envs that never use them. So where a first draw can be
+noticed, a generator is lent to an env only at that draw, and is taken back when another env runs.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import ctypes
+import functools
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterator
+from types import BuiltinMethodType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from vecenv.guest.imports import wrap_imports
+
+_PYTHON: Any = vars(random)["_inst"]
+_NUMPY: Any = vars(np.random.mtrand)["_rand"]
+
+
+class Streams:
+    """One env's states of the global generators."""
+
+    def __init__(self, seed: int, saved: dict[str, Any] | None = None) -> None:
+        self.seed = seed
+        self.saved = dict(saved or {})  # from a checkpoint, until each is first used
+        self.held: dict[str, Any] = {}  # of those that it has used, while another env has the generator
+
+
+class GlobalGenerator(abc.ABC):
+    """`take` and `put` are quick, and hold in this process alone. `save` and `load` are for checkpoints."""
+
+    name: str
+    is_lent = False
+
+    @abc.abstractmethod
+    def seed(self, seed: int) -> None: ...
+
+    @abc.abstractmethod
+    def take(self) -> Any: ...
+
+    @abc.abstractmethod
+    def put(self, held: Any) -> None: ...
+
+    @abc.abstractmethod
+    def save(self) -> Any: ...
+
+    @abc.abstractmethod
+    def load(self, saved: Any) -> None: ...
+
+
+class PythonGenerator(GlobalGenerator):
+    """That of the module `random`."""
+
+    name = "random"
+
+    def __init__(self) -> None:
+        # `getstate` takes as long as a cheap env's step. The state has no pointers, so its bytes will do.
+        size = random.Random.__mro__[1].__basicsize__ - object.__basicsize__
+        self._memory = (ctypes.c_char * size).from_address(id(_PYTHON) + object.__basicsize__)
+
+    def seed(self, seed: int) -> None:
+        random.Random.seed(_PYTHON, seed)
+
+    def take(self) -> Any:
+        return self._memory.raw, _PYTHON.gauss_next
+
+    def put(self, held: Any) -> None:
+        self._memory.raw, _PYTHON.gauss_next = held
+
+    def save(self) -> Any:
+        return random.Random.getstate(_PYTHON)
+
+    def load(self, saved: Any) -> None:
+        random.Random.setstate(_PYTHON, saved)
+
+    def notice_draws(self, claim: Callable[[], None]) -> None:
+        """This misses a function that was imported by name before now."""
+        for name in random.__all__:
+            method = getattr(random, name)
+            if getattr(method, "__self__", None) is _PYTHON:
+                noticing = self._noticing(name, method, claim)
+                setattr(random, name, noticing)
+                setattr(_PYTHON, name, noticing)
+
+    def _noticing(self, name: str, method: Any, claim: Callable[[], None]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            if not self.is_lent:
+                claim()
+            return method(*args, **kwargs)
+
+        # So that it is pickled by name.
+        draw.__module__ = "random"
+        draw.__qualname__ = name
+        return draw
+
+
+class _Tripwire(np.random.MT19937):
+    """Stands in NumPy's global generator while no env has it. Any use first has the real one put there."""
+
+    def __init__(self, claim: Callable[[], None]) -> None:
+        super().__init__(0)
+        self._claim = claim
+        self._is_set = False
+
+    def set(self) -> None:
+        """NumPy may take the lock as it puts this in place."""
+        self._is_set = False
+        _NUMPY.__init__(self)
+        self._is_set = True
+
+    @property
+    def lock(self) -> Any:  # type: ignore[override]
+        """Every draw takes it."""
+        return self
+
+    def __enter__(self) -> None:
+        if self._is_set:
+            self._claim()
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def __reduce__(self) -> Any:
+        return np.random.MT19937, (0,)
+
+    def _legacy_seeding(self, seed: Any) -> None:
+        self._claim()
+        _NUMPY.seed(seed)
+
+    @property
+    def state(self) -> Any:
+        self._claim()
+        return _NUMPY._bit_generator.state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._claim()
+        _NUMPY.set_state(value)
+
+
+class NumpyGenerator(GlobalGenerator):
+    """That behind the functions of `numpy.random`. Each env has a bit generator, and they take turns in it."""
+
+    name = "numpy"
+
+    def __init__(self) -> None:
+        self._tripwire: _Tripwire | None = None
+
+    def seed(self, seed: int) -> None:
+        _NUMPY.__init__(seed % 2**32)
+
+    def take(self) -> Any:
+        # A cached normal deviate can be read only with the whole state, which is slow unless that is empty.
+        bits = _NUMPY._bit_generator
+        try:
+            _NUMPY._bit_generator = SimpleNamespace(state={"bit_generator": "", "state": None})
+            cached = _NUMPY.get_state(legacy=False)
+        finally:
+            _NUMPY._bit_generator = bits
+        if self._tripwire is not None:
+            self._tripwire.set()
+        return bits, cached
+
+    def put(self, held: Any) -> None:
+        bits, cached = held
+        _NUMPY.__init__(bits)
+        if cached["has_gauss"]:
+            try:
+                _NUMPY._bit_generator = SimpleNamespace()
+                _NUMPY.set_state(cached)
+            finally:
+                _NUMPY._bit_generator = bits
+
+    def save(self) -> Any:
+        return _NUMPY.get_state(legacy=False)
+
+    def load(self, saved: Any) -> None:
+        _NUMPY.__init__(getattr(np.random, saved["bit_generator"])(0))
+        _NUMPY.set_state(saved)
+
+    def notice_draws(self, claim: Callable[[], None]) -> None:
+        """From the next `take` on."""
+        self._tripwire = _Tripwire(claim)
+
+
+class TorchGenerator(GlobalGenerator):
+    """Torch's for the CPU. Its draws cannot be noticed."""
+
+    name = "torch"
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._generator = torch.default_generator
+
+    def seed(self, seed: int) -> None:
+        self._generator.manual_seed(seed % 2**63)
+
+    def take(self) -> Any:
+        return self._generator.get_state()
+
+    def put(self, held: Any) -> None:
+        self._generator.set_state(held)
+
+    def save(self) -> Any:
+        return bytes(self.take().tolist())
+
+    def load(self, saved: Any) -> None:
+        self.put(self._torch.tensor(list(saved), dtype=self._torch.uint8, device="cpu"))
+
+
+class GlobalGenerators:
+    """Lends the process's generators to the env that runs, which is `owner`.
+
+    Whoever changes `owner` must then call `switch`, unless nothing is `lent`. What a module draws as it is
+    imported comes from other streams, since only the first env of a process would see that.
+    """
+
+    def __init__(self, own_process: bool) -> None:
+        """The caller's own process is entered through `borrowed`."""
+        self._for_imports = Streams(0)
+        self.owner = self._holder = self._for_imports
+        self.lent: list[GlobalGenerator] = []
+        self._own_process = own_process
+        self._has_started = False
+        self._callers: list[tuple[GlobalGenerator, Any]] = []
+        self._undo_imports: Callable[[], None] | None = None
+        self._python = PythonGenerator()
+        self._numpy = NumpyGenerator()
+        self._all: list[GlobalGenerator] = [self._python, self._numpy]
+        self._unnoticed = list(self._all)
+
+    def start(self, seed: int, shared: bool) -> None:
+        """Before the first env is built, with its seed. `shared` says that there will be others."""
+        if self._has_started:
+            return
+        self._has_started = True
+        self._for_imports = Streams(seed)
+        if shared:
+            self._numpy.notice_draws(functools.partial(self._claim, self._numpy))
+            self._unnoticed.remove(self._numpy)
+        if shared and self._own_process:
+            self._python.notice_draws(functools.partial(self._claim, self._python))
+            self._unnoticed.remove(self._python)
+        self.enter_with_all(self._for_imports)
+        if self._own_process:
+            wrap_imports(self._importing)
+        if self._own_process and hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._claim_all)
+
+    def enter(self, streams: Streams) -> None:
+        """For steps and resets."""
+        self.owner = streams
+        if self.lent:
+            self.switch()
+
+    def enter_with_all(self, streams: Streams) -> None:
+        """For all else. An env may then replace a generator, which no draw would show."""
+        self.enter(streams)
+        self._find_torch()
+        self._claim_all()
+
+    def switch(self) -> None:
+        if self._holder is self.owner:
+            return
+        for generator in self.lent:
+            self._holder.held[generator.name] = generator.take()
+            generator.is_lent = False
+        self.lent = []
+        for generator in self._unnoticed:
+            self._claim(generator)
+
+    def _claim(self, generator: GlobalGenerator) -> None:
+        if generator.is_lent:
+            return
+        streams = self._holder = self.owner
+        generator.is_lent = True
+        self.lent.append(generator)
+        if generator.name in streams.held:
+            generator.put(streams.held[generator.name])
+        elif generator.name in streams.saved:
+            generator.load(streams.saved.pop(generator.name))
+        else:
+            generator.seed(streams.seed)
+
+    def _claim_all(self) -> None:
+        for generator in self._all:
+            self._claim(generator)
+
+    def _find_torch(self) -> None:
+        torch: Any = sys.modules.get("torch")
+        if isinstance(self._all[-1], TorchGenerator) or not hasattr(torch, "default_generator"):
+            return
+        generator = TorchGenerator(torch)
+        if self._own_process:
+            torch.manual_seed(self._for_imports.seed % 2**63)  # for its other devices
+        else:
+            self._callers.append((generator, generator.take()))
+        self._all.append(generator)
+        self._unnoticed.append(generator)
+        self._claim(generator)
+
+    @contextlib.contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        owner = self.owner
+        self.enter(self._for_imports)
+        try:
+            yield
+        finally:
+            if name == "torch":
+                self._find_torch()
+            self.enter(owner)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """The caller has its own states back after this block."""
+        self._give_back()  # an interrupt may have cut the last block short
+        try:
+            for generator in self._all:
+                self._callers.append((generator, generator.take()))
+            self._undo_imports = wrap_imports(self._importing)
+            self._find_torch()
+            for generator in self._unnoticed:
+                self._claim(generator)
+            yield
+        finally:
+            self._give_back()
+
+    def _give_back(self) -> None:
+        while self.lent:
+            generator = self.lent.pop()
+            self._holder.held[generator.name] = generator.take()
+        for generator in self._all:
+            generator.is_lent = False
+        for generator, held in self._callers:
+            generator.put(held)
+        self._callers = []
+        if self._undo_imports is not None:
+            self._undo_imports()
+            self._undo_imports = None
+
+    def save(self, streams: Streams) -> dict[str, Any]:
+        """As plain data: the seed, and the state of each generator that has moved on from it."""
+        self.enter_with_all(Streams(streams.seed))
+        unused = [pickle.dumps(generator.save()) for generator in self._all]
+        self.enter_with_all(streams)
+        saved = dict(streams.saved)
+        for generator, start in zip(self._all, unused):
+            state = generator.save()
+            if pickle.dumps(state) != start:
+                saved[generator.name] = state
+        return {"seed": streams.seed, "states": saved}
+
+
+def name_of_global(value: Any) -> tuple[str, str] | None:
+    """The module and name of a global generator, or of one of its methods. A pickled copy would be neither."""
+    for module, name in (
+        ("random", "_inst"),
+        ("numpy.random.mtrand", "_rand"),
+        ("torch", "default_generator"),
+    ):
+        generator = getattr(sys.modules.get(module), name, None)
+        if generator is None:
+            continue
+        if value is generator:
+            return module, name
+        if isinstance(value, (MethodType, BuiltinMethodType)) and value.__self__ is generator:
+            return module, f"{name}.{value.__name__}"
+    return None
