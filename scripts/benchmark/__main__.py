@@ -7,7 +7,7 @@ import argparse
 import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
-from scripts.benchmark.engine import many_cores, protocol, release
+from scripts.benchmark.engine import generators, many_cores, protocol, release
 from scripts.benchmark.external import external
 from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
@@ -19,6 +19,7 @@ SECTIONS = {
     for f in (
         speed,
         release,
+        generators,
         protocol,
         rollouts,
         batched,

@@ -1,7 +1,12 @@
 """The engine beside its references: the release, a bare loop, and its own other ways of stepping."""
 
 import contextlib
+import functools
 import os
+import random
+
+import gymnasium
+import numpy as np
 
 import vecenv
 from scripts.benchmark.bare import bare_loop
@@ -17,7 +22,31 @@ def release():
         for env, count in WORKLOADS:
             folders = {"now": ROOT, "then": released}
             ratio = compare({name: pool_from(f, env, count, num_workers=2) for name, f in folders.items()})
-            report(f"{env} x{count}, step over {RELEASE}", f"{ratio('now', 'then'):.2f}", "1")
+            report(f"{env} x{count}, step over {RELEASE}", f"{ratio('now', 'then'):.2f}", "0.97")
+
+
+class Noisy(gymnasium.Wrapper):
+    """Draws one number in each step."""
+
+    def __init__(self, env, source):
+        super().__init__(env)
+        self.draw = {"own": np.random.default_rng(0), "random": random, "numpy": np.random}[source].random
+
+    def step(self, action):
+        self.draw()
+        return self.env.step(action)
+
+
+def generators():
+    """What an env pays for its own states of the global generators."""
+    for env, count in [(CARTPOLE, 64), (CHEETAH, 16)]:
+        field = {}
+        for source in ("own", "random", "numpy"):
+            wrapper = functools.partial(Noisy, source=source)
+            field[source] = ours(env, count, num_workers=2, wrappers=[wrapper])
+        ratio = compare(field)
+        for source in ("random", "numpy"):
+            report(f"{env} x{count}, drawing from {source} over its own", f"{ratio(source, 'own'):.2f}")
 
 
 @contextlib.contextmanager

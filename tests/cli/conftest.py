@@ -12,6 +12,15 @@ class Noisy(FaultyEnv):
     def step(self, action):
         os.write(1, b"chatter\\n")
         return super().step(action)
+class Meddling(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, np.inf, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+    steps_of_all = 0
+    def reset(self, seed=None, options=None):
+        return np.float32([0]), {}
+    def step(self, action):
+        Meddling.steps_of_all += 1
+        return np.float32([Meddling.steps_of_all]), 0.0, False, False, {}
 def rude():
     raise ValueError("[bold]\\x1b[2J[/nope]")
 class Sloppy(gymnasium.Env):

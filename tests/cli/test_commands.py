@@ -183,11 +183,16 @@ def findings(report):
 
 def test_doctor_passes_a_sound_env_and_finds_a_sloppy_ones_faults(vecenv):
     pytest.importorskip("torch")
-    about_envs = {"env", "observations", "nan", "seed"}
+    about_envs = {"env", "observations", "nan", "seed", "sharing"}
     assert not about_envs & set(findings(vecenv("doctor", "vecenv.testing:BattleEnv", "--json")))
-    assert about_envs & set(findings(vecenv("doctor", "mine:Sloppy", "--json", code=1))) == about_envs - {
-        "env"
-    }
+    sloppy = findings(vecenv("doctor", "mine:Sloppy", "--json", code=1))
+    assert about_envs & set(sloppy) == {"observations", "nan", "seed"}
+
+
+def test_doctor_finds_envs_that_disturb_each_other_in_one_process(vecenv):
+    sharing = findings(vecenv("doctor", "mine:Meddling", "--json", code=1))["sharing"]
+    assert "from step 1" in sharing["detail"]
+    assert "num_workers=num_envs" in sharing["remedy"]
 
 
 def test_doctor_runs_on_a_broken_install(vecenv):

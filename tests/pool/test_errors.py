@@ -79,6 +79,34 @@ def test_an_event_says_where_in_its_life_the_env_failed(make, transport, fault):
     assert second.seed not in (41, None) and first.run == second.run
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "result",
+    [lambda: {}["a bug"], {"obs": "no array"}, lambda: {"info": {"bad": TwoPartError(1, "x")}}],
+    ids=["a bug", "bad data", "unreadable"],
+)
+def test_an_error_that_ends_the_run_is_an_event(make, tmp_path, workers, result):
+    envs = make(Scripted, 2, num_workers=workers, log_dir=tmp_path)
+    envs.reset(seed=40)
+    envs.set_attr("result", {"over": True})
+    envs.step(zeros(2))
+    envs.set_attr("result", [{}, result])
+    with pytest.raises(vecenv.EnvError):
+        envs.step(zeros(2))
+    (line,) = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    assert (line["env_ids"], line["seed"], line["episode"]) == ([1], 41, 1)
+    assert line["step"] in (1, 2)  # an unreadable step has been taken
+
+
+def test_a_mismatch_at_the_start_is_an_event(make, tmp_path):
+    factories = [lambda: Scripted(spaces.Discrete(2)), lambda: Scripted(spaces.Discrete(3))]
+    with pytest.raises(vecenv.SpecMismatchError):
+        make(factories, log_dir=tmp_path)
+    (line,) = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
+    assert line["env_ids"] == [0, 1]
+    assert "disagree" in line["message"]
+
+
 def test_an_event_with_no_one_env_at_fault_says_nothing_of_one(make, tmp_path):
     pools = [make(FaultyEnv, count, num_workers=1, log_dir=tmp_path) for count in (2, 1)]
     for envs in pools:
