@@ -1,6 +1,5 @@
-"""How much of vecenv the trainer runs for one killed worker, beyond what a plain step runs."""
+"""How much of vecenv the trainer runs for one killed worker, beyond what plain steps run."""
 
-import collections
 import json
 import os
 import subprocess
@@ -11,7 +10,7 @@ from scripts.benchmark.releases import RELEASE, ROOT, checkout
 
 _COUNT = """
 import _thread, json, logging, os, sys, time
-import psutil, vecenv
+import vecenv
 logging.disable()
 home, seen = os.path.dirname(vecenv.__file__) + os.sep, set()
 
@@ -20,34 +19,51 @@ def note(frame, event, _):
     if event == "call" and code.co_filename.startswith(home) and not code.co_name.startswith("<"):
         seen.add((code.co_filename[len(home):], code.co_qualname))
 
+def functions_of(work):
+    seen.clear()
+    work()
+    return set(seen)
+
+def step():
+    return envs.step([0, 0])[4]["crashed"][0]
+
+def run_for_a_while():
+    deadline = time.monotonic() + 2
+    while time.monotonic() < deadline:
+        step()
+
+def crash():
+    os.kill(pid, 9)
+    assert step()
+    assert not step()
+
 start = _thread.start_new_thread
 _thread.start_new_thread = lambda function, args: start(lambda: (sys.setprofile(note), function(*args)), ())
-with vecenv.make("CartPole-v1", 2, seed=0, env_kwargs={"max_episode_steps": 10**6}) as envs:
+with vecenv.make("CartPole-v1", 2, seed=0) as envs:
     envs.reset()
     pid = envs.workers[0].pid
-    time.sleep(0.2)
-    seen.clear()
     sys.setprofile(note)
-    for _ in range(2):
-        envs.step([0, 0]), envs.step([1, 1])
-    plain = set(seen)
-    os.kill(pid, 9)
-    assert envs.step([0, 0])[4]["crashed"][0] and not envs.step([1, 1])[4]["crashed"][0]
+    healthy = functions_of(run_for_a_while)
+    one_step = min((functions_of(step) for _ in range(100)), key=len)
+    crashed = functions_of(crash)
     sys.setprofile(None)
-    print(json.dumps(sorted(seen - plain)))
+    print(json.dumps({"one step": sorted(crashed - one_step), "a healthy run": sorted(crashed - healthy)}))
 """
 
 
 def functions_of_a_crash(folder):
-    """Each as its file and its name. They are counted with `sys.setprofile`, in both of the trainer's threads."""
+    """Each as its file and its name, from `sys.setprofile` in both of the trainer's threads.
+
+    They are given beyond the shortest step, and beyond two seconds of steps, with their episodes' ends and pings.
+    """
     variables = {**os.environ, "PYTHONPATH": str(folder)}
-    done = subprocess.run([sys.executable, "-c", _COUNT], cwd=folder, env=variables, check=True, capture_output=True)
-    return json.loads(done.stdout)
+    command = [sys.executable, "-c", _COUNT]
+    return json.loads(subprocess.check_output(command, cwd=folder, env=variables))
 
 
 def crash_path():
     with checkout() as released:
-        for name, folder in ((RELEASE, released), ("now", ROOT)):
-            functions = functions_of_a_crash(folder)
-            files = collections.Counter(file for file, _ in functions)
-            report(f"A killed worker, {name}: functions in files", f"{len(functions)} in {len(files)}")
+        for name, folder in ((RELEASE, released), ("this checkout", ROOT)):
+            for beyond, functions in functions_of_a_crash(folder).items():
+                files = {file for file, _ in functions}
+                report(f"A killed worker beyond {beyond}, in {name}", f"{len(functions)} in {len(files)} files")
