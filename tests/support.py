@@ -63,9 +63,8 @@ def wait_for_spares(envs, count=1):
 
     def ready():
         envs.stats()  # which lets the pool hear from them
-        launches = [spare.launch for spare in envs._pool._group.spares if spare.launch]
-        pids = [one.pid for one in launches if one.readiness.name == "READY" and not one.leaving]
-        pids = [pid for pid in pids if is_alive(pid)]
+        processes = [spare.process for spare in envs._pool.facts.spares if spare.process]
+        pids = [one.pid for one in processes if one.stage.name == "READY" and is_alive(one.pid)]
         return pids if len(pids) >= count else None
 
     return wait_until(ready, "spares")

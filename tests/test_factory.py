@@ -194,14 +194,14 @@ def test_workers_get_their_variables_one_thread_and_no_torch(make, tmp_path, mon
         return *variables, os.getcwd(), __import__("only_here").VALUE, "torch" in sys.modules
 
     def variables(worker):
-        return {"RANK": worker, **({"OMP_NUM_THREADS": "2", "PYTHONHASHSEED": "0"} if worker else {})}
+        return {"RANK": worker, **({"OMP_NUM_THREADS": "2", "PYTHONHASHSEED": "7"} if worker else {})}
 
     envs = make(FaultyEnv, 2, wrappers=[Runner], env_vars=variables)
     assert envs.call("run", look) == (
         ("0", "1", str(tmp_path), 5, False),
         ("1", "2", str(tmp_path), 5, False),
     )
-    assert envs.call("run", lambda env: sys.flags.hash_randomization) == (1, 0)
+    assert envs.call("run", lambda env: sys.flags.hash_randomization) == (0, 1)
 
 
 def test_a_python_built_without_memfd_create_works(tmp_path):

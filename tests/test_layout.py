@@ -1,7 +1,11 @@
 """Imports point downward, with no cycles, and the tests mirror the source."""
 
 import ast
+import collections
 import graphlib
+import re
+
+import pytest
 
 from tests.support import ROOT
 
@@ -48,16 +52,47 @@ def test_no_modules_import_each_other():
     assert set(order) == MODULES.keys()
 
 
+def folders_under(top, pattern):
+    return {path.parent.relative_to(ROOT / top).as_posix() for path in (ROOT / top).rglob(pattern)}
+
+
 def test_each_folder_has_its_tests():
-    folders = {path.parent.name for path in (ROOT / "vecenv").glob("*/__init__.py")} - {"testing"}
-    assert folders == {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert folders_under("vecenv", "__init__.py") - {"testing"} == folders_under("tests", "test_*.py")
 
 
-def test_drop_ins_reach_into_no_pool():
+def test_drop_ins_reach_a_pool_only_through_their_own_class():
     for module in (name for name in MODULES if name.startswith("vecenv.compat.")):
+        if module == "vecenv.compat._pool":
+            continue
         assert not any(other.startswith("vecenv.pool") for other in imports_of(module)), module
         for node in ast.walk(ast.parse(MODULES[module].read_text())):
             if isinstance(node, ast.Attribute) and node.attr[0] == "_" != node.attr[1]:
-                assert ast.unparse(node.value) in ("self", "super()") and node.attr != "_pool", ast.unparse(
-                    node
-                )
+                assert ast.unparse(node.value) in ("self", "super()"), ast.unparse(node)
+                assert node.attr != "_pool", module
+
+
+def classes_of(module):
+    return [node for node in ast.parse(MODULES[module].read_text()).body if isinstance(node, ast.ClassDef)]
+
+
+def test_each_class_has_a_docstring_and_a_name_of_its_own():
+    classes = [node for module in MODULES for node in classes_of(module)]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+    counts = collections.Counter(node.name for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("heading", ["One step", "One crash"])
+def test_the_walk_throughs_name_functions_that_exist(heading):
+    page = (ROOT / "docs/architecture.md").read_text()
+    section = page.split(f"## {heading}\n")[1].split("\n## ")[0]
+    named = set(re.findall(r"`([A-Z]\w+\.\w+)`", section))
+    existing = {
+        f"{kind.name}.{node.name}"
+        for module in MODULES
+        for kind in classes_of(module)
+        for node in kind.body
+        if isinstance(node, ast.FunctionDef)
+    }
+    assert len(named) > 10
+    assert named - existing == set()

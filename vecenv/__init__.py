@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from vecenv.specs import BehaviorSpec
     from vecenv.steps import AgentBatch, MultiAgentStep
     from vecenv.unity import unity_player
-    from vecenv.vector.multi_agent import MultiAgentVectorEnv
+    from vecenv.vector.agents.pool import MultiAgentVectorEnv
     from vecenv.vector.single_agent import VectorEnv
 
 __all__ = [

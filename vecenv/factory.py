@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.settings import Settings, resolve
 from vecenv.unity import EDITOR_PORT, Player
-from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.agents.pool import MultiAgentVectorEnv
 from vecenv.vector.single_agent import VectorEnv
 from vecenv.vector.tensors import Output, make_output
 

@@ -13,14 +13,13 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.factories import EnvFactory, is_list, make_factories, spec_of
-from vecenv.data.heritage import Heritage
+from vecenv.data.inherited_state import InheritedState
 from vecenv.data.large_arrays import LargeArrays
 from vecenv.data.pickling import Pickled
 from vecenv.log_folder import LogFolder
 from vecenv.options import MemoryPolicy, RayCluster, RestartPolicy, Timeouts, check_count
 from vecenv.system.trees import system
 from vecenv.transport.heartbeat import MAX_ENVS
-from vecenv.transport.messages import Misfits
 
 T = TypeVar("T")
 _SPARE_DESCRIPTORS = 32
@@ -29,6 +28,8 @@ _SUPERVISOR_DESCRIPTORS_PER_WORKER = 3
 
 @dataclass(frozen=True)
 class Settings:
+    """All that a pool is made from."""
+
     title: str
     factories: list[EnvFactory]
     shares: list[range]  # the envs of each worker
@@ -47,20 +48,13 @@ class Settings:
     agents: Pickled | None
     raw_finals: bool
     spec: EnvSpec | None
-    heritage: Heritage | None
+    inherited: InheritedState | None
     large_arrays: LargeArrays
-    # For the drop-ins.
-    loose_spaces: tuple[str, ...] = ()  # "observation" or "action": they need only agree in shape and dtype
-    misfits: Misfits = "refuse"
+    adapter: Pickled | None = None  # builds the adapter of a single-agent env, in place of `SingleAgent`
 
     @property
     def num_envs(self) -> int:
         return len(self.factories)
-
-    @property
-    def steps_past_end(self) -> bool:
-        """With autoreset disabled, a drop-in's original steps an env that has ended like any other."""
-        return self.mode == AutoresetMode.DISABLED and self.misfits != "refuse"
 
 
 def resolve(
@@ -120,7 +114,7 @@ def resolve(
             env, num_envs, env_kwargs, wrappers, live=inline, batched=batched, arrays=arrays
         ),
         spec=spec_of(env, env_kwargs),
-        heritage=None if inline else Heritage.of_this_process(),
+        inherited=None if inline else InheritedState.of_this_process(),
         large_arrays=large_arrays,
         agents=None if agents is None else Pickled(agents, "the arguments", live=inline),
         log_folder=LogFolder(log_dir),

@@ -66,4 +66,6 @@ def crash_path():
         for name, folder in ((RELEASE, released), ("this checkout", ROOT)):
             for beyond, functions in functions_of_a_crash(folder).items():
                 files = {file for file, _ in functions}
-                report(f"A killed worker beyond {beyond}, in {name}", f"{len(functions)} in {len(files)} files")
+                report(
+                    f"A killed worker beyond {beyond}, in {name}", f"{len(functions)} in {len(files)} files"
+                )

@@ -29,7 +29,7 @@ from scripts.benchmark.measuring import (
 )
 from vecenv.cli import bench, contenders, plots
 from vecenv.cli.target import load_target
-from vecenv.pool.wait_strategy import PARK, POLL, SLEEP
+from vecenv.pool.waiting.strategies import PARK, POLL, SLEEP
 from vecenv.testing import FaultyEnv
 
 

@@ -11,7 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 import vecenv
 from tests.envs import Echo
 from tests.support import ROOT, assert_same, examples, kill, kinds, marked_processes, run_python, zeros
-from tests.vector.test_rollouts import CHOICES, NESTED, assert_equals_step_loop
+from tests.vector.rollout.test_rollouts import CHOICES, NESTED, assert_equals_step_loop
 from vecenv.system.trees import system
 from vecenv.testing import FaultyEnv
 

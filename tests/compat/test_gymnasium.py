@@ -223,7 +223,8 @@ def test_an_env_that_needs_a_reset_says_so_and_the_seed_waits_for_one():
         with pytest.raises(error.ResetNeeded):
             envs.step([0] * 3)
         envs.reset()
-        assert envs.step([0] * 3)[1].tolist() == [1] * 3 and not envs.events
+        assert envs.step([0] * 3)[1].tolist() == [1] * 3
+        assert envs.stats()["restarts"] == 0
     with AsyncVectorEnv([Unordered] * 2, seed=5) as envs:
         envs.step([0, 0])
         assert envs.reset()[1]["seed"].tolist() == [5, 6]

@@ -5,7 +5,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from tests.support import assert_same, zeros
-from vecenv.data.infos import numbers
+from vecenv.data.infos import summary
 from vecenv.settings import parse_mode
 from vecenv.testing import FaultyEnv
 
@@ -122,7 +122,7 @@ def test_a_final_info_of_a_new_kind_survives_a_death_in_the_autoreset(make, tran
     assert info["final_info"]["score"].tolist() == [1.5] and "crashed" not in info
 
 
-def test_the_numbers_of_an_info_that_contains_itself():
+def test_the_summary_of_an_info_that_contains_itself():
     info = {"score": np.float32(2)}
     info["again"] = info
-    assert numbers(info)["again"]["again"]["score"] == 2
+    assert summary(info)["again"]["again"]["score"] == 2

@@ -56,7 +56,7 @@ def test_a_value_that_cannot_cross_is_named(make, far, num_workers):
     envs.set_attr("fault", "hand_over_a_lock")
     with refused(vecenv.EnvError, r"step\(\)\[3\]\['nested'\]\['guard'\] \(a lock\)"):
         envs.step([0])
-    assert not envs.events
+    assert envs.stats()["restarts"] == 0
 
 
 def script(path, text):
@@ -89,7 +89,8 @@ def test_a_bad_python_is_named_at_once(make, case, tmp_path):
         make(
             vecenv.external_env("nowhere:Env", python), 2, timeouts=vecenv.Timeouts(start=8), log_dir=tmp_path
         )
-    assert python in str(caught.value).splitlines()[0] and not (tmp_path / "events.jsonl").read_text()
+    assert python in str(caught.value).splitlines()[0]
+    assert len((tmp_path / "events.jsonl").read_text().splitlines()) == 1  # so it was not tried again
 
 
 def test_a_name_that_is_not_there(make, far):

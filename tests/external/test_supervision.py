@@ -28,7 +28,7 @@ def pid_of(envs, env=0):
 def strike(envs, fault):
     envs.reset(seed=0)
     envs.set_attr("fault", fault, [0])
-    envs._pool._dispatcher.envs[0].kept.attributes.clear()  # so that the next instance is healthy
+    envs._pool.facts.envs[0].kept.attributes.clear()  # so that the next instance is healthy
     return envs.step(zeros(envs.num_envs))
 
 
@@ -69,7 +69,8 @@ def test_a_bug_is_known_by_its_class(make, far):
     envs = make(far())
     with pytest.raises(vecenv.EnvError, match=r"(?s)KeyError: 'absent'.*in bug") as caught:
         strike(envs, "bug")
-    assert isinstance(caught.value.__cause__, KeyError) and not envs.events
+    assert isinstance(caught.value.__cause__, KeyError)
+    assert envs.stats()["restarts"] == 0
     with pytest.raises(vecenv.EnvError, match="ground gave way"):
         strike(make(far(), restart=vecenv.RestartPolicy(fatal=OSError)), "stumble")
 

@@ -66,6 +66,7 @@ def test_an_object_with_its_own_lookup_is_read_through_its_dict():
 
 
 class Probe(gymnasium.Wrapper):
+    @property
     def with_a_dict(self):
         """The layers whose attributes Python has moved into a dict, where they are slower to use."""
         found, layer = [], self
@@ -85,15 +86,15 @@ def probed():
 def test_a_pool_leaves_attributes_where_they_are_quickest(make):
     plain = probed()
     plain.reset()
-    if plain.with_a_dict():
+    if plain.with_a_dict:
         pytest.skip("this Python keeps attributes in a dict anyway")
     envs = make(probed, 1, restart=vecenv.RestartPolicy(keep_attrs=("gravity",), backoff=0))
     envs.reset()
     envs.set_attr("gravity", 5.0)
     envs.step([0])
     envs.load_state_dict(envs.state_dict())
-    assert envs.call("with_a_dict") == ([],)
+    assert envs.get_attr("with_a_dict") == ([],)
     envs.reset()
     kill(envs.workers[0].pid)
     assert envs.step([0])[4]["crashed"].all()
-    assert envs.call("with_a_dict") == ([],)
+    assert envs.get_attr("with_a_dict") == ([],)

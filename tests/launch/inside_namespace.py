@@ -197,7 +197,8 @@ def test_a_trainer_that_pauses_loses_nothing_and_one_that_is_killed_leaves_nothi
         envs.call("arm", "hang")
         envs.step([0] * 4)
     """)
-    assert trainer.stdout.readline() == "[3.0, 3.0, 3.0, 3.0] []\n", trainer.stderr.read()
+    # Ray also prints here, of nodes that earlier tests have ended.
+    assert next(line for line in trainer.stdout if line.startswith("[")) == "[3.0, 3.0, 3.0, 3.0] []\n"
     assert all(map(ours_on, nodes))
     trainer.send_signal(signal.SIGKILL)
     trainer.communicate()

@@ -20,8 +20,8 @@ def test_the_docs_have_every_transition(table):
 def test_a_move_that_is_not_in_the_table_is_refused():
     states = EnvStates(Queues(2, 1))
     with pytest.raises(AssertionError, match="from UNRESET to READY"):
-        states.move(0, State.READY)
+        states.move(range(1), State.READY)
     with pytest.raises(AssertionError, match="from DOWN to LIVE"):
-        states.move_instance(0, Instance.LIVE)
+        states.move_instance(range(1), Instance.LIVE)
     with pytest.raises(AssertionError, match="from UNRESET to STEPPING"):
         states.plan_send(states.everyone)

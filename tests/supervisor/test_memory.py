@@ -14,7 +14,7 @@ import pytest
 import vecenv
 from tests.envs import Runner
 from tests.support import is_alive, kinds, linux_only, run_python, wait_until, zeros
-from vecenv.pool.admission import wave_size
+from vecenv.pool.recovery.admission import wave_size
 from vecenv.sizes import parse_size
 from vecenv.supervisor.memory import pick_victim
 from vecenv.system import cgroups

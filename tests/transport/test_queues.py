@@ -13,8 +13,8 @@ import pytest
 from tests.envs import Echo, Gated
 from tests.support import assert_same, kinds, linux_only, wait_until, zeros
 from vecenv import RestartPolicy, Timeouts
-from vecenv.pool.shield import Shield
-from vecenv.pool.wait_strategy import WaitTrials
+from vecenv.pool.waiting.shield import Shield
+from vecenv.pool.waiting.strategies import WaitTrials
 from vecenv.testing import BattleEnv, FaultyEnv
 
 pytestmark = linux_only
@@ -133,7 +133,9 @@ def test_usual_steps_need_no_message_however_they_are_asked_for(make, make_multi
     monkeypatch.setattr(
         Shield, "run", lambda self, job, *rest: jobs.append(job.__name__) or run(self, job, *rest)
     )
-    monkeypatch.setattr("vecenv.pool.handler.Handler.replied", lambda *_: jobs.append("a reply"))
+    monkeypatch.setattr(
+        "vecenv.pool.control.handlers.Handlers._from_worker", lambda *_: jobs.append("a reply")
+    )
     for _ in range(100):
         envs.step(envs.sample_actions())
         envs.send(envs.sample_actions())
@@ -146,7 +148,7 @@ def test_no_wake_up_is_lost_whenever_either_side_falls_asleep(make, monkeypatch)
     # With no tick to come to the rescue, a lost wake-up is a timeout.
     envs = make(FaultyEnv, 2, env_kwargs=[{"step_time": 0.001}, {}])
     envs.reset()
-    monkeypatch.setattr(envs._pool._group, "tick_at", time.perf_counter() + 3600)
+    monkeypatch.setattr(envs._pool._reconciler, "tick_at", time.perf_counter() + 3600)
     for pause in np.random.default_rng(0).uniform(0.0005, 0.002, 1000):
         time.sleep(pause)
         envs.send(zeros(2))
@@ -277,7 +279,7 @@ def test_kills_at_any_moment_spoil_no_row(make, kills=25):
             pass
         killer = threading.Timer(rng.random() * 0.02, os.kill, (int(rng.choice(info["pid"])), signal.SIGKILL))
         killer.start()
-        while len(envs._pool._event_log.events) <= count:  # `events` would let the workers rest
+        while len(envs._pool.event_log.events) <= count:  # `events` would let the workers rest
             step()
         killer.join()
     assert kinds(envs) == ["exit"] * kills

@@ -118,7 +118,7 @@ def test_what_torchrl_gets_is_apart(make, make_multi, mode):
 def test_the_memory_for_next_obs_counts_before_anything_is_sent(make, monkeypatch):
     envs = make(FaultyEnv, 2, num_workers=0, env_kwargs={"padding": 50_000})
     size = envs.reset()[0].nbytes * 40
-    monkeypatch.setattr("vecenv.vector.tables.system.memory", lambda: (size * 8, size * 3 // 2))
+    monkeypatch.setattr("vecenv.vector.rollout.memory.system.memory", lambda: (size * 8, size * 3 // 2))
     with pytest.raises(vecenv.InsufficientMemoryError):
         envs.rollout(lambda obs: 1 / 0, 40)
 

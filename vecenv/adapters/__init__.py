@@ -15,7 +15,6 @@ from vecenv.adapters.gym_agents import GymAgents
 from vecenv.adapters.pettingzoo import Parallel, TurnBased
 from vecenv.adapters.rllib import Rllib
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.adapters.share import Share
 from vecenv.adapters.single import SingleAgent
 from vecenv.adapters.smac import Smac
 from vecenv.adapters.unity import Unity
@@ -43,7 +42,8 @@ def adapt(env: Any, index: int, writer: RowWriter, progress: memoryview, setup: 
         )
     env = old_gym.modernize(env)
     if agents is None and SingleAgent.fits(env):
-        return (Share if Share.fits(env) else SingleAgent)(env, index, writer, progress)
+        kind = SingleAgent if setup.adapter is None else setup.adapter.open()
+        return kind(env, index, writer, progress)
     for kind in _SEVERAL:
         if kind.fits(env):
             if agents is None:

@@ -34,6 +34,7 @@ class Adapter(abc.ABC):
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
     READ_ONLY: ClassVar[tuple[str, ...]] = ("render",)  # methods that are known to change nothing
+    starts_as_built = False  # it has a first observation that no reset gave
     keeps_spares_episode = False  # a reset is too slow for a takeover
 
     def __init__(self, env: Any, index: int, writer: RowWriter, progress: memoryview) -> None:

@@ -21,8 +21,8 @@ from vecenv.data.buffers import (
 )
 from vecenv.data.descriptions import Description
 from vecenv.data.infos import INFO_DATA, Record
-from vecenv.transport.messages import Attach, Described, InfoKind, Setup
-from vecenv.transport.queues import Queues
+from vecenv.transport.messages import Configure, Described, InfoKind, Setup
+from vecenv.transport.queues import GENERATION, Queues
 
 
 class RowWriter:
@@ -30,12 +30,11 @@ class RowWriter:
 
     Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
     ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
-    "info", "obs", "reward", "episodes", "endings", "new_game", "objects" and a batched env's "infos" and "final_infos".
+    "info", "obs", "episodes", "endings", "new_game", "objects" and a batched env's "infos" and "final_infos".
+    An adapter may add keys of its own.
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
-        self.misfits = setup.misfits
-        self.same_step = setup.same_step
         self.env_ids = range(0)
         self.batched = setup.batched
         self.action_columns: tuple[str, ...] = ()
@@ -43,16 +42,18 @@ class RowWriter:
         self.unsent: dict[int, bytes] = {}  # payloads that have to go in a message
         self._send = send
         self._queues: Queues | None = setup.shared
+        self._latest: Any = setup.shared and setup.shared.latest
         self._num_envs = setup.num_envs
         self._needs: Columns = dict(COMMON_COLUMNS)
-        self.attach(Attach(0, COMMON_COLUMNS))
+        self.attach(Configure(columns=COMMON_COLUMNS))
 
     @property
     def rows_each(self) -> int:
         """That one env object fills."""
         return len(self.env_ids) if self.batched else 1
 
-    def attach(self, message: Attach) -> None:
+    def attach(self, message: Configure) -> None:
+        self.generation = message.generation
         self._shared = message.shared is not None
         self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
         self._choose_buffers()
@@ -122,15 +123,21 @@ class RowWriter:
             self.unsent[row] = data
             self.cells["flags"][row] |= HAS_PAYLOAD | PAYLOAD_SENT
 
+    def can_commit(self) -> bool:
+        """Whether the trainer will find all that has been written. Ask only after the writing."""
+        return self.in_place and not self.unsent and self._latest[GENERATION] == self.generation
+
     def export(self, rows: list[int]) -> dict[str, Any]:
         """The fields of a `Completion` for whatever of these rows the trainer cannot read for itself."""
-        unsent, self.unsent = self.unsent, {}
-        if self.in_place or not rows:
+        unsent = self.unsent
+        self.unsent = {}
+        if self.can_commit() or not rows:
             return {"payloads": unsent}
         columns = None if self.buffers is self.attached else self.buffers.columns
         return {
             "payloads": unsent,
             "rows": rows,
             "data": self.buffers.export(index_of(rows)),
+            "generation": self.generation,
             "columns": columns,
         }

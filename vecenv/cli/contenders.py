@@ -26,7 +26,7 @@ from vecenv.options import Timeouts
 from vecenv.records import EnvContext
 from vecenv.system.ports import claim_port
 from vecenv.system.trees import system
-from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.agents.pool import MultiAgentVectorEnv
 
 Meter = Callable[[float], float]  # runs for some seconds, and returns env steps a second
 Contender = Callable[[], contextlib.AbstractContextManager[Meter]]

@@ -10,7 +10,7 @@ from vecenv.cli import screen
 from vecenv.cli.logs import Logs
 from vecenv.cli.run_summary import summarize
 from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
-from vecenv.pool.failures import name_envs
+from vecenv.pool.recovery.failures import name_envs
 from vecenv.sizes import format_size
 
 _MOST_CAUSES, _MOST_EVENTS, _MOST_WORKERS = 10, 5, 8

@@ -29,7 +29,7 @@ _NOISE = _MIB // 4
 _ENOUGH_STEPS, _PLAIN_LEAK = 1000, 8 * _MIB
 
 
-class Sample(NamedTuple):
+class Measurement(NamedTuple):
     seconds: float
     steps: int
     episodes: int
@@ -43,7 +43,7 @@ def stress(target: Target, budget_text: str | None, seconds: float, chaos: bool)
     restart = replace(target.arguments.get("restart") or RestartPolicy(), recycle_episodes=None, spares=0)
     options = {"device": None, "memory": MemoryPolicy(total_limit=budget), "restart": restart}
     sizes: list[dict[str, Any]] = []
-    samples: list[Sample] = []
+    samples: list[Measurement] = []
     count, fits, start_seconds = 1, most, 0.0
     while True:
         screen.note(f"Measuring {count} envs")
@@ -112,12 +112,12 @@ def _budget(text: str | None, policy: MemoryPolicy) -> int:
     return min(budget, most)
 
 
-def _measure(envs: Any, budget: int, seconds: float) -> list[Sample]:
+def _measure(envs: Any, budget: int, seconds: float) -> list[Measurement]:
     """Step and sample, in stretches short enough that a leak cannot carry the pool past the budget."""
 
-    def sample(elapsed: float) -> Sample:
+    def sample(elapsed: float) -> Measurement:
         stats = envs.stats()
-        return Sample(
+        return Measurement(
             elapsed, stats["steps"], stats["episodes"], sum(worker.memory for worker in envs.workers)
         )
 
@@ -149,7 +149,7 @@ def _marginal(sizes: list[dict[str, Any]]) -> int:
     return int(max((last["memory"] - first["memory"]) / (last["num_envs"] - 1), mean / 2))
 
 
-def growth_of(samples: list[Sample]) -> dict[str, Any]:
+def growth_of(samples: list[Measurement]) -> dict[str, Any]:
     """The slope of memory after the warm-up. It is a leak only if it goes on into the last third."""
     last = samples[-1]
     steady = [sample for sample in samples if sample.steps >= last.steps / 4]

@@ -15,7 +15,7 @@ from vecenv.config import Config, load_callable, load_config
 from vecenv.data.spaces import Tree, to_numpy
 from vecenv.errors import StartupError
 from vecenv.settings import title_of
-from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.agents.pool import MultiAgentVectorEnv
 
 
 @dataclass

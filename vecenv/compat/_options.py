@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from vecenv.compat._adapters import Casting, Passing
+from vecenv.data.pickling import Pickled
 from vecenv.errors import VecEnvError, also_of_class
 from vecenv.factory import make, prepare
 from vecenv.settings import Settings
-from vecenv.transport.messages import Misfits
 from vecenv.vector.tensors import Output
 
 _DEFAULTS = {name: parameter.default for name, parameter in inspect.signature(make).parameters.items()}
@@ -30,16 +32,18 @@ def make_arguments(who: str, envs: list[Any], options: dict[str, Any], **fixed: 
     return {**_DEFAULTS, "num_workers": len(envs), **options, **fixed}
 
 
-def lenient_arguments(
+def pool_arguments(
     who: str,
     envs: list[Any],
     options: dict[str, Any],
-    misfits: Misfits = "pass",
-    loose_spaces: tuple[str, ...] = ("observation", "action"),
+    adapter: type[Casting] = Passing,
+    loose: tuple[str, ...] = ("observation", "action"),
     **fixed: Any,
 ) -> tuple[Settings, Output]:
+    """For a `DropInPool`."""
     settings, output = prepare(**make_arguments(who, envs, options, **fixed))
-    return replace(settings, misfits=misfits, loose_spaces=loose_spaces), output
+    build = functools.partial(adapter, mode=settings.mode, loose=loose)
+    return replace(settings, adapter=Pickled(build, "the adapter", live=settings.inline)), output
 
 
 def through_a_pipe(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -17,13 +17,13 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.async_vector_env import AsyncState
 from gymnasium.vector.utils import batch_differing_spaces, clear_mpi_env_vars
 
+from vecenv.compat._adapters import Casting
 from vecenv.compat._concurrency import take_turns
-from vecenv.compat._options import lenient_arguments
+from vecenv.compat._options import pool_arguments
+from vecenv.compat._pool import DropInPool, Timed
 from vecenv.errors import SpecMismatchError, VecEnvError, also_of_class, class_of
 from vecenv.steps import Nested
 from vecenv.vector.base import Seed
-from vecenv.vector.lenient import Lenient, Timed
-from vecenv.vector.single_agent import VectorEnv
 from vecenv.vector.threads import one_thread_at_a_time
 
 __all__ = ["AsyncVectorEnv"]
@@ -39,7 +39,7 @@ def _like_the_original(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 # skrl knows a Gymnasium env by its direct bases.
-class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
+class AsyncVectorEnv(DropInPool, gymnasium.vector.VectorEnv):
     """Gymnasium's class of this name, with restarts. Its methods are the original's.
 
     Args:
@@ -63,9 +63,6 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
         ...     envs.reset(seed=0)[0].shape
         (2, 4)
     """
-
-    # Code that was written for the original may read an env's own info["crashed"].
-    _reserves_crashed = False
 
     def __init__(
         self,
@@ -103,16 +100,15 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
             limit = functools.partial(take_turns, folder, int(max_concurrency))
             options["wrappers"] = [*(options.get("wrappers") or ()), limit]
         loose = () if observation_mode == "same" else ("observation",)
-        arguments = lenient_arguments(
-            "AsyncVectorEnv", list(env_fns), options, "cast", loose, copy=copy, autoreset_mode=autoreset_mode
+        arguments = pool_arguments(
+            "AsyncVectorEnv", list(env_fns), options, Casting, loose, copy=copy, autoreset_mode=autoreset_mode
         )
         with clear_mpi_env_vars():
             _like_the_original(super().__init__, *arguments)
-        self._lenient = Lenient(self)
         if isinstance(observation_mode, tuple):
             self.observation_space, self.single_observation_space = observation_mode
         elif observation_mode == "different":
-            self.observation_space = batch_differing_spaces(self._lenient.spaces_of_each())
+            self.observation_space = batch_differing_spaces(self.spaces_of_each())
 
     def _check_state(self, method: str, awaited: str | None = None) -> None:
         if self.closed:
@@ -144,7 +140,7 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
     @one_thread_at_a_time
     def reset_async(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
         self._check_state("reset_async")
-        self._await(AsyncState.WAITING_RESET, self._lenient.begin_reset(seed, options))
+        self._await(AsyncState.WAITING_RESET, self.begin_reset(seed, options))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         return self._wait(AsyncState.WAITING_RESET, timeout)
@@ -154,13 +150,13 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
         self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
     ) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         self._check_state("reset")
-        return _like_the_original(self._lenient.begin_reset(seed, options), None)
+        return _like_the_original(self.begin_reset(seed, options), None)
 
     @one_thread_at_a_time
     def step_async(self, actions: Any) -> None:
         self._check_state("step_async")
-        _like_the_original(self._lenient.send_batch, actions)
-        self._await(AsyncState.WAITING_STEP, self._lenient.begin_recv())
+        _like_the_original(self.send_batch, actions)
+        self._await(AsyncState.WAITING_STEP, self.begin_recv())
 
     def step_wait(
         self, timeout: float | None = None
@@ -172,15 +168,15 @@ class AsyncVectorEnv(VectorEnv[np.ndarray], gymnasium.vector.VectorEnv):
         self, actions: Any
     ) -> tuple[Nested[np.ndarray], np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
         self._check_state("step")
-        _like_the_original(self._lenient.send_batch, actions)
-        return _like_the_original(self._lenient.begin_recv(), None)
+        _like_the_original(self.send_batch, actions)
+        return _like_the_original(self.begin_recv(), None)
 
     @one_thread_at_a_time
     def call_async(self, name: str | None = None, /, *args: Any, **kwargs: Any) -> None:
         """After a method's name, `name=` is that method's own keyword. With none before it, it is the name."""
         self._check_state("call_async")
         name = kwargs.pop("name") if name is None else name
-        self._await(AsyncState.WAITING_CALL, self._lenient.begin_call(name, args, kwargs))
+        self._await(AsyncState.WAITING_CALL, self.begin_call(name, args, kwargs))
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return self._wait(AsyncState.WAITING_CALL, timeout)

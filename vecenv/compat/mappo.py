@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.adapters.share import ShareEnv
-from vecenv.compat._options import lenient_arguments, through_a_pipe
-from vecenv.vector.lenient import Lenient
-from vecenv.vector.single_agent import VectorEnv
+from vecenv.compat._options import pool_arguments, through_a_pipe
+from vecenv.compat._pool import DropInPool
+from vecenv.compat._share import Share, ShareEnv
 
 __all__ = ["ShareSubprocVecEnv"]
 
@@ -45,10 +44,7 @@ class ShareSubprocVecEnv:
             "wrappers": None,
             "env_kwargs": None,
         }
-        self.pool: VectorEnv[np.ndarray] = VectorEnv(
-            *lenient_arguments("ShareSubprocVecEnv", factories, options, **fixed)
-        )
-        self._lenient = Lenient(self.pool)
+        self.pool = DropInPool(*pool_arguments("ShareSubprocVecEnv", factories, options, Share, **fixed))
         self.num_envs, self.waiting, self.closed = self.pool.num_envs, False, False
         (team,) = self.pool.call("describe_team", env_ids=[0])
         self.observation_space, self.share_observation_space, self.action_space, self.n_agents = team
@@ -62,15 +58,15 @@ class ShareSubprocVecEnv:
 
     def reset(self) -> tuple[np.ndarray, ...]:
         self.waiting, nothing = False, [None] * self.num_envs
-        return tuple(map(np.stack, zip(*through_a_pipe(self._lenient.reset_each, nothing, nothing)[0])))
+        return tuple(map(np.stack, zip(*through_a_pipe(self.pool.reset_each, nothing, nothing)[0])))
 
     def step_async(self, actions: Any) -> None:
-        self._lenient.send_each(actions)
+        self.pool.send_each(actions)
         self.waiting = True
 
     def step_wait(self) -> tuple[Any, ...]:
         self.waiting = False
-        steps = through_a_pipe(self._lenient.recv_each)
+        steps = through_a_pipe(self.pool.recv_each)
         for env, info in enumerate(steps.infos):
             if "team" in info:
                 self._like, self._infos[env] = info["team"][:2], info["team"][2]

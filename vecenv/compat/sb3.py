@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.compat._options import lenient_arguments, through_a_pipe
-from vecenv.vector.lenient import Lenient
-from vecenv.vector.single_agent import VectorEnv
+from vecenv.compat._options import pool_arguments, through_a_pipe
+from vecenv.compat._pool import DropInPool
 
 try:
     from stable_baselines3.common.vec_env import VecEnv
@@ -44,10 +43,7 @@ class SubprocVecEnv(VecEnv):
         self, env_fns: Sequence[Callable[[], Any]], start_method: str | None = None, **options: Any
     ) -> None:
         fixed: dict[str, Any] = {"autoreset_mode": "same_step", "copy": True}
-        self.pool: VectorEnv[np.ndarray] = VectorEnv(
-            *lenient_arguments("SubprocVecEnv", list(env_fns), options, **fixed)
-        )
-        self._lenient = Lenient(self.pool)
+        self.pool = DropInPool(*pool_arguments("SubprocVecEnv", list(env_fns), options, **fixed))
         self.waiting = self.closed = False
         super().__init__(
             self.pool.num_envs, self.pool.single_observation_space, self.pool.single_action_space
@@ -55,18 +51,18 @@ class SubprocVecEnv(VecEnv):
 
     def reset(self) -> Any:
         self.waiting, options = False, [one or None for one in self._options]
-        obs, self.reset_infos = through_a_pipe(self._lenient.reset_each, self._seeds, options)
+        obs, self.reset_infos = through_a_pipe(self.pool.reset_each, self._seeds, options)
         self._reset_seeds()
         self._reset_options()
         return obs
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._lenient.send_each(actions)
+        self.pool.send_each(actions)
         self.waiting = True
 
     def step_wait(self) -> Any:
         self.waiting = False
-        steps = through_a_pipe(self._lenient.recv_each)
+        steps = through_a_pipe(self.pool.recv_each)
         for info, timed_out in zip(steps.infos, (steps.truncated & ~steps.terminated).tolist()):
             info["TimeLimit.truncated"] = timed_out
         for env, last in steps.final_obs.items():
@@ -89,13 +85,13 @@ class SubprocVecEnv(VecEnv):
         return [range(self.num_envs)[index] for index in self._get_indices(indices)]
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._lenient.ask("has_attr", attr_name, None, None))
+        return all(self.pool.ask("has_attr", attr_name, None, None))
 
     def get_attr(self, attr_name: str, indices: Any = None) -> list[Any]:
         return self._ask("get_attr", attr_name, None, indices)
 
     def _ask(self, verb: str, name: str, argument: Any, indices: Any) -> list[Any]:
-        return self._lenient.ask(verb, name, argument, self._ids(indices))
+        return self.pool.ask(verb, name, argument, self._ids(indices))
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
         ids = self._ids(indices)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.steps import MultiAgentStep
-from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.agents.pool import MultiAgentVectorEnv
 from vecenv.vector.single_agent import VectorEnv
 
 try:

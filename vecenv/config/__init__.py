@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from vecenv.config.schema import Config, load_callable, load_config, options_from
-from vecenv.vector.multi_agent import MultiAgentVectorEnv
+from vecenv.vector.agents.pool import MultiAgentVectorEnv
 from vecenv.vector.single_agent import VectorEnv
 
 __all__ = ["Config", "load_callable", "load_config", "make_from_config", "options_from"]

@@ -131,10 +131,7 @@ class Buffers:
             else:
                 self.arrays[name] = self.objects[name] = np.zeros((len(records), *column.shape), object)
         self._final_copies: dict[int, list[tuple[memoryview, memoryview]]] = {}
-
-    @property
-    def descriptors(self) -> list[int]:
-        return [] if self._block.fd is None else [self._block.fd]
+        self.descriptors = [] if self._block.fd is None else [self._block.fd]
 
     @property
     def shared_memory(self) -> np.ndarray | None:

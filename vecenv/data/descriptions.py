@@ -14,7 +14,6 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
 from vecenv.data.plain_spaces import is_plain, plain_space
-from vecenv.data.spaces import Tree
 from vecenv.errors import SpecMismatchError, StartupError, blamed
 
 
@@ -56,6 +55,9 @@ class Description:
     keeps_options: bool = False  # reset options stay in force until they are changed
     name: str = ""  # its id, or else its class
     final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
+    steps_past_end: bool = False  # once it has ended, a step is a step like any other
+    # By "observation" or "action": what all envs must agree on, where that is less than the whole space.
+    compared: dict[str, Any] = field(default_factory=dict)
 
 
 def pack(description: Description) -> bytes:
@@ -120,8 +122,7 @@ def _dict_of(entries: list[tuple[str, Any] | None]) -> dict[str, Any]:
 class Descriptions:
     """The union of all envs' descriptions, for the whole run."""
 
-    def __init__(self, loose_spaces: tuple[str, ...]) -> None:
-        self._loose_spaces = loose_spaces
+    def __init__(self) -> None:
         self.of_env: dict[int, Description] = {}
         self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
         self._first: dict[str, tuple[int, Any]] = {}
@@ -135,9 +136,7 @@ class Descriptions:
             self._refuse_repeat(peers, description.fingerprint, ctx_seed)
         for name, behavior in description.behaviors.items():
             for kind in ("observation", "action"):
-                space = getattr(behavior, f"{kind}_space")
-                if kind in self._loose_spaces:
-                    space = [f"{leaf.label}: {leaf.dtype}{leaf.shape}" for leaf in Tree(space, kind).leaves]
+                space = description.compared.get(kind, getattr(behavior, f"{kind}_space"))
                 self._agree(env, f"the {kind} space of behavior {name!r}", space)
             roster = "open" if behavior.roster is None else "fixed"
             self._agree(env, f"the roster of behavior {name!r}", roster)

@@ -12,23 +12,26 @@ GENERATOR, GLOBAL = "generator", "global"  # an env's own generators, and its st
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedState:
+    """An env's `set_attr` values and its latest snapshot."""
+
     attributes: dict[str, Pickled] = field(default_factory=dict)  # from `set_attr`, in the order of setting
     snapshot: Snapshot = field(default_factory=dict)
     newer: frozenset[str] = frozenset()  # the attributes that were set after the snapshot
+    kinds: frozenset[str] = field(init=False)  # of the snapshot's parts
 
-    def with_attribute(self, name: str, value: Pickled) -> Kept:
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kinds", frozenset(key.partition(":")[0] for key in self.snapshot))
+
+    def with_attribute(self, name: str, value: Pickled) -> SavedState:
         others = {other: known for other, known in self.attributes.items() if other != name}
         return replace(self, attributes={**others, name: value}, newer=self.newer | {name})
 
-    def with_snapshot(self, parts: Snapshot) -> Kept:
+    def with_snapshot(self, parts: Snapshot) -> SavedState:
         """A part that could not be saved keeps its earlier value."""
-        return Kept(self.attributes, {**self.snapshot, **parts})
+        return SavedState(self.attributes, {**self.snapshot, **parts})
 
-    def without(self, *kinds: str) -> Kept:
+    def without(self, *kinds: str) -> SavedState:
         return replace(
             self, snapshot={k: part for k, part in self.snapshot.items() if not k.startswith(kinds)}
         )
-
-    def has(self, *kinds: str) -> bool:
-        return any(key.startswith(kinds) for key in self.snapshot)

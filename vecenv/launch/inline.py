@@ -11,7 +11,7 @@ from vecenv.launch.base import Launcher, Node
 from vecenv.transport import heartbeat
 from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection, Poller
-from vecenv.worker.loop import Worker
+from vecenv.worker.loop import WorkerLoop
 
 _ANSWERS = {
     m.Ping: m.Pong(),
@@ -40,7 +40,7 @@ class _WorkerConnection(Connection):
 
     def __init__(self, poller: Poller, owner: Any, num_envs: int) -> None:
         self.owner = owner
-        self._worker = Worker(
+        self._worker = WorkerLoop(
             lambda reply: poller.inbox.append((self, reply)), heartbeat.unwatched(num_envs), own_process=False
         )
 

@@ -12,7 +12,7 @@ from vecenv.data.buffers import ENDED, FINAL, HAS_PAYLOAD, HAS_RECORD
 from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 from vecenv.errors import Unreadable
 from vecenv.pool.rows import Rows
-from vecenv.pool.states import Change
+from vecenv.pool.states import StateChange
 
 _MOST_CACHED = 64
 _BATCHED = {"infos", "final_infos"}  # in a payload
@@ -39,7 +39,7 @@ class Batch:
     `outcome_bytes`. That is itself a view where `rows` is a slice, and else a copy that `read` renews.
     """
 
-    def __init__(self, source: Rows, change: Change) -> None:
+    def __init__(self, source: Rows, change: StateChange) -> None:
         buffers, selection, rows = source.buffers, change.selection, change.rows
         self.selection, self.rows, self.arrays = selection, rows, buffers.arrays
         self.cache: dict[Any, Any] = {}

@@ -1,31 +1,34 @@
-"""What the pool remembers about each env and each worker, besides their states."""
+"""What the pool remembers about each env object, worker and process, besides the envs' states."""
 
 from __future__ import annotations
 
 import enum
+import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
-from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, Kept
+from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, SavedState
 from vecenv.launch.base import Node
-from vecenv.pool.calls import Call
-from vecenv.pool.failures import Budget
+from vecenv.pool.control.pending_call import PendingCall
+from vecenv.pool.recovery.failures import RestartBudget
 from vecenv.records import WorkerStatus
-from vecenv.transport.messages import Order
+from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection
+
+NEVER = math.inf
 
 
 def derived_seed(*numbers: int) -> int:
-    """One that has nothing in common with that of any other numbers."""
+    """A seed that has nothing in common with that of any other numbers."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0]) >> 1
 
 
-class Request(NamedTuple):
+class ResetRequest(NamedTuple):
     """A reset that an env owes."""
 
     seed: int | None = None
@@ -33,53 +36,44 @@ class Request(NamedTuple):
     resumes: bool = False  # it stands in for an autoreset, so the outcome of the last step stays
 
 
-class Readiness(enum.Enum):
-    """Of a spare."""
+class Stage(enum.Enum):
+    """Where a worker's process is in its life. The first three are a spare's."""
 
     EMPTY = enum.auto()
-    PREPARING = enum.auto()
-    READY = enum.auto()
+    PREPARING = enum.auto()  # it is building an env
+    READY = enum.auto()  # it can take over a row
+    STARTING = enum.auto()  # some of its envs have yet to be reset
+    RUNNING = enum.auto()
+    LEAVING = enum.auto()  # it has been told to close, so its exit is no failure
 
 
 @dataclass(eq=False)
-class Launch:
+class WorkerProcess:
     """One life of one worker."""
 
     number: int
     connection: Connection
+    stage: Stage
+    configuration: m.Configure  # as it was last told
     pid: int | None = None
-    calls: deque[tuple[Call, list[int]]] = field(default_factory=deque)  # unanswered, with the envs asked
-    settled: bool = False  # through its first reset
-    leaving: bool = False  # it has been told to close, to be replaced
-    backoff: float = 0.0  # seconds from then to the next launch
-    readiness: Readiness = Readiness.EMPTY
+    calls: deque[tuple[PendingCall, list[int]]] = field(
+        default_factory=deque
+    )  # unanswered, by the envs asked
+    backoff: float = 0.0  # seconds from the exit of a leaving process to the next launch
+    # What has been heard from it or about it, and not yet acted on.
+    reports: deque[Any] = field(default_factory=deque)
+    exit: m.Exited | None = None
 
 
 @dataclass(eq=False)
-class Worker:
-    index: int
-    env_ids: range  # none for a spare
-    budget: Budget
-    # What goes with the process in a takeover: its words in the queues, its env_vars, and its room on a cluster.
-    place: int
-    restarts: int = 0
-    node: Node | None = None
-    launch: Launch | None = None
+class EnvRecord:
+    """One env object, through all its instances. It has one row, unless it is a batched env."""
 
-    def status(self, memory_by_launch: dict[int, int]) -> WorkerStatus:
-        pid, memory = (
-            (self.launch.pid, memory_by_launch.get(self.launch.number, 0)) if self.launch else (None, 0)
-        )
-        host = self.node.host if self.node else ""
-        return WorkerStatus(self.index, pid, host, tuple(self.env_ids), memory, self.restarts)
-
-
-@dataclass(eq=False)
-class Env:
-    index: int
-    worker: Worker
+    index: int  # its first row, which stands for it in messages
+    env_ids: range
+    worker: int
     factory: EnvFactory
-    budget: Budget
+    budget: RestartBudget
     latest_seed: int  # from which the seeds of rebuilds are derived
     ctx_seed: int
     first_seed: int | None
@@ -87,8 +81,8 @@ class Env:
     build_at: float = 0.0
     restarts: int = 0
     ran: bool = False
-    request: Request = field(default_factory=Request)  # while it is queued or resetting
-    kept: Kept = field(default_factory=Kept)
+    request: ResetRequest = field(default_factory=ResetRequest)  # while it is queued or resetting
+    kept: SavedState = field(default_factory=SavedState)
     on_trial: bool = False  # its instance was given a snapshot, and has not stepped yet
     failed_trials: int = 0  # of instances in a row, with that snapshot
     failures: int = 0  # of its own, or of its worker with no env known to be at fault
@@ -99,13 +93,41 @@ class Env:
         """Its next instance must not replay the episodes of this one."""
         self.restarts += 1
         # A checkpoint's generators that are yet to be used go on, whatever has happened since the load.
-        if self.ran and not self.kept.has(GENERATOR):
-            self.ctx_seed = self.first_seed = derived_seed(self.latest_seed, self.index, self.restarts)
+        if self.ran and GENERATOR not in self.kept.kinds:
+            self.ctx_seed = derived_seed(self.latest_seed, self.index, self.restarts)
+            self.first_seed = self.ctx_seed
 
-    def order(self, appends: bool) -> Order:
+    def begin_instance(self, appends: bool) -> m.BuildRequest:
         self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
-        self.on_trial = self.kept.has(WRAPPER, ATTRIBUTE, STATE)
+        self.on_trial = not self.kept.kinds.isdisjoint((WRAPPER, ATTRIBUTE, STATE))
         self.unkept_calls.clear()
-        return Order(
+        return m.BuildRequest(
             self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, self.kept, appends
         )
+
+
+@dataclass(eq=False)
+class WorkerRecord:
+    """One worker, through all its processes. A spare has no envs."""
+
+    index: int
+    budget: RestartBudget
+    # What goes with the process in a takeover: its words in the queues, its env_vars, and its room on a cluster.
+    place: int
+    env_ids: range = range(0)
+    envs: list[EnvRecord] = field(default_factory=list)
+    core: int | None = None  # which to keep to, if the workers fill all of the machine's cores
+    restarts: int = 0
+    launch_at: float = 0.0  # no process of its own is started before then
+    admitted_on: str | None = None  # the host where it is known to fit
+    node: Node | None = None
+    process: WorkerProcess | None = None
+
+    def status(self, memory_by_launch: dict[int, int]) -> WorkerStatus:
+        pid = None
+        memory = 0
+        if self.process is not None:
+            pid = self.process.pid
+            memory = memory_by_launch.get(self.process.number, 0)
+        host = self.node.host if self.node else ""
+        return WorkerStatus(self.index, pid, host, tuple(self.env_ids), memory, self.restarts)

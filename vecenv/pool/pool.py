@@ -1,7 +1,7 @@
 """What the public classes ask of the engine. This runs in the caller's thread, and may be interrupted anywhere.
 
     send ──> commands in memory ──────────────> workers ──> commits in memory ──> receive
-      └────> dispatcher ──> messages ─────────────┴───────> messages ──> handler ──┘
+      └────> control ──> messages ────────────────┴───────> messages ──> control ──┘
 
 The upper way is a few array operations. The lower one runs behind the shield.
 """
@@ -10,11 +10,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import math
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
@@ -26,19 +26,26 @@ from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import EnvError, ErrorPhase, Unreadable, VecEnvError, blamed
 from vecenv.launch import open_launcher
 from vecenv.pool.batch import Batch
-from vecenv.pool.calls import Call
-from vecenv.pool.dispatcher import Dispatcher
-from vecenv.pool.event_log import EventLog
-from vecenv.pool.failures import name_envs
-from vecenv.pool.handler import Handler
-from vecenv.pool.members import Request, derived_seed
-from vecenv.pool.restarts import HOW_TO_KEEP, lacks_effects
-from vecenv.pool.run_record import RunRecord
-from vecenv.pool.shield import Shield
+from vecenv.pool.control.calls import Calls
+from vecenv.pool.control.commands import Commands
+from vecenv.pool.control.handlers import Handlers
+from vecenv.pool.control.pending_call import PendingCall
+from vecenv.pool.control.processes import Processes
+from vecenv.pool.control.reconcile import Reconciler
+from vecenv.pool.facts import Facts
+from vecenv.pool.members import NEVER, ResetRequest, derived_seed
+from vecenv.pool.recovery.failures import name_envs
+from vecenv.pool.recovery.restarts import Restarts
+from vecenv.pool.recovery.spares import Spares
 from vecenv.pool.states import Instance, Selection, State
-from vecenv.pool.stats import Counters
-from vecenv.pool.wait_strategy import WaitTrials
-from vecenv.pool.waiter import Waiter
+from vecenv.pool.telemetry.event_log import EventLog
+from vecenv.pool.telemetry.installed_files import InstalledFiles
+from vecenv.pool.telemetry.run_record import RunRecord
+from vecenv.pool.telemetry.stats import Counters
+from vecenv.pool.units import Units
+from vecenv.pool.waiting.shield import Shield
+from vecenv.pool.waiting.strategies import WaitTrials
+from vecenv.pool.waiting.waiter import Waiter
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
@@ -49,7 +56,6 @@ Result = TypeVar("Result")
 ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]]
 # On the way out after an interrupt, a step that is still running gets this many seconds.
 _HURRIED_TIMEOUT = 1.0
-_NEVER = math.inf
 _REFUSALS = {
     State.UNRESET: "cannot be stepped yet: call reset() first",
     State.ENDED: "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first",
@@ -72,37 +78,62 @@ if hasattr(os, "register_at_fork"):
 
 
 class Pool:
+    """Sends, receives, resets and calls, for envs of any kind."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.closed = False
+        self.uses = 0  # grows whenever envs move on
+        self.units = Units(settings)
         self._owner = os.getpid()
         self._launcher = open_launcher(settings)
         try:
-            self._dispatcher = dispatcher = Dispatcher(settings, self._launcher)
+            self.facts = facts = Facts(settings)
+            self._assemble_control()
         except BaseException:
             self._launcher.close()
             raise
-        self.states, self.rows, self.units = dispatcher.states, dispatcher.rows, dispatcher.units
-        self._queues, self._group, self._errors = dispatcher.queues, dispatcher.group, dispatcher.errors
-        self._event_log, self._counters = EventLog(settings.log_folder), Counters(self._queues)
-        self._record = RunRecord(dispatcher, self._counters, self._event_log.warn_once)
-        self._group.listener = self._handler = Handler(
-            dispatcher, self._event_log, self._counters, self._record
-        )
-        self.descriptions, self.episodes = dispatcher.descriptions, self._counters.episodes
-        self.uses = 0  # grows whenever envs move on
+        self.states = facts.states
+        self.rows = facts.rows
+        self.descriptions = facts.descriptions
+        self.episodes = self.counters.episodes
+        self._queues = facts.queues
+        self._errors = facts.errors
         # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
-        self._shield = Shield(self._event_log.flush, dispatcher.start_afresh if settings.inline else None)
+        repair = functools.partial(_start_afresh, facts, self._processes) if settings.inline else None
+        self._shield = Shield(self.event_log.flush, repair)
         self._trials = WaitTrials(self._queues, shares_cores=not settings.inline and settings.cluster is None)
-        self._waiter = Waiter(dispatcher, self._shield, self._trials)
-        self._memory_formats, self._sent_at = dispatcher.memory_formats, self._trials.sent_at
+        self._waiter = Waiter(facts, self._reconciler, self._launcher.poller, self._shield, self._trials)
+        self._memory_formats = self._commands.memory_formats
+        self._sent_at = self._trials.sent_at
         if not settings.inline:  # whose fork has envs of its own
             _open_pools.add(self)
 
+    def _assemble_control(self) -> None:
+        facts = self.facts
+        self.event_log = log = EventLog(self.settings.log_folder)
+        self.counters = Counters(facts.queues)
+        self._record = record = RunRecord(facts, self.counters, log.warn_once)
+        files = InstalledFiles(log.warn_once)
+        self._processes = processes = Processes(facts, self._launcher)
+        spares = Spares(facts, processes, log)
+        self.calls = Calls(facts, processes)
+        self._commands = Commands(facts, processes)
+        self._handlers = Handlers(facts, processes, log, files, record)
+        self._restarts = Restarts(facts, processes, spares, log, self.counters, files, record.downtime)
+        self._reconciler = Reconciler(
+            facts, processes, self._commands, self._handlers, self._restarts, spares, record
+        )
+
+    def apply(self, change: Callable[..., Result], *arguments: Any) -> Result:
+        """Change the facts where no interrupt can land, and have `reconcile` act on them."""
+        return self._shield.run(self._reconciler.apply, change, *arguments)
+
     def start(self) -> None:
-        self._waiter.for_messages(self._dispatcher.start)
+        self._waiter.for_messages(self.states.all_built)
         self.check_usable()
-        given, own = self.settings.mode, self.descriptions.of_env[0].mode
+        given = self.settings.mode
+        own = self.descriptions.of_env[0].mode
         if given and own and given != own:
             raise ValueError(
                 f"a batched env resets itself, and this one does so in {own.name.lower()} mode, not in "
@@ -110,15 +141,15 @@ class Pool:
             )
         self.mode = given or own or AutoresetMode.SAME_STEP
         self.rows.same_step = self.mode == AutoresetMode.SAME_STEP
-        self._manual = self.mode == AutoresetMode.DISABLED and not self.settings.steps_past_end
+        self._manual = self.mode == AutoresetMode.DISABLED and not self.descriptions.of_env[0].steps_past_end
 
     # Errors
 
     def check_open(self) -> None:
         self._shield.settle()
-        if self._dispatcher.broken is not None:
-            self._record.raised(self._dispatcher.broken)
-            raise copy.copy(self._dispatcher.broken)
+        if self.facts.broken is not None:
+            self._record.raised(self.facts.broken)
+            raise copy.copy(self.facts.broken)
 
     def check_usable(self) -> None:
         """Raise the oldest error that has come up: once, however many envs share it."""
@@ -136,7 +167,7 @@ class Pool:
         self._shield.forget()
         if not self.closed:
             text = "this pool belongs to the process that made it, and this is a fork: make another pool here"
-            self._dispatcher.break_down(VecEnvError(text))
+            self.facts.break_down(VecEnvError(text))
 
     # Sending
 
@@ -150,18 +181,43 @@ class Pool:
         if not selection.count:
             return
         columns = write(actions, self.rows.buffers.actions, selection)
-        now, count = perf_counter(), selection.count
+        now = perf_counter()
+        count = selection.count
         if plain and columns in self._memory_formats:
             self.states.send(plain, self._memory_formats[columns], now, parts)
             if 1 in self._queues.asleep.tobytes():
-                self._dispatcher.wake()
+                self._commands.wake()
         else:
-            count = self._shield.run(self._dispatcher.sort_out_steps, selection, columns, parts)
-        self._counters.steps += count
+            count = self.apply(self._commands.send_steps, selection, columns, parts)
+        self.counters.steps += count
         self.uses += 1
         self._sent_at.append(now)
         if now >= self._waiter.look_at:  # now, while the workers are busy
-            self._waiter.look(now, self._counters.steps)
+            self._waiter.look(now, self.counters.steps)
+
+    def play_log(
+        self, selection: Selection, write: ActionWriter, log: Sequence[Any], build: Callable[[Batch], Result]
+    ) -> tuple[Result, np.ndarray]:
+        """Give these envs a batch of actions for each of many steps, in one command.
+
+        An env stops early at its episode's end, or with a crash row. Returns what `build` makes of the rows at
+        which they have stopped, and how many steps each took, that one included.
+        """
+        self.check_sendable(selection)
+        actions = self.rows.buffers.actions
+        formats = set()
+        written = []
+        for batch in log:
+            columns = write(batch, actions, selection)
+            formats.add(columns)
+            written.append([actions[name].copy() for name in columns])
+        if len(formats) != 1:
+            raise ValueError("a log needs at least one step, and the same dtypes in all")
+        self.apply(self._commands.send_steps, selection, formats.pop(), None, written)
+        self.wait(self.states.have_finished(selection), None)
+        taken = self.states.log_lengths[selection.array]
+        self.counters.steps += int(taken.sum())
+        return self.take(selection, build), taken
 
     def check_sendable(self, selection: Selection) -> None:
         self.check_usable()
@@ -173,7 +229,8 @@ class Pool:
             allowed.append(State.ENDED)
         refused: dict[str, list[int]] = {}
         for env in sorted(selection.env_ids):
-            if (state := self.states.state(env)) not in allowed:
+            state = State(self.states.of_env[env])
+            if state not in allowed:
                 refused.setdefault(_REFUSALS.get(state, _STILL_PENDING), []).append(env)
         for problem in (_REFUSALS[State.UNRESET], _STILL_PENDING, _REFUSALS[State.ENDED]):
             if problem in refused:
@@ -192,14 +249,16 @@ class Pool:
             if not self.wait(states.all_finished, timeout):
                 self._give_up(None, timeout)
             return self.take(None, build)
-        units, pending = self.units, states.count_pending()
+        units = self.units
+        pending = states.count_pending()
         if batch_size > pending:
             raise ValueError(
                 f"batch_size is {batch_size}, but only {pending} envs are running"
                 if pending
                 else _NOTHING_PENDING
             )
-        count, spare = units.in_a_batch_of(batch_size), (pending - batch_size) // units.size
+        count = units.in_a_batch_of(batch_size)
+        spare = (pending - batch_size) // units.size
         if not self.wait(lambda: states.count_running(units.leaders) <= spare, timeout):
             self._give_up(batch_size, timeout)
         return self.take(states.select(units.env_ids(states.oldest_finished(count, units.leaders))), build)
@@ -209,7 +268,7 @@ class Pool:
         if self._waiter.yields_first:
             give_way()
         in_time = done() or self._waiter.for_steps(
-            done, _NEVER if timeout is None else perf_counter() + timeout
+            done, NEVER if timeout is None else perf_counter() + timeout
         )
         if self._errors:
             self.check_usable()
@@ -224,7 +283,8 @@ class Pool:
         """
         if REORDERS:
             fence()
-        change, batch = self.states.plan_receive(selection), of_reset
+        change = self.states.plan_receive(selection)
+        batch = of_reset
         if batch is None:
             if not change.selection.count:
                 raise ValueError(_NOTHING_PENDING)
@@ -234,10 +294,10 @@ class Pool:
             result = build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "reset" if of_reset else "step")
-        self.states.receive(change, batch.ended if self._manual and not self._dispatcher.evaluating else b"")
+        self.states.receive(change, batch.ended if self._manual and not self.facts.evaluating else b"")
         self.uses += 1
         endings = self._take_payloads(batch) if batch.payloads else {}
-        if batch.ended and not self._dispatcher.evaluating:
+        if batch.ended and not self.facts.evaluating:
             self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, endings)
         if self.rows.sent_payloads:
             self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
@@ -253,7 +313,7 @@ class Pool:
             payload.clear()  # it may be large, and the batch is kept
         return endings
 
-    def review(self, selection: Selection, build: Callable[[Batch], Result]) -> Result:
+    def reread(self, selection: Selection, build: Callable[[Batch], Result]) -> Result:
         """What `build` makes of the rows that these envs have last delivered."""
         batch = Batch(self.rows, self.states.as_they_stand(selection))
         batch.read()
@@ -277,10 +337,10 @@ class Pool:
             )
             peers = self.units.peers(env)
             refusal = blamed(EnvError(text), peers, phase, found.__cause__)
-            call = Call.of("progress", [peers.start], self.units)
-            progress = self._ask_survivors(call, self._dispatcher.advance_checkpoint).get(peers.start)
-            self._shield.run(self._handler.restarts.record_error, refusal, progress and Progress(*progress))
-            self._shield.run(self._dispatcher.fail, peers, refusal)
+            call = PendingCall.of("progress", [peers.start], self.units)
+            progress = self.ask_survivors(call, self.calls.ask_without_waiting_for_restarts).get(peers.start)
+            self.apply(self._restarts.record_error, refusal, progress and Progress(*progress))
+            self.apply(self.facts.fail, peers, refusal)
         self.check_usable()
         raise EnvError(
             f"{plain_text(str(error), LINE_LIMIT)}. Correct the env, and call reset()."
@@ -290,38 +350,38 @@ class Pool:
 
     @property
     def was_reset(self) -> bool:
-        return self._counters.began is not None
+        return self.counters.began is not None
 
-    def begin_reset(self, requests: dict[int, Request]) -> None:
+    def begin_reset(self, requests: dict[int, ResetRequest]) -> None:
         """Start these resets, in place of whatever those envs were doing."""
         self.check_open()
-        self._end_evaluation()
+        self.end_evaluation()
         self.begin_own_reset(requests)
 
-    def begin_own_reset(self, requests: dict[int, Request]) -> None:
+    def begin_own_reset(self, requests: dict[int, ResetRequest]) -> None:
         """One that may be part of an evaluation."""
         self.uses += 1
         self.episodes.unwatch()
         self._record.raised(None)
-        if unseen := [
-            env.index for env in self._dispatcher.envs if not env.ran and env.index not in requests
-        ]:
+        unseen = [index for index, env in enumerate(self.facts.envs) if not env.ran and index not in requests]
+        if unseen:
             raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
         while not self._waiter.for_messages(lambda: self._try_resets(requests), despite_errors=True):
             self.check_open()
 
-    def _try_resets(self, requests: dict[int, Request]) -> bool:
+    def _try_resets(self, requests: dict[int, ResetRequest]) -> bool:
         """Queue the resets, unless a worker is still at work on one of those envs."""
-        dispatcher, states = self._dispatcher, self.states
+        states = self.states
         if any(map(states.is_with_worker, requests)):
             return False
-        self._group.pump()
-        if dispatcher.broken or any(map(states.is_with_worker, requests)):
+        self._reconciler.pump()
+        if self.facts.broken or any(map(states.is_with_worker, requests)):
             return False
-        self._counters.began = self._counters.began or perf_counter()
-        if finished := [env for env in requests if states.is_pending(env) and not states.is_running(env)]:
+        self.counters.began = self.counters.began or perf_counter()
+        finished = [env for env in requests if states.is_pending(env) and not states.is_running(env)]
+        if finished:
             self.take(states.select(finished), lambda batch: None)
-        dispatcher.begin_resets(requests)
+        self._reconciler.apply(self.facts.request_resets, requests)
         return True
 
     def end_reset(
@@ -330,7 +390,7 @@ class Pool:
         """What `build` makes of every env's latest row. The results of envs that were not reset stay."""
         states = self.states
         self.check_usable()
-        deadline = _NEVER if timeout is None else perf_counter() + timeout
+        deadline = NEVER if timeout is None else perf_counter() + timeout
         if not self._waiter.for_messages(states.all_finished, deadline) or self._errors:
             self._give_up(None, timeout)
         fence()
@@ -342,12 +402,12 @@ class Pool:
         return self.take(states.select(sorted(were_reset)), build, batch)
 
     def options_of(self, env: int) -> dict[str, Any]:
-        options = self._dispatcher.envs[env].options
+        options = self.facts.envs[env].options
         return {} if options is None else options.open()
 
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
-        self._shield.run(self._dispatcher.set_options, options)
+        self.apply(self.facts.set_options, options)
 
     # Evaluations
 
@@ -355,158 +415,108 @@ class Pool:
     def evaluation(self) -> Iterator[None]:
         """In this block envs are reset only on request, and episodes are not counted. Afterwards they need a reset."""
         self.check_open()
-        self._end_evaluation()
-        self._discard_results()
-        self._shield.run(self._dispatcher.set_evaluating, True)
+        self.end_evaluation()
+        self.discard_results()
+        self.apply(self.facts.set_evaluating, True)
         try:
             yield
         finally:
-            if self.states.all_finished() and not self._dispatcher.broken:  # else the next reset ends it
-                self._end_evaluation()
+            if self.states.all_finished() and not self.facts.broken:  # else the next reset ends it
+                self.end_evaluation()
 
-    def _end_evaluation(self) -> None:
-        if self._dispatcher.evaluating:
-            self._discard_results()
-            self._shield.run(self._dispatcher.set_evaluating, False)
+    def end_evaluation(self) -> None:
+        if self.facts.evaluating:
+            self.discard_results()
+            self.apply(self.facts.set_evaluating, False)
 
-    def _discard_results(self) -> None:
+    def discard_results(self) -> None:
         """Wait for all that is running, and then leave every env in need of a reset."""
         states = self.states
         while not self._waiter.for_messages(states.all_finished, despite_errors=True):
             self.check_open()
         if states.count_pending():
             self.take(None, lambda batch: None)
-        self._shield.run(states.withdraw_all)
+        self.apply(self.facts.withdraw_all)
 
     def unused_seed(self) -> int:
         """`make`'s, until a reset has used it, and then one that depends on how far the run has come."""
-        first = self._dispatcher.envs[0]
+        first = self.facts.envs[0]
         if not self.was_reset and first.first_seed is not None:
             return first.first_seed
-        return derived_seed(first.latest_seed, self._counters.steps, 0, 0, 1)
+        return derived_seed(first.latest_seed, self.counters.steps, 0, 0, 1)
 
     def failures_of(self, env: int) -> tuple[int, int]:
         """How many may have been its own fault, and how often it has been rebuilt for any reason."""
-        return self._dispatcher.envs[env].failures, self._dispatcher.envs[env].restarts
+        return self.facts.envs[env].failures, self.facts.envs[env].restarts
 
     def forgive(self, env: int, count: int) -> None:
         """Take its latest failures out of the restart budget, since the caller gets them as a result."""
-        member = self._dispatcher.envs[env]
-        for budget in (member.budget, member.worker.budget):
+        member = self.facts.envs[env]
+        for budget in (member.budget, self.facts.workers[member.worker].budget):
             self._shield.run(budget.forgive, env, count)
 
     # Calls
 
-    def begin_call(self, call: Call) -> None:
+    def begin_call(self, call: PendingCall) -> None:
         self.check_open()
-        self._shield.run(self._dispatcher.advance_call, call)
+        self._shield.run(self.calls.ask, call)
 
-    def finish_call(self, call: Call, timeout: float | None = None) -> tuple[Any, ...]:
+    def finish_call(self, call: PendingCall, timeout: float | None = None) -> tuple[Any, ...]:
         self.check_usable()
-        deadline = _NEVER if timeout is None else perf_counter() + timeout
-        in_time = self._waiter.for_messages(lambda: self._dispatcher.advance_call(call), deadline)
+        deadline = NEVER if timeout is None else perf_counter() + timeout
+        in_time = self._waiter.for_messages(lambda: self.calls.ask(call), deadline)
         if len(call.results) == len(call.arguments):
             return call.values()
         self.check_usable()
         if not in_time:
             raise TimeoutError(f"{call.name} had not returned in every env after {timeout:g} s")
-        lost = sorted(env for env in call.unasked if self.states.instance(env) is Instance.ABANDONED)
+        lost = sorted(env for env in call.unasked if self.states.instances[env] == Instance.ABANDONED)
         raise ValueError(f"{name_envs(lost)} failed for good: call reset() first")
 
-    def _ask_survivors(self, call: Call, advance: Callable[[Call], bool]) -> dict[int, Any]:
+    def ask_survivors(self, call: PendingCall, ask: Callable[[PendingCall], bool]) -> dict[int, Any]:
         """The values by env. An error that comes up meanwhile is left for the pool's next use."""
-        while not self._waiter.for_messages(lambda: advance(call), despite_errors=True):
+        while not self._waiter.for_messages(lambda: ask(call), despite_errors=True):
             self.check_usable()
         self.check_open()
         return call.values_of_survivors()
 
-    # Checkpoints
-
-    def state_dict(self, samplers: list[np.random.Generator]) -> dict[str, Any]:
-        """`samplers` are the generators behind `sample_actions`."""
-        from vecenv.pool import checkpoints  # pydantic takes long to import
-
-        self.check_open()
-        self._waiter.pump()
-        dispatcher = self._dispatcher
-        call = Call.of("checkpoint", self.units.leaders_of(self.states.everyone.env_ids), self.units)
-        answers = self._ask_survivors(call, dispatcher.advance_checkpoint)
-        for name in {name for env in dispatcher.envs for name in env.unkept_calls}:
-            self._event_log.warn_once(f"A checkpoint {lacks_effects([name])}{HOW_TO_KEEP}")
-        states = [sampler.bit_generator.state for sampler in samplers]
-        return self._shield.run(checkpoints.save, dispatcher, self._counters, answers, states)
-
-    def load_state_dict(self, given: Any, trust: bool, samplers: list[np.random.Generator]) -> None:
-        from vecenv.pool import checkpoints
-
-        self.check_open()
-        dispatcher = self._dispatcher
-        saved, unopened = checkpoints.read(given, dispatcher, trust)
-        sampler_states = checkpoints.samplers_of(saved, len(samplers))
-        self._try_unpickling(unopened)
-        self.uses += 1
-        self._end_evaluation()
-        self._discard_results()
-        self._waiter.pump()  # for the snapshots of those steps
-        self._shield.run(checkpoints.load, saved, dispatcher, self._counters)
-        for sampler, state in zip(samplers, sampler_states):
-            sampler.bit_generator.state = state
-        arguments = {}
-        for entry in saved.envs:
-            env = dispatcher.envs[entry.index]
-            argument = env.kept, env.first_seed, env.ctx_seed
-            arguments[env.index] = Pickled(argument, "the checkpoint", live=self.settings.inline)
-        call = Call("resume", "load_state_dict", arguments, self.units)
-        resumed = self._ask_survivors(call, dispatcher.advance_load)
-        self._shield.run(dispatcher.rebuild, [env for env, in_place in resumed.items() if not in_place])
-
-    def _try_unpickling(self, pickles: dict[int, list[bytes]]) -> None:
-        """In the workers, which may have classes that the trainer lacks."""
-        arguments = {env: Pickled(own, "the checkpoint") for env, own in pickles.items()}
-        try:
-            call = Call("unpickle", "load_state_dict", arguments, self.units)
-            self._ask_survivors(call, self._dispatcher.advance_load)
-        except EnvError as error:
-            problem = str(error).partition("\n")[0]
-            raise ValueError(f"the checkpoint is damaged, or names what a worker lacks. {problem}") from error
-
     # Looking
 
-    def _catch_up(self) -> bool:
+    def catch_up(self) -> bool:
         usable = not self.closed and os.getpid() == self._owner
         if usable:
             self._waiter.pump()
         return usable
 
     def events(self) -> list[Event]:
-        self._catch_up()
-        return list(self._event_log.events)
+        self.catch_up()
+        return list(self.event_log.events)
 
     def stats(self) -> Stats:
-        self._catch_up()
-        return self._shield.run(self._counters.stats)
+        self.catch_up()
+        return self._shield.run(self.counters.stats)
 
     def pop_episodes(self) -> list[Episode]:
         return self._shield.run(self.episodes.pop)
 
     def step_times(self) -> np.ndarray:
-        return self._counters.step_times()
+        return self.counters.step_times()
 
     @property
     def num_workers(self) -> int:
-        return len(self._dispatcher.workers)
+        return len(self.facts.workers)
 
     @property
     def shares(self) -> list[range]:
-        return [worker.env_ids for worker in self._dispatcher.workers]
+        return [worker.env_ids for worker in self.facts.workers]
 
     def workers(self) -> list[WorkerStatus]:
         memory: dict[int, int] = {}
-        if self._catch_up():
-            for survey in self._shield.run(self._group.survey, self._dispatcher.workers).values():
+        if self.catch_up():
+            for survey in self._shield.run(self._processes.survey, self.facts.workers).values():
                 memory.update(survey.memory)
             self._waiter.pump()
-        return [worker.status(memory) for worker in self._dispatcher.workers]
+        return [worker.status(memory) for worker in self.facts.workers]
 
     def close(self, hurry: bool = False) -> None:
         # A fork of the trainer, such as a DataLoader's, must leave the pool alone.
@@ -514,23 +524,38 @@ class Pool:
             return
         self._shield.settle()
         self.closed = True
-        self._dispatcher.break_down(VecEnvError("this pool is closed"))
-        self._counters.ended = perf_counter()
+        self.facts.break_down(VecEnvError("this pool is closed"))
+        self.counters.ended = perf_counter()
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
         grace = self.settings.timeouts.close
         try:
-            self._group.close(grace, _HURRIED_TIMEOUT if hurry or interrupted else grace)
+            self._end_processes(grace, _HURRIED_TIMEOUT if hurry or interrupted else grace)
         except KeyboardInterrupt:
             # The second Ctrl-C has done its work by cutting the wait short.
             if not (hurry or interrupted):
                 raise
         finally:
             self._launcher.close()
-            # With no cycles left, a pool that is dropped is freed at once.
-            del self._group.listener, self._dispatcher.refused
             self.rows.release()
             self._queues.release()
             self.settings.large_arrays.close()
             self._record.close()
             self.settings.log_folder.close()
-            self._event_log.flush()
+            self.event_log.flush()
+
+    def _end_processes(self, grace: float | None, busy_timeout: float | None) -> None:
+        try:
+            for message in self._processes.stop(grace, busy_timeout):
+                self._handlers.notice(message)
+        finally:
+            self._processes.let_go()
+
+
+def _start_afresh(facts: Facts, processes: Processes) -> None:
+    """With `num_workers=0` an interrupt can land anywhere, so after one every env is built again."""
+    processes.disconnect(facts.workers[0])
+    processes.poller.inbox.clear()
+    for env in facts.objects:
+        facts.states.move_instance(env.env_ids, Instance.DOWN)
+        facts.states.withdraw(env.env_ids)
+        env.count_restart()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import marshal
+import time
 from collections.abc import Container
 from typing import Any
 
@@ -10,7 +11,6 @@ from vecenv.data.buffers import (
     ACTION,
     COMMON_COLUMNS,
     ENDED,
-    FINAL,
     PAYLOAD_SENT,
     SLOTS,
     Buffers,
@@ -25,22 +25,23 @@ from vecenv.pool.states import EnvStates
 from vecenv.sizes import format_size
 from vecenv.system.trees import system
 from vecenv.transport import messages as m
-from vecenv.transport.queues import Queues
+from vecenv.transport.queues import FIRST_SLEEP, GENERATION, Queues, fence
 
 
 class Rows:
+    """The buffers, and what is needed to read them. Each growth begins a generation."""
+
     def __init__(self, queues: Queues, states: EnvStates, shared: bool, same_step: bool) -> None:
         self.buffers = Buffers(COMMON_COLUMNS, queues.num_envs)
         self.generation = 0
+        self.in_use = False  # some row may have been written
         self.same_step = same_step
         self.signatures: dict[int, bytes] = {}  # of infos, by the number that stands for one in a row
         self.sent_payloads: dict[int, bytes] = {}  # by row
-        self._queues, self._states, self._shared = queues, states, shared
-        # For an env whose worker was at work during a move: the generation and buffers that it writes in.
-        self._left_behind: dict[int, tuple[int, Buffers]] = {}
-
-    def final_row(self, env: int) -> int:
-        return FINAL * self.buffers.num_envs + env
+        self._queues = queues
+        self._states = states
+        self._shared = shared
+        self._columns = [COMMON_COLUMNS]  # by generation
 
     def payload(self, row: int, flags: int) -> dict[str, Any]:
         """Also puts the row's objects in their columns."""
@@ -58,7 +59,7 @@ class Rows:
                 if row not in but:
                     self.sent_payloads.pop(row, None)
 
-    def grow(self, needs: Columns, in_use: bool) -> bool:
+    def grow(self, needs: Columns) -> bool:
         """Move to buffers that have these columns too. Returns whether that was needed."""
         old, count = self.buffers, self.buffers.num_envs
         if covers(old.columns, needs):
@@ -75,72 +76,69 @@ class Rows:
             )
         self.buffers = Buffers(columns, count, shared=self._shared)
         self._states.forget_batches()
-        if in_use:
-            for env in range(count):
-                if self._states.is_with_worker(env):
-                    self._left_behind.setdefault(env, (self.generation, old))
-                    self._states.set_moved(env, True)
+        self._columns.append(columns)
+        self.generation += 1
+        # A worker that finishes a step in the old buffers looks at this word, and then sends its rows.
+        self._queues.latest[GENERATION] = self.generation
+        if self.in_use:
+            fence()
+            time.sleep(FIRST_SLEEP)  # until the rows of one that looked just too early can be seen
             self.buffers.copy_from(old, slice(None))
             self.buffers.copy_actions_from(old)
-        self.generation += 1
         return True
 
-    def fetch_left_behind(self, env: int, before_generation: int | None = None) -> None:
-        """Bring in what an env wrote in earlier buffers, once its worker is done with them."""
-        if env not in self._left_behind:
-            return
-        generation, old = self._left_behind[env]
-        if before_generation is None or generation < before_generation:
-            del self._left_behind[env]
-            self.buffers.copy_from(old, index_of([self._states.row(env), self.final_row(env)]))
-            self._states.set_moved(env, False)
-
     def take_in(self, sent: m.Completion) -> None:
-        env_ids = sent.env_ids
         self.sent_payloads.update(sent.payloads)
-        if sent.data is not None and sent.columns is None:
-            attached = self._left_behind[env_ids[0]][1] if env_ids[0] in self._left_behind else self.buffers
-            attached.load(index_of(sent.rows), len(sent.rows), sent.data)
-        for env in env_ids if self._left_behind else ():
-            self.fetch_left_behind(env)
-        if sent.data is not None and sent.columns is not None:
-            private = Buffers(sent.columns, self.buffers.num_envs)
-            private.load(index_of(sent.rows), len(sent.rows), sent.data)
-            self.buffers.copy_from(private, index_of(sent.rows))
+        if sent.data is None:
+            return
+        rows = index_of(sent.rows)
+        columns = sent.columns or self._columns[sent.generation]
+        if columns is self.buffers.columns:
+            self.buffers.load(rows, len(sent.rows), sent.data)
+        else:
+            theirs = Buffers(columns, self.buffers.num_envs)
+            theirs.load(rows, len(sent.rows), sent.data)
+            self.buffers.copy_from(theirs, rows)
 
-    def had_ended(self, env: int) -> bool:
-        """Whether a pending env was between episodes when it was sent its step."""
-        return not self.same_step and bool(self.buffers.flags[self._states.last_good_row(env)] & ENDED)
+    # The rows of one pending env object
 
-    def write_crash_row(self, env: int, endless: bool) -> None:
-        row, arrays = self._states.row(env), self.buffers.arrays
-        self._write_from_last_good(env, "on_crash")
-        if self.buffers.flags[self._states.last_good_row(env)] & ENDED:  # those were an earlier episode's
-            arrays["episode_return"][row] = arrays["episode_length"][row] = 0
-        if endless or self.had_ended(env):
-            arrays["episode_over"][row] = False
+    def had_ended(self, env_ids: range) -> bool:
+        """Whether its last good rows all end an episode."""
+        _, last, _ = self._states.rows_of(env_ids)
+        return bool((self.buffers.arrays["flags"][last] & ENDED).all())
+
+    def write_crash_rows(self, env_ids: range, endless: bool) -> None:
+        rows, last, final = self._states.rows_of(env_ids)
+        arrays = self.buffers.arrays
+        self._write_from_last_good(rows, last, "on_crash")
+        had_ended = (arrays["flags"][last] & ENDED).astype(bool)
+        arrays["episode_return"][rows][had_ended] = 0  # those were an earlier episode's
+        arrays["episode_length"][rows][had_ended] = 0
+        arrays["episode_over"][rows] = (self.same_step | ~had_ended) & (not endless)
         if self.same_step:
-            self.buffers.copy_to_final(row)
+            for array in arrays.values():
+                array[final] = array[rows]
 
-    def write_skipped_row(self, env: int) -> None:
-        self._write_from_last_good(env, "on_skip")
+    def write_skipped_rows(self, env_ids: range) -> None:
+        rows, last, _ = self._states.rows_of(env_ids)
+        self._write_from_last_good(rows, last, "on_skip")
 
-    def _write_from_last_good(self, env: int, rule_name: str) -> None:
-        row, last, arrays = self._states.row(env), self._states.last_good_row(env), self.buffers.arrays
+    def _write_from_last_good(self, rows: slice, last: slice, rule_name: str) -> None:
+        arrays = self.buffers.arrays
         for name, column in self.buffers.columns.items():
             if column.role != ACTION:
                 rule = getattr(column, rule_name)
-                arrays[name][row] = rule if isinstance(rule, int) else arrays[rule or name][last]
+                arrays[name][rows] = rule if isinstance(rule, int) else arrays[rule or name][last]
 
-    def restore_outcome(self, env: int) -> None:
-        """After a reset that stood in for an autoreset, the row ends the old episode again."""
-        row, flags = self._states.row(env), self.buffers.arrays["flags"]
-        own_flags = flags[row]
-        self.buffers.outcomes[row] = self.buffers.outcomes[self.final_row(env)]
-        flags[row] = own_flags | ENDED
+    def restore_outcomes(self, env_ids: range) -> None:
+        """After a reset that stood in for an autoreset, the rows end the old episode again."""
+        rows, _, final = self._states.rows_of(env_ids)
+        flags = self.buffers.arrays["flags"]
+        own_flags = flags[rows] | ENDED
+        self.buffers.outcomes[rows] = self.buffers.outcomes[final]
+        flags[rows] = own_flags
 
     def release(self) -> None:
         self.buffers = Buffers(COMMON_COLUMNS, 1)
         self._states.forget_batches()
-        self._left_behind.clear()
         self.sent_payloads.clear()

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vecenv.data.buffers import Index, index_of
+from vecenv.data.buffers import FINAL, Index, index_of
 from vecenv.transport.queues import (
     BY_MESSAGE,
     LAST_STEP,
     LATEST,
-    MOVED,
     REORDERS,
     SENT_AT,
     SEQUENCE_SHIFT,
     Queues,
+    command_after,
     fence,
 )
 
@@ -30,6 +30,8 @@ Value = TypeVar("Value")
 
 
 class State(enum.IntEnum):
+    """Where an env stands in the caller's cycle."""
+
     IDLE = 0  # its last result has been received, and it can step
     ENDED = 1  # likewise, but its episode is over and autoreset is disabled
     UNRESET = 2  # the caller must reset it
@@ -40,6 +42,8 @@ class State(enum.IntEnum):
 
 
 class Instance(enum.IntEnum):
+    """The life of an env object in its worker. The first two are built."""
+
     LIVE = 0
     FRESH = 1  # built, but it must be reset before it can step
     BUILDING = 2
@@ -64,7 +68,6 @@ INSTANCE_TRANSITIONS: dict[Instance, set[Instance]] = {
     Instance.ABANDONED: {Instance.DOWN},
 }
 
-_STATES, _INSTANCES = list(State), list(Instance)
 _IS_PENDING = bytes(state >= State.STEPPING for state in range(256))  # for `bytes.translate`
 _SOURCES = {new: bytes(old for old in State if new in TRANSITIONS[old]) for new in State}
 _STATE, _INSTANCE, _SLOT = range(3)
@@ -76,11 +79,13 @@ class Selection:
     """Some envs in some order, with what it takes to index arrays by them."""
 
     def __init__(self, env_ids: np.ndarray) -> None:
-        self.array, self.count, self.index = env_ids, len(env_ids), index_of(env_ids)
+        self.array = env_ids
+        self.count = len(env_ids)
+        self.index = index_of(env_ids)
         self.env_ids: list[int] = env_ids.tolist()
 
 
-class Change:
+class StateChange:
     """A send or a receive, worked out but not yet made."""
 
     def __init__(self, selection: Selection, slots: np.ndarray, after: bytes, num_envs: int) -> None:
@@ -90,8 +95,10 @@ class Change:
         # The slots that its envs write or have written, and their rows there.
         self.slots: int | np.ndarray
         self.rows: Index
-        each, index = slots.tobytes(), selection.index
-        self.slots = each[0] if each and each == each[:1] * len(each) else slots.astype(np.int64)
+        each = slots.tobytes()
+        index = selection.index
+        all_alike = each and each == each[:1] * len(each)
+        self.slots = each[0] if all_alike else slots.astype(np.int64)
         if isinstance(self.slots, int) and isinstance(index, slice):
             self.rows = slice(self.slots * num_envs + index.start, self.slots * num_envs + index.stop)
         else:
@@ -111,16 +118,21 @@ class EnvStates:
         self._queues = queues
         self._count = count = queues.num_envs
         # A byte for each env's state, then for each instance, then for each slot.
-        self._all: bytes | bytearray = bytes([State.UNRESET] * count + [Instance.DOWN] * count + [0] * count)
+        self._all = memoryview(bytearray([State.UNRESET] * count + [Instance.DOWN] * count + [0] * count))
+        self._table = np.frombuffer(self._all, np.uint8).reshape(3, count)
+        self._key = b""  # the same bytes with their hash, or nothing after a change to single envs
+        self.of_env = self._all[:count]  # others only read these two
+        self.instances = self._all[count : 2 * count]
+        self._slots = self._all[2 * count :]
+        self.log_lengths = np.zeros(
+            count, np.int64
+        )  # the steps of each env's latest log that are or will be taken
         self._selections: dict[bytes, Selection] = {}
-        self._sends: dict[tuple[bytes, Selection], Change | None] = {}
-        self._receives: dict[tuple[bytes, Selection | None], Change] = {}
+        self._sends: dict[tuple[bytes, Selection], StateChange | None] = {}
+        self._receives: dict[tuple[bytes, Selection | None], StateChange] = {}
         self._seen: dict[tuple[bytes, Selection], Index] = {}
         self._most_cached = max(4, min(512, _CACHE_BYTES // count))
         self.everyone = self.select(np.arange(count))
-
-    def _table(self) -> np.ndarray:
-        return np.frombuffer(self._all, np.uint8).reshape(3, self._count)
 
     def _remember(self, cache: dict[Any, Any], key: Any, value: Value) -> Value:
         if len(cache) >= self._most_cached:
@@ -142,31 +154,33 @@ class EnvStates:
 
     # Sending and receiving
 
-    def _change(self, selection: Selection, state: State) -> Change:
-        after, index = self._table().copy(), selection.index
-        states, slots = after[_STATE], after[_SLOT]
+    def _change(self, selection: Selection, state: State) -> StateChange:
+        after = self._table.copy()
+        index = selection.index
+        states = after[_STATE]
+        slots = after[_SLOT]
         barred = states[index].tobytes().translate(None, _SOURCES[state])
-        assert not barred, f"from {_STATES[barred[0]].name} to {state.name}"
+        assert not barred, f"from {State(barred[0]).name} to {state.name}"
         states[index] = int(state)
         own = slots[index]
         if state is State.STEPPING:
             slots[index] = own = own ^ 1
-        return Change(selection, own, after.tobytes(), self._count)
+        return StateChange(selection, own, after.tobytes(), self._count)
 
-    def plan_send(self, selection: Selection) -> Change:
+    def plan_send(self, selection: Selection) -> StateChange:
         return self._change(selection, State.STEPPING)
 
-    def plan_plain_send(self, selection: Selection) -> Change | None:
+    def plan_plain_send(self, selection: Selection) -> StateChange | None:
         """`None` unless these envs are idle and live."""
-        key = bytes(self._all), selection
+        key = self._key or bytes(self._all), selection
         try:
             return self._sends[key]
         except KeyError:
             pass
-        idle_and_live = not self._table()[:_SLOT, selection.index].tobytes().strip(b"\0")
+        idle_and_live = not self._table[:_SLOT, selection.index].tobytes().strip(b"\0")
         return self._remember(self._sends, key, self.plan_send(selection) if idle_and_live else None)
 
-    def send(self, change: Change, bits: int, now: float, parts: np.ndarray | None = None) -> None:
+    def send(self, change: StateChange, bits: int, now: float, parts: np.ndarray | None = None) -> None:
         """The one way in which steps begin. `bits` are the command's format and flags.
 
         `parts` has a number for every env. A worker commits those with one number before it begins the next.
@@ -178,14 +192,32 @@ class EnvStates:
             command = command + (parts[change.selection.index] << SEQUENCE_SHIFT)
             sequence += MOST_PARTS
         queues.sequence, queues.times[SENT_AT] = sequence, now
-        queues.commands[change.selection.index], self._all = command, change.after
+        queues.commands[change.selection.index], self._all[:], self._key = command, change.after, change.after
         if REORDERS:
             fence()
         queues.latest[LATEST] = sequence
 
-    def plan_receive(self, selection: Selection | None) -> Change:
+    def send_log(
+        self, change: StateChange, bits: int, now: float, parts: np.ndarray | None, steps: int
+    ) -> None:
+        """Begin a command whose actions go in a message. Its word is that of its last step."""
+        queues = self._queues
+        index = change.selection.index
+        self.send(change, bits, now, parts)
+        queues.commits[index] = command_after(queues.commands[index], -1)
+        self.log_lengths[index] = steps
+        if steps > 1:
+            queues.sequence += steps - 1
+            self._lengthen(index, steps - 1)
+
+    def _lengthen(self, index: Index, steps: int) -> None:
+        self._key = b""
+        self._queues.commands[index] = command_after(self._queues.commands[index], steps)
+        self._table[_SLOT, index] ^= steps & 1
+
+    def plan_receive(self, selection: Selection | None) -> StateChange:
         """Of these envs, or of all that are pending."""
-        key = bytes(self._all), selection
+        key = self._key or bytes(self._all), selection
         try:
             return self._receives[key]
         except KeyError:
@@ -193,36 +225,37 @@ class EnvStates:
         change = self._change(selection or self.select(self._pending().nonzero()[0]), State.IDLE)
         return self._remember(self._receives, key, change)
 
-    def receive(self, change: Change, ended: bytes) -> None:
+    def receive(self, change: StateChange, ended: bytes) -> None:
         """`ended` marks the envs that now wait for the caller to reset them."""
-        after: Any = change.after
+        after = change.after
         if ended:
-            after = bytearray(after)
+            marked = bytearray(after)
             for env in itertools.compress(change.selection.env_ids, ended):
-                after[env] = State.ENDED
-        self._all = after
+                marked[env] = State.ENDED
+            after = bytes(marked)
+        self._all[:], self._key = after, after
 
     # Looking at many envs
 
-    def as_they_stand(self, selection: Selection) -> Change:
+    def as_they_stand(self, selection: Selection) -> StateChange:
         """No change, for a look at these envs' latest rows."""
-        return Change(selection, self._table()[_SLOT, selection.index], bytes(self._all), self._count)
+        return StateChange(selection, self._table[_SLOT, selection.index], bytes(self._all), self._count)
 
     def received_rows(self, selection: Selection) -> Index:
         """The rows that the caller has last seen."""
-        key = bytes(self._all), selection
+        key = self._key or bytes(self._all), selection
         if key not in self._seen:
-            slots = self._table()[_SLOT] ^ self._pending()
+            slots = self._table[_SLOT] ^ self._pending()
             self._remember(
-                self._seen, key, Change(selection, slots[selection.index], key[0], self._count).rows
+                self._seen, key, StateChange(selection, slots[selection.index], key[0], self._count).rows
             )
         return self._seen[key]
 
     def _pending(self) -> np.ndarray:
-        return np.frombuffer(self._all[: self._count].translate(_IS_PENDING), bool)
+        return np.frombuffer(bytes(self.of_env).translate(_IS_PENDING), bool)
 
     def count_pending(self) -> int:
-        return self._all[: self._count].translate(_IS_PENDING).count(1)
+        return bytes(self.of_env).translate(_IS_PENDING).count(1)
 
     def all_finished(self) -> bool:
         return self._queues.commits.tobytes() == self._queues.commands.tobytes()
@@ -245,89 +278,96 @@ class EnvStates:
         return times[among].argsort(kind="stable")[:count]
 
     def all_built(self) -> bool:
-        return bool(self._table()[_INSTANCE].max() <= int(Instance.FRESH))
+        return bool(self._table[_INSTANCE].max() <= int(Instance.FRESH))
 
-    # One env. What changes it runs behind the shield.
-
-    def _set(self, part: int, env: int, value: int) -> None:
-        if isinstance(self._all, bytes):
-            self._all = bytearray(self._all)
-        self._all[part * self._count + env] = value
-
-    def state(self, env: int) -> State:
-        return _STATES[self._all[env]]
-
-    def instance(self, env: int) -> Instance:
-        return _INSTANCES[self._all[self._count + env]]
-
-    def _slot(self, env: int) -> int:
-        return self._all[_SLOT * self._count + env]
-
-    def move(self, env: int, state: State) -> None:
-        old = self.state(env)
-        assert state is old or state in TRANSITIONS[old], f"env {env}: from {old.name} to {state.name}"
-        self._set(_STATE, env, state)
-
-    def move_instance(self, env: int, new: Instance) -> None:
-        old = self.instance(env)
-        assert new is old or new in INSTANCE_TRANSITIONS[old], f"env {env}: from {old.name} to {new.name}"
-        self._set(_INSTANCE, env, new)
+    # One env
 
     def is_pending(self, env: int) -> bool:
-        return bool(_IS_PENDING[self._all[env]])
-
-    def command(self, env: int) -> int:
-        return self._queues.commands.item(env) & ~MOVED
+        return self.of_env[env] >= State.STEPPING
 
     def is_running(self, env: int) -> bool:
         return self._queues.commits.item(env) != self._queues.commands.item(env)
 
     def is_with_worker(self, env: int) -> bool:
-        return self.is_running(env) and self.state(env) is not State.QUEUED
+        return self.is_running(env) and self.of_env[env] != State.QUEUED
 
-    def has_last_step(self, env: int) -> bool:
-        """Whether its step got as far as the end of an episode, but not through the autoreset."""
-        return self._queues.commits.item(env) == self.command(env) + LAST_STEP
+    # The rows of one env object. What changes them runs behind the shield.
 
-    def row(self, env: int) -> int:
-        return self._slot(env) * self._count + env
+    def rows_of(self, env_ids: range) -> list[slice]:
+        """The rows that pending envs write, their last good ones, and their final ones."""
+        slot = self._slots[env_ids.start]
+        starts = [one * self._count for one in (slot, 1 - slot, FINAL)]
+        return [slice(start + env_ids.start, start + env_ids.stop) for start in starts]
 
-    def last_good_row(self, env: int) -> int:
-        """Of an env that is pending."""
-        return (1 - self._slot(env)) * self._count + env
+    def move(self, env_ids: range, new: State) -> None:
+        for env in env_ids:
+            old = self.of_env[env]
+            assert new == old or old in _SOURCES[new], f"env {env}: from {State(old).name} to {new.name}"
+        self._key = b""
+        self.of_env[env_ids.start : env_ids.stop] = bytes([new]) * len(env_ids)
 
-    def queue_reset(self, env: int) -> None:
-        if not self.is_pending(env):
-            self._set(_SLOT, env, 1 - self._slot(env))
-        self.move(env, State.QUEUED)
-        self._queues.sequence += 1
-        self._queues.commands[env] = (self._queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slot(env)
+    def move_instance(self, env_ids: range, new: Instance) -> None:
+        old = Instance(self.instances[env_ids.start])
+        assert new is old or new in INSTANCE_TRANSITIONS[old], (
+            f"env {env_ids.start}: from {old.name} to {new.name}"
+        )
+        self._key = b""
+        self.instances[env_ids.start : env_ids.stop] = bytes([new]) * len(env_ids)
 
-    def commit(self, env_ids: Sequence[int], when: float) -> None:
-        """Steps, for a worker that has completed them by message."""
-        index = index_of(env_ids)
-        self._queues.finished[index], self._queues.commits[index] = when, self._queues.commands[index]
+    def queue_reset(self, env_ids: range) -> None:
+        queues = self._queues
+        index = slice(env_ids.start, env_ids.stop)
+        was_pending = self.of_env[env_ids.start] >= State.STEPPING
+        self.move(env_ids, State.QUEUED)
+        if not was_pending:
+            self._table[_SLOT, index] ^= 1
+        queues.sequence += 1
+        queues.commands[index] = (queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slots[env_ids.start]
 
-    def commit_last_step(self, env: int) -> None:
-        self._queues.commits[env] = self.command(env) + LAST_STEP
+    def commit(self, env_ids: Sequence[int], when: float, steps_left: int = 0) -> None:
+        """For a worker that has completed a step by message."""
+        index = np.array(env_ids, np.int64)
+        commands = self._queues.commands[index]
+        self._queues.finished[index] = when
+        self._queues.commits[index] = command_after(commands, -steps_left) if steps_left else commands
 
-    def finish(self, env: int, when: float) -> None:
-        self.move(env, State.READY)
-        self._queues.finished[env], self._queues.commits[env] = when, self.command(env)
+    def shorten(self, env_ids: range, steps: int) -> None:
+        """Take so many steps off the end of a log."""
+        index = slice(env_ids.start, env_ids.stop)
+        self.log_lengths[index] -= steps
+        self._lengthen(index, -steps)
 
-    def set_moved(self, env: int, moved: bool) -> None:
-        """A moved env does not count as finished, whatever its worker commits."""
-        self._queues.commands[env] = self.command(env) + (MOVED if moved else 0)
+    def stop_at_current_step(self, env_ids: range) -> bool:
+        """Make the step that running envs are in the last of their command.
 
-    def withdraw(self, env: int) -> None:
-        """Forget any work of this env's, and keep it out of use until the caller resets it."""
-        if self.is_pending(env):
-            self._set(_SLOT, env, 1 - self._slot(env))
-            self._queues.commands[env] = self._queues.commits[env] = 0
-        self.move(env, State.UNRESET)
-        if self.instance(env) is Instance.DOWN:
-            self.move_instance(env, Instance.ABANDONED)
+        Returns whether that step got as far as the end of an episode, but not through the autoreset.
+        """
+        command = self._queues.commands.item(env_ids.start)
+        commit = self._queues.commits.item(env_ids.start)
+        if command & BY_MESSAGE:
+            uncommitted = (command >> SEQUENCE_SHIFT) - (commit >> SEQUENCE_SHIFT)
+            later = uncommitted if commit & LAST_STEP else uncommitted - 1
+            if later:
+                self.shorten(env_ids, later)
+        return commit == self._queues.commands.item(env_ids.start) + LAST_STEP
 
-    def withdraw_all(self) -> None:
-        for env in range(self._count):
-            self.withdraw(env)
+    def finish(self, env_ids: range, when: float) -> None:
+        index = slice(env_ids.start, env_ids.stop)
+        self.move(env_ids, State.READY)
+        self._queues.finished[index] = when
+        self._queues.commits[index] = self._queues.commands[index]
+
+    def withdraw(self, env_ids: range) -> None:
+        """Forget any work of these envs', and keep them out of use until the caller resets them."""
+        first = env_ids.start
+        index = slice(first, env_ids.stop)
+        if self.of_env[first] == State.STEPPING and self.is_running(first):
+            self.stop_at_current_step(env_ids)
+        was_pending = self.is_pending(first)
+        self.move(env_ids, State.UNRESET)
+        if was_pending:
+            self._table[_SLOT, index] ^= 1
+            self._queues.commands[index] = 0
+            self._queues.commits[index] = 0
+        if self.instances[first] == Instance.DOWN:
+            self.move_instance(env_ids, Instance.ABANDONED)

@@ -39,7 +39,7 @@ class ChildDeaths:
     def __init__(self) -> None:
         self._members: dict[Key, Member] = {}
         self._excused: set[Key] = set()
-        self._watch: tuple[int, float, float, int | None] | None = None
+        self._watch: tuple[object, float, float, int | None] | None = None
 
     def update(self, tree: list[Process], command: int, idle: bool) -> None:
         """`tree` is what is below the worker now, zombies included."""
@@ -113,7 +113,7 @@ class ChildDeaths:
         return next((member for member in self._unreplaced() if member.resident or member.exit_code), None)
 
     def blame(
-        self, token: int, clock: float, worker: Process, nap: int | None, grace: float
+        self, call: object, clock: float, worker: Process, nap: int | None, grace: float
     ) -> Member | None:
         """The death that the worker's current call has been stuck on for `grace` seconds."""
         living = self._living()
@@ -122,12 +122,12 @@ class ChildDeaths:
             self._watch = None
             return None
         cpu = worker.cpu + sum(member.process.cpu for member in living)
-        if self._watch is None or self._watch[0] != token:
-            self._watch = token, clock, cpu, nap
+        if self._watch is None or self._watch[0] != call:
+            self._watch = call, clock, cpu, nap
         _, since, cpu_before, nap_before = self._watch
         if clock - since < grace:
             return None
-        self._watch = token, clock, cpu, nap
+        self._watch = call, clock, cpu, nap
         worst = min(suspects, key=lambda member: (member.exit_code not in _CRASHES, not member.exit_code))
         if worst.exit_code in _CRASHES and worst.resident:
             return worst

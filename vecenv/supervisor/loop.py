@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
 from vecenv.supervisor.boot import SupervisorConfig
 from vecenv.supervisor.feed import Feed
 from vecenv.supervisor.guard import MemoryGuard
@@ -325,4 +326,12 @@ class Supervisor:
                 # While stopping, the trainer must learn that we are gone, not ask us for a successor.
                 if not self._stopping:
                     self._tell_usage([(worker, worker.meter.size)])  # which may be why it was replaced
-                    self._control.send(report)
+                    self._control.send(_as_plain_text(report))
+
+
+def _as_plain_text(report: m.Exited) -> m.Exited:
+    return report._replace(
+        reason=plain_text(report.reason, LINE_LIMIT),
+        stack=report.stack and plain_text(report.stack, TRACEBACK_LIMIT),
+        log_tail=plain_text(report.log_tail, TRACEBACK_LIMIT),
+    )

@@ -43,7 +43,7 @@ else:
         return os.read(pipe, _CHUNK)
 
 
-class _Reader(NamedTuple):
+class _Pipe(NamedTuple):
     launch: int
     take: Callable[[bytes], None]
 
@@ -51,10 +51,10 @@ class _Reader(NamedTuple):
 class Pipes:
     def __init__(self, selector: selectors.BaseSelector) -> None:
         self._selector = selector
-        self._readers: dict[int, _Reader] = {}
+        self._readers: dict[int, _Pipe] = {}
 
     def watch(self, pipe: int, launch: int, take: Callable[[bytes], None]) -> None:
-        self._readers[pipe] = _Reader(launch, take)
+        self._readers[pipe] = _Pipe(launch, take)
         if _SELECTABLE:
             self._selector.register(pipe, selectors.EVENT_READ, lambda: self._pass_on(pipe))
 

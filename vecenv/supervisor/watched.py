@@ -48,7 +48,7 @@ class WatchedWorker:
         self.over_soft_limit = False
         self.report: Exited | None = None  # why we killed it
         self.died_at: float | None = None
-        self._awaited: int | None = None
+        self._awaited: heartbeat.Reading | None = None
 
     @property
     def watched(self) -> bool:
@@ -75,7 +75,7 @@ class WatchedWorker:
 
     def read_heartbeat(self, elapsed: float) -> None:
         before, self.reading = self.reading, self._monitor.read()
-        if self.reading.token != before.token:
+        if self.reading != before:
             self.stalled = 0.0
         elif self.reading.phase != Phase.IDLE:
             self.stalled += elapsed
@@ -84,8 +84,8 @@ class WatchedWorker:
         """Time between calls counts only while the trainer waits: the worker may have been stopped."""
         self.read_heartbeat(0.0)
         if self.reading.phase == Phase.IDLE:
-            self.stalled = self.stalled + elapsed if awaited and self._awaited == self.reading.token else 0.0
-        self._awaited = self.reading.token if awaited else None
+            self.stalled = self.stalled + elapsed if awaited and self._awaited == self.reading else 0.0
+        self._awaited = self.reading if awaited else None
 
     def walk(self) -> None:
         roots = [*(system.children(self.pid) if self.died_at is None else ()), *self.orphans]
@@ -111,7 +111,7 @@ class WatchedWorker:
         if target := self._monitor.signalled():
             self.child_deaths.signalled(target)
         if (worker := system.look(self.pid)) is not None:
-            dead = self.child_deaths.blame(self.reading.token, clock, worker, system.nap(self.pid), grace)
+            dead = self.child_deaths.blame(self.reading, clock, worker, system.nap(self.pid), grace)
             if dead is not None:
                 reason = f"{dead}, and the env is stuck waiting for it"
                 self.kill("simulator_exit", reason, dead.exit_code, with_stack=True)
@@ -159,12 +159,13 @@ class WatchedWorker:
             self.report = self._report("exit", reason, exit_code, self._monitor.stack() or None)
 
     def _report(self, kind: str, reason: str, exit_code: int | None, stack: str | None) -> Exited:
-        reading, env_ids, progress = self.reading, self.order.env_ids, None
-        if len(env_ids) == 1:
-            progress = self._monitor.progress(0)
-        elif reading.env is not None and reading.env in env_ids:
-            progress = self._monitor.progress(env_ids.index(reading.env))
-        where = int(reading.phase), reading.env, progress, self.stalled
+        env_ids = self.order.env_ids
+        position = self.reading.position
+        env = None if position is None or position >= len(env_ids) else env_ids[position]
+        progress = None
+        if env is not None or len(env_ids) == 1:
+            progress = self._monitor.progress(position or 0)
+        where = int(self.reading.phase), env, progress, self.stalled
         return Exited(self.order.launch, kind, reason, exit_code, stack, "", *where)
 
     def close(self) -> None:

@@ -1,8 +1,8 @@
 """The memory in which a worker shows its supervisor which call it is in.
 
-A worker stores one number before each call. The supervisor times how long that number stays the
-same, so deadlines cost a step neither a clock nor a system call. Each env's counts of steps and
-episodes come next, and stack dumps follow them in the file.
+Each env has its own heartbeat: its counts of steps and episodes, and the phase that it is in. The worker has
+a phase too, and counts its commands. The supervisor times how long all that stays the same, so deadlines
+cost a step neither a clock nor a system call. Stack dumps follow the heartbeats in the file.
 """
 
 from __future__ import annotations
@@ -12,37 +12,33 @@ import os
 import struct
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 from vecenv.transport.messages import Phase, Progress
 
-COMMANDS, CALL, KILLED, SIGNALLED, JOB_SIGNALS, _HEADER = range(6)
-# A call is a phase and an env index, or zero between calls. With the count of commands it makes a token.
-PHASE_UNIT, COMMAND_UNIT = 1 << 20, 1 << 23
-NO_ENV = PHASE_UNIT - 1
+COMMANDS, PHASE, KILLED, SIGNALLED, JOB_SIGNALS, _HEADER = range(6)
+_ENV_WORDS = 3  # those of a `Progress`, and its phase
 MAX_ENVS = 1_000_000
 
 
 class Reading(NamedTuple):
-    token: int
+    """One look at a worker. Two that are equal show the same call."""
 
-    @property
-    def command(self) -> int:
-        return self.token // COMMAND_UNIT
-
-    @property
-    def phase(self) -> Phase:
-        return Phase(self.token % COMMAND_UNIT // PHASE_UNIT)
-
-    @property
-    def env(self) -> int | None:
-        env = self.token % PHASE_UNIT
-        return None if env == NO_ENV or self.phase == Phase.IDLE else env
+    command: int
+    phase: Phase
+    position: int | None = None  # of the env that is in that call, among the worker's
 
 
-BOOTING = Reading(Phase.BUILD * PHASE_UNIT + NO_ENV)
+BOOTING = Reading(0, Phase.BUILD)
 
 
 def _size(num_envs: int) -> int:
-    return 8 * (_HEADER + 2 * num_envs)
+    return 8 * (_HEADER + _ENV_WORDS * num_envs)
+
+
+def phase_word(position: int) -> int:
+    """Where the worker's env at this position shows its phase. It counts only while the worker's is not idle."""
+    return _HEADER + _ENV_WORDS * position + 2
 
 
 def attach(path: str) -> memoryview:
@@ -58,31 +54,37 @@ def unwatched(num_envs: int) -> memoryview:
 
 def progress_of(heartbeat: memoryview, position: int) -> memoryview:
     """The two words of a `Progress`, for the worker's env at this position."""
-    return heartbeat[_HEADER + 2 * position :][:2]
+    return heartbeat[_HEADER + _ENV_WORDS * position :][:2]
 
 
 class Monitor:
     """The supervisor's side."""
 
     def __init__(self, file: BinaryIO, num_envs: int) -> None:
-        self._file, self._size = file, _size(num_envs)
+        self._file = file
+        self._size = _size(num_envs)
         self._job_signals = 0
-        file.write(struct.pack("qq", 0, BOOTING.token).ljust(self._size, b"\0"))
+        file.write(struct.pack("qq", BOOTING.command, BOOTING.phase).ljust(self._size, b"\0"))
 
     def _read_words(self, offset: int, count: int) -> tuple[int, ...]:
         self._file.seek(offset)
         return struct.unpack(f"{count}q", self._file.read(8 * count))
 
     def read(self) -> Reading:
-        commands, call = self._read_words(0, 2)
-        return Reading(commands * COMMAND_UNIT + call)
+        self._file.seek(0)
+        words = np.frombuffer(self._file.read(self._size), np.int64)
+        phases = words[phase_word(0) :: _ENV_WORDS]
+        position = int(phases.argmax())
+        if words[PHASE] and phases[position]:
+            return Reading(words.item(COMMANDS), Phase(phases.item(position)), position)
+        return Reading(words.item(COMMANDS), Phase(words.item(PHASE)))
 
     def progress(self, position: int) -> Progress:
         return Progress(*self._read_words(_size(position), 2))
 
     def steps(self, num_envs: int) -> int:
         """Of its envs together, since each was built."""
-        return sum(self._read_words(_size(0), 2 * num_envs)[::2])
+        return sum(self._read_words(_size(0), _ENV_WORDS * num_envs)[::_ENV_WORDS])
 
     def signalled(self) -> int:
         """The process, or the negated group, to which an env has last sent a signal."""

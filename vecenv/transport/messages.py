@@ -5,22 +5,20 @@ from __future__ import annotations
 import enum
 import pickle
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
-from vecenv.data.heritage import Heritage
+from vecenv.data.inherited_state import InheritedState
 from vecenv.data.pickling import Pickled
-from vecenv.data.snapshots import Kept, Snapshot
-
-# What becomes of an observation that does not fit its space: an error; a cast at any loss, as in Gymnasium; or it
-# is passed on as it is. With either of the last two, so are actions and rewards.
-Misfits = Literal["refuse", "cast", "pass"]
+from vecenv.data.snapshots import SavedState, Snapshot
 
 
 class Phase(enum.IntEnum):
+    """What a worker, or one of its envs, is doing."""
+
     IDLE = 0
     BUILD = 1
     FIRST_RESET = 2
@@ -49,66 +47,56 @@ class InOrder(NamedTuple):
 
 
 class Setup(NamedTuple):
+    """What holds for all of a worker's life."""
+
     num_envs: int
     num_workers: int
-    worker: int  # its place in the queues
     same_step: bool
     mode: AutoresetMode | None  # as it was given to `make`
-    steps_past_end: bool
     agents: Pickled | None  # make_multi_agent's own options; None for make
+    adapter: Pickled | None  # for single-agent envs, in place of the usual one
     batched: bool  # one env object has all of the worker's envs, and the first stands for them in messages
     fatal: Pickled
     raw_finals: bool  # final observations are wanted just as the env gave them
-    misfits: Misfits
-    heritage: Heritage | None
+    inherited: InheritedState | None
     recycle_episodes: int | None
     keep_attrs: tuple[str, ...]
     keep_state: bool
     log_dir: str | None
     run: str
     start_timeout: float | None
-    sources: dict[str, tuple[str, bytes]]
     chose_workers: bool  # the pool has, and not the caller
+    worker: int = 0  # its place in the queues
+    sources: dict[str, tuple[str, bytes]] = {}
     shared: Any = None  # the queues
 
 
-class Assign(NamedTuple):
-    """Host these envs from now on, and close any others."""
+class Configure(NamedTuple):
+    """What may change in a worker's life. Of `options` and `sources`, a message has only what is new."""
 
-    env_ids: range
-    core: int | None  # which to keep to, if the workers fill all of the machine's cores
-    options: dict[int, Pickled | None]  # for their resets
-
-
-class Attach(NamedTuple):
-    generation: int
-    columns: Columns
-    shared: Any = None  # the buffers
-
-
-class Formats(NamedTuple):
-    """The action columns that each format number stands for."""
-
-    columns: list[tuple[str, ...]]
+    env_ids: range = range(0)  # it hosts these, and closes any others
+    core: int | None = None  # which to keep to, if the workers fill all of the machine's cores
+    generation: int = 0  # of the buffers
+    columns: Columns = {}
+    formats: tuple[tuple[str, ...], ...] = ()  # the action columns that each format number stands for
+    evaluating: bool = False  # then the trainer orders every reset, and one with a seed begins a whole game
+    options: dict[int, Pickled | None] = {}  # for the envs' resets
+    sources: dict[str, tuple[str, bytes]] = {}
+    shared: Any = None  # the buffers, if the generation is new
 
 
-class SetOptions(NamedTuple):
-    options: dict[int, Pickled | None]
+UNCONFIGURED = Configure()
 
 
-class Evaluating(NamedTuple):
-    """While it is, the trainer orders every reset, and one with a seed begins a whole game."""
+class BuildRequest(NamedTuple):
+    """All that it takes to build one instance of an env."""
 
-    under_way: bool
-
-
-class Order(NamedTuple):
     factory: EnvFactory
     ctx_seed: int
     first_seed: int | None  # for its first reset, if that brings none
     restarts: int
     replaces: bool  # an earlier instance has played
-    kept: Kept
+    kept: SavedState
     appends: bool  # to the files of its Monitors
 
 
@@ -116,15 +104,19 @@ class Prepare(NamedTuple):
     """To a spare: build an env and reset it. The next `Build` gets that env."""
 
     env: int
-    order: Order
+    request: BuildRequest
 
 
 class Build(NamedTuple):
-    orders: dict[int, Order]
+    """Build these envs, in place of any instances that they have."""
+
+    requests: dict[int, BuildRequest]
     probe: bool  # stop after an env that needs a worker of its own
 
 
 class Reset(NamedTuple):
+    """Reset these envs, and write their first rows."""
+
     env_ids: list[int]
     commands: list[int]
     requests: list[tuple[int | None, Pickled | None]]  # seed and options
@@ -132,16 +124,18 @@ class Reset(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A step that shared memory cannot carry."""
+    """A command whose actions come from a log. The envs stop early once one of them ends an episode or fails."""
 
     env_ids: list[int]
-    commands: list[int]
-    actions: list[Any]  # for each column, its rows as bytes, or a list of pickles
+    commands: list[int]  # the words of the last step
+    log: list[list[Any]]  # for each step and each action column: its rows as bytes, or a list of pickles
     sent_at: float
     spin: float
 
 
 class Call(NamedTuple):
+    """Have these envs' adapters answer, with their method `verb`."""
+
     verb: str
     name: str
     arguments: dict[int, Pickled]
@@ -154,7 +148,7 @@ class Retire(NamedTuple):
 
 
 class Close(NamedTuple):
-    pass
+    """Close every env, and exit."""
 
 
 # Worker to trainer.
@@ -164,11 +158,9 @@ class Hello(NamedTuple):
     """The first word over ZeroMQ. Nothing can be sent to a peer before it."""
 
 
-class Attached(NamedTuple):
-    generation: int
-
-
 class Described(NamedTuple):
+    """An env's pickled `Description`, at its build and whenever that changes."""
+
     env: int
     description: bytes
 
@@ -181,6 +173,8 @@ class InfoKind(NamedTuple):
 
 
 class Fault(NamedTuple):
+    """An exception of an env's."""
+
     env: int
     phase: Phase
     kind: str  # "exception", "fatal", "data", "unusable", "relaunched", "exited" or "rebuild"
@@ -194,26 +188,39 @@ class Fault(NamedTuple):
 
 
 class Built(NamedTuple):
+    """The answer to `Build`."""
+
     env_ids: list[int]  # those that were tried
     faults: list[Fault]
     needs_own_worker: bool
 
 
 class Prepared(NamedTuple):
+    """The answer to `Prepare`."""
+
     faults: list[Fault]
     read_index: bool  # of its `ctx`
 
 
 class Sources(NamedTuple):
-    """In either direction."""
+    """The code that a worker's envs have loaded."""
 
     frozen: dict[str, tuple[str, bytes]]  # by path: the name and source of a module of the user's
     installed: Sequence[str] = ()  # paths of the envs' other classes
 
 
 class Snapshots(NamedTuple):
+    """Kept state, by env."""
+
     parts: dict[int, Snapshot]
     problems: dict[str, str]  # the error, by what could not be done
+
+
+class Retiring(NamedTuple):
+    """A worker has stopped to be recycled, and now ignores all but `Close`."""
+
+    reason: str
+    progress: Progress
 
 
 class Completion(NamedTuple):
@@ -227,15 +234,20 @@ class Completion(NamedTuple):
     finished: float = 0.0  # when a step did
     seconds: float = 0.0  # for each env; zero if none took a real step
     needs_own_worker: bool = False
-    retiring: tuple[str, Progress] | None = None  # the reason; the worker now ignores all but `Close`
+    retiring: Retiring | None = None
+    steps_left: int = 0  # in the command's log, after this step
+    goes_on: bool = False  # with those
     # What the worker could not write where the trainer reads.
     payloads: dict[int, bytes] = {}
     rows: Sequence[int] = ()
     data: bytes | None = None
-    columns: Columns | None = None  # of `data`, if they are not those of the attached buffers
+    generation: int = 0  # of the buffers whose columns `data` has
+    columns: Columns | None = None  # in place of those, if it has outgrown them
 
 
 class Returned(NamedTuple):
+    """The answer to `Call`."""
+
     results: dict[int, Pickled]
     faults: list[Fault]
     changed: bool  # a method ran, whose effects a rebuilt env may lack
@@ -246,6 +258,8 @@ class Returned(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """Start a worker's process."""
+
     launch: int
     worker: int
     env_ids: range  # none for a spare
@@ -254,16 +268,22 @@ class Launch(NamedTuple):
 
 
 class Assigned(NamedTuple):
+    """A launch now has these envs."""
+
     launch: int
     worker: int
     env_ids: range
 
 
 class Ping(NamedTuple):
+    """Asks for a `Pong`."""
+
     awaited: list[int]  # launches that owe the trainer a reply
 
 
 class Survey(NamedTuple):
+    """Asks for the memory of these launches, as a `Surveyed`."""
+
     launches: list[int]
 
 
@@ -280,15 +300,21 @@ class Rebuilt(NamedTuple):
 
 
 class Inspect(NamedTuple):
+    """Asks what a worker has printed, and whether a child of its has died, as an `Inspected`."""
+
     launch: int
     wait: bool  # give a dying simulator time to finish dying
 
 
 class Publish(NamedTuple):
+    """An event, for `vecenv top`."""
+
     event: dict[str, Any]
 
 
 class Stop(NamedTuple):
+    """End every worker, and then exit."""
+
     grace: float | None
     busy_timeout: float | None  # for workers that are still busy with an earlier call
 
@@ -297,7 +323,7 @@ class Stop(NamedTuple):
 
 
 class Pong(NamedTuple):
-    pass
+    """The supervisor is alive."""
 
 
 class Gone(NamedTuple):
@@ -305,11 +331,15 @@ class Gone(NamedTuple):
 
 
 class Started(NamedTuple):
+    """A launch has its process."""
+
     launch: int
     pid: int
 
 
 class Exited(NamedTuple):
+    """A launch has ended, with all its processes. The texts are fit for a terminal."""
+
     launch: int
     kind: str
     reason: str
@@ -323,25 +353,35 @@ class Exited(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """Memory, for the run's record."""
+
     memory: dict[int, tuple[int, int | None]]  # by launch: its size now, and after its first reset
 
 
 class OverSoftLimit(NamedTuple):
+    """A worker should be recycled."""
+
     launch: int
     reason: str
 
 
 class Shortage(NamedTuple):
+    """The pool as a whole has run out of memory."""
+
     message: str
     fits: int
 
 
 class Warned(NamedTuple):
+    """A warning for the user, from a supervisor or a worker."""
+
     message: str
     subject: str | None = None  # from a worker, the pool passes on one for each
 
 
 class Surveyed(NamedTuple):
+    """The answer to `Survey`. Sizes are by launch."""
+
     memory: dict[int, int]
     own: dict[int, int]  # less the files that further workers would share
     available: int
@@ -351,6 +391,8 @@ class Surveyed(NamedTuple):
 
 
 class Inspected(NamedTuple):
+    """The answer to `Inspect` and to `Settle`."""
+
     log_tail: str = ""
     dead_child: str | None = None
 

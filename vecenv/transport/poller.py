@@ -65,7 +65,8 @@ class Poller:
 
     def forget(self, source: Any) -> None:
         if self._handlers.pop(source, None) is not None:
-            self._system_poller.unregister(source)
+            with contextlib.suppress(OSError, ValueError):  # the caller may have closed it
+                self._system_poller.unregister(source)
 
     def wait(self, seconds: float) -> list[Any]:
         """The sources that are ready. This takes nothing from them, so it is safe to interrupt."""
@@ -121,7 +122,8 @@ class StreamConnection(Connection):
         except BlockingIOError:
             return False
         except EOFError:
-            self._unwatch()
+            self._poller.forget(self._fd)
+            self._fd = -1
             self._poller.inbox.append((self, None))
             return False
         return True
@@ -130,11 +132,7 @@ class StreamConnection(Connection):
         while self._fd >= 0 and self._read():
             pass
 
-    def _unwatch(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self._poller.forget(self._fd)
-        self._fd = -1
-
     def close(self) -> None:
-        self._unwatch()
+        self._poller.forget(self._fd)
+        self._fd = -1
         self.stream.close()

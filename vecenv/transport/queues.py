@@ -12,6 +12,10 @@ comparison.
     commits == commands           <───────     commits[envs] = word
                                                wakes the trainer, if it is asleep
 
+A command says which slot to write, how many steps to take, and where the actions are. One step reads the
+action buffer. A log of `n` steps comes in a message, and takes `n` sequence numbers: each step commits its
+own, and the command has that of the last. So a commit counts the steps that the env has finished.
+
 A side that wants to sleep sets its flag and looks once more. The other may have read that flag just
 before its own write could be seen, so the sleeper looks a last time after `FIRST_SLEEP`.
 """
@@ -31,17 +35,17 @@ from vecenv.data.buffers import SLOTS
 from vecenv.system.memory import Block, Layout
 from vecenv.system.trees import system
 
-# A command, from its lowest bits up: the slot to write, the format of its actions, three flags, and a
+# A command, from its lowest bits up: the slot to write, the format of its actions, two flags, and a
 # sequence number that it shares with messages, so that a worker can take both in the order of sending.
 SLOT_MASK = 0xFF
 FORMAT_SHIFT, FORMATS = 8, 128
-BY_MESSAGE = 1 << 15  # the worker gets it over its connection, and ignores the word
+BY_MESSAGE = 1 << 15  # a reset or a log: the worker gets it over its connection, and ignores the word
 CODE_MASK = (1 << 16) - 1
 LAST_STEP = 1 << 16  # in a commit: the final row is whole, and the autoreset is not
-MOVED = 1 << 17  # set by the trainer: the row is in buffers that it has since left
-SEQUENCE_SHIFT = 18
+SEQUENCE_SHIFT = 17
 
-LATEST, SENT_AT, SPIN = 0, 0, 1
+LATEST, GENERATION = range(2)
+SENT_AT, SPIN = range(2)
 STEP_TIMES = 256  # kept for each worker
 FIRST_SLEEP = 0.002
 LONGEST_SPIN = 0.005  # beside a longer wait, waking costs little
@@ -49,6 +53,11 @@ LONGEST_SPIN = 0.005  # beside a longer wait, waking costs little
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 
 give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def command_after(commands: Any, steps: int) -> Any:
+    """The words of the step that comes so many later in the same log, or earlier. The slots take turns."""
+    return (commands + (steps << SEQUENCE_SHIFT)) ^ (steps & 1)
 
 
 def fence() -> None:
@@ -60,6 +69,8 @@ def fence() -> None:
 
 
 class Queues:
+    """One side's view of the words that the trainer and its workers share."""
+
     def __init__(
         self, num_envs: int, num_workers: int, shared: bool = False, descriptors: list[int] | None = None
     ) -> None:
@@ -69,20 +80,24 @@ class Queues:
         self.payload_size = 4096 if num_envs <= 4096 else 256
         self.wakeup = descriptors[1] if descriptors else None
         self._map(shared, descriptors[0] if descriptors else None)
-        if shared:
+        self.descriptors: list[int] = []
+        if shared and self._block.fd is not None:
             self.wakeup = system.wakeup_descriptor()
+            self.descriptors = [self._block.fd, self.wakeup]
 
     def _map(self, shared: bool, fd: int | None) -> None:
         envs, workers = (self.num_envs,), (self.num_workers,)
         layout: Layout = [
-            (np.int64, (1,)), (np.float64, (2,)), (np.int64, envs), (np.int64, workers), (np.uint8, (1,)),
+            (np.int64, (2,)), (np.float64, (2,)), (np.int64, envs), (np.int64, workers), (np.uint8, (1,)),
             (np.int64, envs), (np.float64, envs), (np.uint8, workers), (np.float64, (*workers, STEP_TIMES)),
             (np.uint8, (SLOTS * self.num_envs * self.payload_size,)),
         ]  # fmt: skip
         self._block = Block(layout, shared=shared, fd=fd)
         arrays = iter(self._block.arrays)
         # Written by the trainer.
-        self.latest = next(arrays).data  # the sequence number up to which commands are whole
+        self.latest = next(
+            arrays
+        ).data  # the sequence number up to which commands are whole, and the buffers' generation
         self.times: Any = next(arrays).data  # its clock at the latest send, and the seconds to poll
         self.commands = next(arrays)
         self.posted = next(arrays).data  # the sequence number of each worker's latest message
@@ -93,10 +108,6 @@ class Queues:
         self.asleep = next(arrays).data
         self.step_times = next(arrays)
         self._payloads = next(arrays).data
-
-    @property
-    def descriptors(self) -> list[int]:
-        return [] if self._block.fd is None or self.wakeup is None else [self._block.fd, self.wakeup]
 
     def payload_area(self, row: int) -> memoryview:
         """With those of the rows that follow, which a batched env uses too."""
@@ -110,6 +121,7 @@ class Queues:
         """Let go of what is shared. Only the step times can still be read."""
         step_times = self.step_times.copy()
         self.payload_size = 0
+        self.descriptors = []
         self._map(shared=False, fd=None)
         self.step_times = step_times
         if self.wakeup is not None:

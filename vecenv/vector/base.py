@@ -15,17 +15,17 @@ from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
 from vecenv.pool.batch import Batch
-from vecenv.pool.calls import Call
-from vecenv.pool.members import Request
+from vecenv.pool.control.pending_call import PendingCall
+from vecenv.pool.members import ResetRequest
 from vecenv.pool.pool import ActionWriter, Pool
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
-from vecenv.vector.collecting import Collector
-from vecenv.vector.evaluation import Evaluation
-from vecenv.vector.policy import Policy
+from vecenv.vector.rollout.collecting import Collector
+from vecenv.vector.rollout.evaluation import Evaluation
+from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.tensors import Output
 from vecenv.vector.threads import one_thread_at_a_time
 
@@ -62,8 +62,8 @@ class BaseVectorEnv(Generic[ArrayT]):
             pool.start()
             self.autoreset_mode = pool.mode
             self._described = pool.descriptions.of_env
-            self.metadata = {**self._described[0].metadata, "autoreset_mode": pool.mode}
-            self.render_mode = self._described[0].render_mode
+            self.metadata: dict[str, Any] = {**self._described[0].metadata, "autoreset_mode": pool.mode}
+            self.render_mode: str | None = self._described[0].render_mode
             self._adopt_specs()
             # Such a batched env has a default seed, so it could not be rebuilt.
             if settings.seed is not None or (settings.batched and pool.num_workers == 1):
@@ -139,8 +139,8 @@ class BaseVectorEnv(Generic[ArrayT]):
         """
         self._begin_reset(seed, options)
 
-    def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> Request:
-        return Request(seed, None if options is None else self._pickled(options, "options"))
+    def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> ResetRequest:
+        return ResetRequest(seed, None if options is None else self._pickled(options, "options"))
 
     def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> list[int]:
         """Returns the envs that are being reset."""
@@ -156,7 +156,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._warn_of_seed([env for env in env_ids if seeds[env] is not None])
         if options:
             self._keep_options([env for env in env_ids if self._described[env].keeps_options], options)
-        self._pool.begin_reset({env: Request(seeds[env], pickled) for env in env_ids})
+        self._pool.begin_reset({env: ResetRequest(seeds[env], pickled) for env in env_ids})
         return env_ids
 
     def _seeds(self, seed: Any) -> list[int | None]:
@@ -221,15 +221,15 @@ class BaseVectorEnv(Generic[ArrayT]):
     def _pickled(self, value: Any, name: str) -> Pickled:
         return Pickled(value, name, live=self._pool.settings.inline)
 
-    def _call_of(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> Call:
+    def _call_of(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> PendingCall:
         pickled = self._pickled(argument, f"the arguments of {name}")
-        return Call(verb, name, dict.fromkeys(self._ids(env_ids), pickled), self._pool.units)
+        return PendingCall(verb, name, dict.fromkeys(self._ids(env_ids), pickled), self._pool.units)
 
     def _ask(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> tuple[Any, ...]:
         """Run the adapter's method `verb` in each env's worker."""
         return self._pool.finish_call(self._call_of(verb, name, argument, env_ids))
 
-    def _method_call(self, name: str, args: Any, kwargs: Any, env_ids: EnvIds) -> Call:
+    def _method_call(self, name: str, args: Any, kwargs: Any, env_ids: EnvIds) -> PendingCall:
         if name in ("reset", "step", "close"):
             raise ValueError(
                 f"calling {name} behind the pool's back would corrupt its results: use envs.{name}()"
@@ -314,7 +314,9 @@ class BaseVectorEnv(Generic[ArrayT]):
                     raise ValueError("with batched=True the envs of one worker must all get the same value")
         else:
             raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        nearest = self._pool.finish_call(Call("set_attr", name, dict(zip(ids, pickled)), self._pool.units))
+        nearest = self._pool.finish_call(
+            PendingCall("set_attr", name, dict(zip(ids, pickled)), self._pool.units)
+        )
         if nearest and None not in nearest:
             hint = f" Did you mean {nearest[0]!r}?" if nearest[0] else ""
             warn_caller(f"set_attr has made {name!r}, which neither the env nor its wrappers had.{hint}")
@@ -387,7 +389,9 @@ class BaseVectorEnv(Generic[ArrayT]):
             ...     envs.state_dict()["format"]
             1
         """
-        return self._pool.state_dict(self._samplers())
+        from vecenv.pool.recovery import checkpoints  # pydantic takes long to import
+
+        return checkpoints.save(self._pool, self._samplers())
 
     @one_thread_at_a_time
     def load_state_dict(self, state: Mapping[str, Any], *, trust: bool = False) -> None:
@@ -411,7 +415,9 @@ class BaseVectorEnv(Generic[ArrayT]):
             ...     new.reset()[0].equal(old.reset()[0])
             True
         """
-        self._pool.load_state_dict(state, trust, self._samplers())
+        from vecenv.pool.recovery import checkpoints
+
+        checkpoints.load(self._pool, state, trust, self._samplers())
 
     @property
     @one_thread_at_a_time

@@ -12,7 +12,7 @@ from vecenv.data import infos, pickling
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.errors import warn_caller
 from vecenv.pool.batch import Batch
-from vecenv.vector.info_keys import InfoKeys
+from vecenv.vector.rollout.info_keys import InfoKeys
 from vecenv.vector.tensors import Output
 
 _BOOL = np.dtype(bool)
@@ -28,13 +28,13 @@ def _cast(view: np.ndarray, dtype: np.dtype, copy: bool) -> partial[np.ndarray]:
 
 
 class Results:
-    def __init__(
-        self, obs: Tree, output: Output, same_step: bool, reserves_crashed: bool, final_info: dict[str, Any]
-    ) -> None:
+    """Builds the results of a single-agent pool."""
+
+    def __init__(self, obs: Tree, output: Output, same_step: bool, final_info: dict[str, Any]) -> None:
         """`final_info` is a sample of what every episode's last info is known to have."""
         self._final_keys = infos.batch([infos.pack(final_info)]) if final_info else {}
         self.obs, self._output = obs, output
-        self._same_step, self._reserves_crashed = same_step, reserves_crashed
+        self._same_step = same_step
         self._on_device = output.device is not None
         # Columns, each with the dtype that it is delivered in.
         self._leaves = [
@@ -49,7 +49,6 @@ class Results:
         # Where no episode ends, `final_obs` is a copy of `obs`. A second read is the cheapest on the CPU.
         self._reads_twice = same_step and self._on_device and not output.uploads
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
-        self._reward_shape: tuple[int, ...] = ()
         self.info_keys = InfoKeys()
 
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
@@ -102,7 +101,7 @@ class Results:
         if not self._on_device:
             if batch.ended:
                 self._add_numpy_keys(info, batch)
-            return obs, self.rewards(values[0], batch), values[1], values[2], info
+            return obs, values[0], values[1], values[2], info
         info["crashed"] = values[3]
         if self._reads_twice and not resets:
             last = values[first + len(self._leaves) :]
@@ -127,16 +126,21 @@ class Results:
 
     def infos(self, batch: Batch) -> dict[str, Any]:
         info = batch.merged_infos()
-        # An env's own `crashed`, such as a driving simulator's, must not pass for a crash row.
-        if self._reserves_crashed and "crashed" in info:
-            warn_caller('info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"')
-            info["env_crashed"], info["_env_crashed"] = info.pop("crashed"), info.pop("_crashed")
+        if "crashed" in info:
+            self._set_crashed_aside(info, is_final=False)
         return info
+
+    def _set_crashed_aside(self, info: dict[str, Any], is_final: bool) -> None:
+        """An env's own `crashed`, such as a driving simulator's, must not pass for a crash row."""
+        for key in ("crashed", "_crashed"):
+            info[key.replace("crashed", "env_crashed")] = info[key].copy() if is_final else info.pop(key)
+        if not is_final:
+            warn_caller('info["crashed"] marks crash rows, so the env\'s own key is now "env_crashed"')
 
     def _final_infos(self, batch: Batch) -> dict[str, Any]:
         info = batch.merged_final_infos() if batch.has_final_infos else {}
-        if self._reserves_crashed and "crashed" in info:
-            info["env_crashed"], info["_env_crashed"] = info["crashed"].copy(), info["_crashed"].copy()
+        if "crashed" in info:
+            self._set_crashed_aside(info, is_final=True)
         infos.learn_keys(self._final_keys, info)
         # Logging code indexes these without a look, and a crash row has no last info.
         if batch.records()["crashed"].any():
@@ -163,16 +167,3 @@ class Results:
             value = batch.arrays[f"obs{i}"][row]
             values.append(pickling.loads(value, leaf.label) if leaf.dtype is OBJECT else copy.copy(value))
         return self.obs.join(values)
-
-    def rewards(self, scalars: np.ndarray, batch: Batch) -> np.ndarray:
-        """`scalars`, unless the envs of a drop-in give vectors."""
-        vectors = {}
-        given = batch.payloads and any("reward" in payload for payload in batch.payloads.values())
-        for position, row in enumerate(batch.rows_before_resets().tolist() if given else ()):
-            if "reward" in batch.payloads.get(row, ()):
-                vectors[position] = pickling.loads(batch.payloads[row]["reward"], "the reward")
-                self._reward_shape = vectors[position].shape
-        if not self._reward_shape:
-            return scalars
-        blanks = [np.full(self._reward_shape, scalar) for scalar in scalars]
-        return np.array([vectors.get(position, blank) for position, blank in enumerate(blanks)], np.float64)

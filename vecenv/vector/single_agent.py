@@ -18,9 +18,9 @@ from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
-from vecenv.vector.policy import Policy, Source
 from vecenv.vector.results import Results
-from vecenv.vector.single_recorder import SingleAgentRecorder, begins_episode
+from vecenv.vector.rollout.policy import Policy, Source
+from vecenv.vector.rollout.single_recorder import SingleAgentRecorder, begins_episode
 from vecenv.vector.threads import one_thread_at_a_time
 
 
@@ -54,7 +54,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         VectorEnv('CartPole-v1', num_envs=4, num_workers=4, device='cpu')
     """
 
-    _reserves_crashed = True
+    _results_class = Results
 
     def _adopt_specs(self) -> None:
         behavior = self._described[0].behaviors["agent"]
@@ -68,13 +68,8 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         self._action_tree = Tree(behavior.action_space, "actions")
         self._actions = SingleAgentActions(self._action_tree)
         obs = Tree(behavior.observation_space, "obs")
-        self._results = Results(
-            obs,
-            self._output,
-            self._pool.rows.same_step,
-            self._reserves_crashed,
-            self._described[0].final_info,
-        )
+        final_info = self._described[0].final_info
+        self._results = self._results_class(obs, self._output, self._pool.rows.same_step, final_info)
         if (memory := self._pool.rows.buffers.shared_memory) is not None:
             self._output.pin(memory)
 

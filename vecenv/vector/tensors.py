@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.data.buffers import Index
 from vecenv.data.spaces import as_array, is_tensor
+from vecenv.data.trajectory import put_rows
 from vecenv.errors import StartupError
 from vecenv.vector.links import link_to
 
@@ -128,26 +128,6 @@ class DeviceOutput(CpuOutput):
             return list(map(self._link.upload, arrays))
         finally:
             self._link.wait()  # from now on, workers may write there again
-
-
-def host_view(value: Any) -> np.ndarray | None:
-    """An array or tensor as an array on the same memory, if NumPy can see that."""
-    if isinstance(value, np.ndarray):
-        return value
-    try:
-        return value.numpy()
-    except TypeError:  # another device, or a dtype that NumPy lacks
-        return None
-
-
-def put_rows(target: Any, places: Index, values: Any, rows: Index | None = None) -> None:
-    """`target[places] = values[rows]`, for arrays and for tensors on any device."""
-    if type(target) is np.ndarray:
-        values = values if type(values) is np.ndarray else values.numpy()
-    elif str(target.dtype).startswith("torch.uint"):  # torch cannot index most of those
-        signed = getattr(sys.modules["torch"], str(target.dtype).removeprefix("torch.u"))
-        target, values = target.view(signed), values.view(signed)
-    target[places] = values if rows is None else values[rows]
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -37,13 +37,11 @@ class Host:
         self._env_of_layer: dict[int, int] = {}  # by the layer's id
 
     def set_up(self, setup: m.Setup, writer: RowWriter) -> None:
-        self._setup, self._writer = setup, writer
+        self._setup = setup
+        self._writer = writer
         if self._reporter.own_process:
             surroundings.sources.known.update(setup.sources)
             surroundings.sources.install()
-
-    def learn_sources(self, message: m.Sources) -> None:
-        surroundings.sources.known.update(message.frozen)
 
     def report_sources(self) -> None:
         """Those that its envs have imported since the last time, in any Python."""
@@ -57,19 +55,20 @@ class Host:
         if frozen and self._reporter.own_process:
             self._reporter.announce(m.Sources(frozen))
 
-    def assign(self, message: m.Assign) -> None:
-        self._writer.env_ids, self.options = message.env_ids, message.options
+    def configure(self, message: m.Configure) -> None:
+        if self._reporter.own_process:
+            surroundings.sources.known.update(message.sources)
+        self._writer.env_ids = message.env_ids
+        self._reporter.env_ids = message.env_ids
         for env in [env for env in self.runners if env not in message.env_ids]:
             self._remove(env)
-
-    def set_options(self, message: m.SetOptions) -> None:
         self.options.update(message.options)
         for env in message.options.keys() & self.runners.keys():
             self.runners[env].unchanged = False
 
     def prepare(self, message: m.Prepare) -> None:
         self._reporter.enter(Phase.BUILD)
-        runner = self._spare = self._new_runner(message.env, message.order, 0)
+        runner = self._spare = self._new_runner(message.env, message.request, 0)
         read_index = False
         try:
             runner.build(self._writer)
@@ -80,23 +79,23 @@ class Host:
             self._reporter.note_fault(runner, error)
         self._reporter.reply(m.Prepared(self._reporter.take_faults(), read_index))
 
-    def _new_runner(self, env: int, order: m.Order, position: int) -> EnvRunner:
-        self.generators.start(order.ctx_seed, shared=len(self._writer.env_ids) > self._writer.rows_each)
+    def _new_runner(self, env: int, request: m.BuildRequest, position: int) -> EnvRunner:
+        self.generators.start(request.ctx_seed, shared=len(self._writer.env_ids) > self._writer.rows_each)
         progress = progress_of(self._reporter.heartbeat, position)
-        return EnvRunner(env, order, self._setup, progress, self.generators, self._reporter.own_process)
+        return EnvRunner(env, request, self._setup, progress, self.generators, self._reporter.own_process)
 
     def build(self, message: m.Build) -> None:
         tried = []
         needs_own_worker = False
-        for env, order in message.orders.items():
-            runner = self._build_one(env, order)
+        for env, request in message.requests.items():
+            runner = self._build_one(env, request)
             tried.append(runner)
-            if order.restarts or order.kept.snapshot:
+            if request.restarts or request.kept.snapshot:
                 self._reporter.unproven.add(env)
             needs_own_worker = message.probe and runner.needs_own_worker
             if needs_own_worker:
                 break
-        if self._reporter.own_process:
+        if self._reporter.own_process and not all(request.appends for request in message.requests.values()):
             envs = [runner.adapter.env for runner in tried if hasattr(runner, "adapter")]
             self._reporter.send_aside(m.Sources({}, installed_files(envs)))
         self.report_sources()
@@ -104,21 +103,21 @@ class Host:
             m.Built([runner.index for runner in tried], self._reporter.take_faults(), needs_own_worker)
         )
 
-    def _build_one(self, env: int, order: m.Order) -> EnvRunner:
+    def _build_one(self, env: int, request: m.BuildRequest) -> EnvRunner:
         spare = self._spare
         self._spare = None
         if env in self.runners:
             self._remove(env)
         self._reporter.enter(Phase.BUILD, env)
-        runner = self.runners[env] = spare or self._new_runner(env, order, self._writer.env_ids.index(env))
+        runner = self.runners[env] = spare or self._new_runner(env, request, self._writer.env_ids.index(env))
         try:
             if spare is None:
                 runner.build(self._writer)
             else:
-                spare.take_over(env, order)
+                spare.take_over(env, request)
             self._check_own_objects(runner)
             self._reporter.enter(Phase.RESTORE, env)
-            runner.restore(order.kept)
+            runner.restore(request.kept)
             self.snapshots.add(runner)
         except Exception as error:
             self._reporter.note_fault(runner, error)
@@ -169,7 +168,8 @@ class Host:
         self._spare = None
 
     def call(self, message: m.Call) -> None:
-        verb, name = message.verb, message.name
+        verb = message.verb
+        name = message.name
         results = {}
         unkept = []
         changed = False

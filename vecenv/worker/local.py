@@ -25,10 +25,12 @@ from vecenv.transport.queues import (
     give_way,
 )
 from vecenv.transport.stream import Stream
-from vecenv.worker.loop import Worker
+from vecenv.worker.loop import WorkerLoop
 
 
 class LocalServer:
+    """Feeds a worker's loop from the queues and its socket."""
+
     _queues: Queues
     _index: int
 
@@ -36,8 +38,9 @@ class LocalServer:
         self._stream = Stream(socket.socket(fileno=fd), blocking=True, takes_fds=True)
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
-        self._worker = Worker(self._stream.send, heartbeat, own_process=True)
+        self._worker = WorkerLoop(self._stream.send, heartbeat, own_process=True)
         self._env_ids = range(0)
+        self._generation = 0  # of the buffers
         self._done = 0  # the sequence number up to which everything has been handled
         self._return_to_core: Callable[[], None] | None = None
         self._stepped = self._stepped_before = 0  # the sequence numbers of our latest two steps
@@ -91,7 +94,7 @@ class LocalServer:
             sequence = command >> SEQUENCE_SHIFT
             if done < sequence <= limit and not command & BY_MESSAGE:
                 self._stepped_before, self._stepped = self._stepped, sequence
-                worker.step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
+                worker.play(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
             return
         sends: dict[int, dict[int, int]] = {}
         for env, command in zip(self._env_ids, self._commands):
@@ -100,7 +103,7 @@ class LocalServer:
                 sends.setdefault(sequence, {})[env] = command & CODE_MASK
         for sequence, codes in sorted(sends.items()):
             self._stepped_before, self._stepped = self._stepped, sequence
-            worker.step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
+            worker.play(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
 
     def _read_messages(self) -> None:
         try:
@@ -122,11 +125,11 @@ class LocalServer:
             self._queues = Queues(message.num_envs, message.num_workers, descriptors=descriptors)
             self._queues.asleep[self._index] = False  # whatever the worker before this one has left
             message = message._replace(shared=self._queues)
-        elif isinstance(message, m.Attach):
-            message = message._replace(
-                shared=Buffers(message.columns, self._queues.num_envs, fd=fds.popleft())
-            )
-        elif isinstance(message, m.Assign):
+        elif isinstance(message, m.Configure):
+            if message.generation != self._generation:
+                self._generation = message.generation
+                buffers = Buffers(message.columns, self._queues.num_envs, fd=fds.popleft())
+                message = message._replace(shared=buffers)
             self._env_ids = env_ids = message.env_ids
             self._commands = self._queues.commands[env_ids.start : env_ids.stop].data
             self._return_to_core = None if message.core is None else system.core_returner(message.core)

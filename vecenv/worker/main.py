@@ -22,7 +22,7 @@ from vecenv.transport import heartbeat
 from vecenv.transport.messages import Phase
 from vecenv.worker import surroundings
 from vecenv.worker.local import LocalServer
-from vecenv.worker.loop import Worker
+from vecenv.worker.loop import WorkerLoop
 
 
 def main(heartbeat_path: str, connection: Any) -> NoReturn:
@@ -66,7 +66,7 @@ def _serve(heartbeat_path: str, connection: Any) -> None:
         LocalServer(connection, beat).run()
     else:
         _serve_over_zeromq(connection, beat)
-    beat[heartbeat.CALL] = Phase.CLOSE * heartbeat.PHASE_UNIT + heartbeat.NO_ENV
+    beat[heartbeat.PHASE] = Phase.CLOSE
     _end_as_an_interpreter_does()
 
 
@@ -104,6 +104,6 @@ def _serve_over_zeromq(address: Any, beat: memoryview) -> None:
     from vecenv.transport.zeromq import ZmqChannel
 
     channel = ZmqChannel(address)
-    worker = Worker(channel.send, beat, own_process=True)
+    worker = WorkerLoop(channel.send, beat, own_process=True)
     while not worker.closed:
         worker.handle(channel.receive(worker.spin).message)

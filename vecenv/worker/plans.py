@@ -14,8 +14,7 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import index_of
 from vecenv.errors import BadData
 from vecenv.guest.resident import Resident
-from vecenv.transport.heartbeat import PHASE_UNIT
-from vecenv.transport.messages import Phase
+from vecenv.transport.heartbeat import phase_word
 from vecenv.transport.queues import (
     FORMAT_SHIFT,
     FORMATS,
@@ -30,17 +29,19 @@ from vecenv.worker.runner import EnvRunner
 
 # The low bits of commands: one for all of a worker's envs, or one each for some.
 Codes = int | tuple[int, ...]
-# An env's adapter, its index, its row, what the heartbeat shows during its step, and who has its random streams.
+# An env's adapter, its index, its row, the word of its heartbeat's phase, and who has its random streams.
 Member = tuple[Adapter, int, int, int, Resident]
 
 
 class StepPlan:
+    """The envs, rows and action columns of one step, with views of them."""
+
     def __init__(
         self,
         env_ids: Sequence[int],
         codes: Codes,
         runners: Mapping[int, EnvRunner],
-        formats: list[tuple[str, ...]],
+        formats: Sequence[tuple[str, ...]],
         writer: RowWriter,
         queues: Queues | None,
     ) -> None:
@@ -48,7 +49,7 @@ class StepPlan:
         self.env_ids, self.count = env_ids, len(env_ids)
         self.rows = [(code & SLOT_MASK) * buffers.num_envs + env for env, code in zip(env_ids, each)]
         self.members: list[Member] = [
-            (runners[env].adapter, env, row, Phase.STEP * PHASE_UNIT + env, runners[env].resident)
+            (runners[env].adapter, env, row, phase_word(env - writer.env_ids.start), runners[env].resident)
             for env, row in list(zip(env_ids, self.rows))[:: writer.rows_each]
         ]
         self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
@@ -109,7 +110,7 @@ class StepPlan:
         for _, env, *_ in ended:
             self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
 
-    def commit(self, sequence: int, finished: float) -> None:
+    def commit(self, sequence: int, finished: float, wakes: bool) -> None:
         commands = (sequence << SEQUENCE_SHIFT) + self._codes
         if self._whole:
             self._finished.fill(finished)
@@ -120,5 +121,5 @@ class StepPlan:
             self._queues.finished[self._envs] = finished
             fence()
             self._queues.commits[self._envs] = commands
-        if self._queues.trainer_asleep[0]:
+        if wakes and self._queues.trainer_asleep[0]:
             self._queues.wake_trainer()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import CALL, KILLED, NO_ENV, PHASE_UNIT
+from vecenv.transport.heartbeat import KILLED, PHASE, phase_word
 from vecenv.transport.messages import Phase
 from vecenv.worker.faults import describe_fault
 from vecenv.worker.runner import EnvRunner
@@ -17,7 +17,11 @@ class Reporter:
     """`own_process` is false for `num_workers=0`."""
 
     def __init__(self, send: Callable[[Any], None], heartbeat: memoryview, own_process: bool) -> None:
-        self.heartbeat, self.own_process, self._send = heartbeat, own_process, send
+        self.heartbeat = heartbeat
+        self.own_process = own_process
+        self.env_ids = range(0)
+        self._send = send
+        self._word = 0  # of the env that `enter` has last named, if any
         self.fatal: Any = ()  # the classes that count as bugs
         # Reasons to complete a step by message.
         self.faults: list[m.Fault] = []
@@ -26,24 +30,33 @@ class Reporter:
 
     @property
     def phase(self) -> Phase:
-        return Phase(self.heartbeat[CALL] // PHASE_UNIT)
+        return Phase(self.heartbeat[PHASE])
 
-    def enter(self, phase: Phase, env: int = NO_ENV) -> None:
-        self.heartbeat[CALL] = phase * PHASE_UNIT + env
+    def enter(self, phase: Phase, env: int = -1) -> None:
+        """Show what the worker does from now on, and in which env."""
+        heartbeat = self.heartbeat
+        if self._word:
+            heartbeat[self._word] = 0
+        heartbeat[PHASE] = phase
+        self._word = phase_word(env - self.env_ids.start) if env in self.env_ids else 0
+        if self._word:
+            heartbeat[self._word] = phase
 
     def reply(self, message: Any) -> None:
         if self.heartbeat[KILLED]:
             os._exit(1)
         # Sending blocks while the trainer is busy elsewhere, and that is no hang.
-        self.heartbeat[CALL] = 0
+        self.heartbeat[PHASE] = 0
         self._send(message)
         self.announced = False
 
     def send_aside(self, message: Any) -> None:
         """In the middle of a command."""
-        call, announced = self.heartbeat[CALL], self.announced
+        phase = self.heartbeat[PHASE]
+        announced = self.announced
         self.reply(message)
-        self.heartbeat[CALL], self.announced = call, announced
+        self.heartbeat[PHASE] = phase
+        self.announced = announced
 
     def announce(self, message: Any) -> None:
         self.send_aside(message)

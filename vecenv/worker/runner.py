@@ -14,13 +14,13 @@ from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
-from vecenv.data.snapshots import Kept
+from vecenv.data.snapshots import SavedState
 from vecenv.errors import BadData, BadEnv, MustRebuild
 from vecenv.guest.generators import GlobalGenerators
 from vecenv.guest.monitor_files import sparing_monitor_files
 from vecenv.guest.resident import Resident
 from vecenv.system import trees
-from vecenv.transport.messages import Order, Setup
+from vecenv.transport.messages import BuildRequest, Setup
 from vecenv.worker import surroundings
 from vecenv.worker.context import UNCLAIMED, WorkerContext
 from vecenv.worker.kept_state import KeptState
@@ -35,7 +35,7 @@ class EnvRunner:
     def __init__(
         self,
         index: int,
-        order: Order,
+        request: BuildRequest,
         setup: Setup,
         progress: memoryview,
         generators: GlobalGenerators,
@@ -43,39 +43,41 @@ class EnvRunner:
     ) -> None:
         self.index, self.progress = index, progress
         self._ctx: WorkerContext | None = None
-        if order.factory.takes_ctx:
+        if request.factory.takes_ctx:
             log_dir = None if setup.log_dir is None else Path(setup.log_dir)
-            self._ctx = WorkerContext(index, order.ctx_seed, UNCLAIMED, order.restarts, log_dir, setup.run)
-        self.resident = Resident(generators, surroundings.sources, order.ctx_seed, self._ctx)
+            self._ctx = WorkerContext(
+                index, request.ctx_seed, UNCLAIMED, request.restarts, log_dir, setup.run
+            )
+        self.resident = Resident(generators, surroundings.sources, request.ctx_seed, self._ctx)
         self.state = KeptState(self.resident, setup.keep_attrs, setup.keep_state)
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
         self.unchanged = False  # no attribute, option or method has come between its latest reset and now
         self._has_begun = False  # a reset, which may have failed
-        self._order, self._setup = order, setup
+        self._request, self._setup = request, setup
         self._generators = generators
-        self._ctx_seed = order.ctx_seed
-        self._next_seed = order.first_seed  # for a reset that brings none
-        self._has_seed = order.first_seed is not None  # else its `ctx.seed` is by chance
+        self._ctx_seed = request.ctx_seed
+        self._next_seed = request.first_seed  # for a reset that brings none
+        self._has_seed = request.first_seed is not None  # else its `ctx.seed` is by chance
         self._env: Any = None
         # In the caller's process, children are none of our business.
         self._children: set[int] | None = set() if own_process else None
         progress[STEPS] = progress[EPISODES] = 0
 
     def build(self, writer: RowWriter) -> None:
-        order, setup = self._order, self._setup
+        request, setup = self._request, self._setup
         surroundings.start_timeout = setup.start_timeout
-        surroundings.appends = order.appends
+        surroundings.appends = request.appends
         self._generators.enter_with_all(self.resident.streams)
         before = self._look()
         try:
-            with sparing_monitor_files(order.appends):
-                self._env = order.factory.build(self._ctx, writer.rows_each if setup.batched else None)
-                for wrapper in order.factory.wrappers.open():
+            with sparing_monitor_files(request.appends):
+                self._env = request.factory.build(self._ctx, writer.rows_each if setup.batched else None)
+                for wrapper in request.factory.wrappers.open():
                     self._env = adapters.wrap(self._env, wrapper)
             self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup)
         except OSError as error:
-            if error.errno != errno.EMFILE or order.restarts:
+            if error.errno != errno.EMFILE or request.restarts:
                 raise
             raise BadEnv(f"{error}. Raise the limit with `ulimit -n`, or raise num_workers") from error
         finally:
@@ -83,13 +85,13 @@ class EnvRunner:
         self.state.attach(self._env)
         self.state.find_attributes(required=False)
 
-    def take_over(self, index: int, order: Order) -> None:
+    def take_over(self, index: int, request: BuildRequest) -> None:
         """For a spare, which has been built and reset."""
         self.index = self.adapter.index = index
-        self._order, self._next_seed = order, order.first_seed
+        self._request, self._next_seed = request, request.first_seed
         self.was_reset = self.unchanged = self.adapter.keeps_spares_episode
-        self._update_context(index=index, seed=order.ctx_seed)
-        self._seed_globals(order.ctx_seed)
+        self._update_context(index=index, seed=request.ctx_seed)
+        self._seed_globals(request.ctx_seed)
         self.adapter.writer.declare(index, self.adapter.description)
 
     def has_read(self, field: str) -> bool:
@@ -106,7 +108,7 @@ class EnvRunner:
         for resident in self.state.residents.values():
             resident.load_globals({"seed": seed, "states": {}})
 
-    def restore(self, kept: Kept) -> None:
+    def restore(self, kept: SavedState) -> None:
         for name, value in kept.attributes.items():
             if name not in kept.newer:
                 self.adapter.set_attr(name, value.open())
@@ -127,7 +129,11 @@ class EnvRunner:
 
     def needs_a_reset_for(self, verb: str, name: str) -> bool:
         """A rebuilt env that was never reset would give answers that fit no episode."""
-        if self.was_reset or not self._order.replaces or verb not in ("call", "run", "get_attr", "has_attr"):
+        if (
+            self.was_reset
+            or not self._request.replaces
+            or verb not in ("call", "run", "get_attr", "has_attr")
+        ):
             return False
         # It could not be reset again to make a method's change hold.
         changes = verb == "call" and name not in self.adapter.READ_ONLY and self.adapter.has_method(name)
@@ -143,8 +149,6 @@ class EnvRunner:
             return self._resume(*argument)
         if verb == "progress":
             return tuple(self.progress)
-        if verb == "skip_reset":
-            self.unchanged = True  # which makes it stand for the next reset
         self.adapter.altered = False
         try:
             return self._ask_adapter(verb, name, argument)
@@ -161,7 +165,7 @@ class EnvRunner:
                 return self.adapter.call(name, argument)
         return getattr(self.adapter, verb)(name, argument)
 
-    def _resume(self, kept: Kept, next_seed: int | None, ctx_seed: int) -> bool:
+    def _resume(self, kept: SavedState, next_seed: int | None, ctx_seed: int) -> bool:
         """Returns false if only a new instance can, since this one was seeded as it was built."""
         if self.has_read("seed") and (self.was_reset or ctx_seed != self._ctx_seed):
             return False
@@ -177,9 +181,10 @@ class EnvRunner:
     def begin_episode(
         self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
     ) -> None:
-        if seed is not None and not (self._has_seed or self.was_reset or self._order.kept.snapshot):
+        if seed is not None and not (self._has_seed or self.was_reset or self._request.kept.snapshot):
             self._seed_globals(seed)
-        if not (self.unchanged and self._has_unused_reset(seed, options)):
+        has_start = self.unchanged or self.adapter.starts_as_built
+        if not (has_start and self._has_unused_reset(seed, options)):
             self.reset(seed, options, standing)
         self.playing, self.adapter.ended = True, False
         if self.was_reset:

@@ -1,0 +1,175 @@
+"""Telling workers what they need to know, and sending the steps that need more than a command in memory."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from vecenv.data.buffers import index_of
+from vecenv.data.pickling import Pickled
+from vecenv.pool.control.processes import Processes
+from vecenv.pool.facts import Facts
+from vecenv.pool.members import WorkerRecord
+from vecenv.pool.states import Instance, Selection, State
+from vecenv.transport import messages as m
+from vecenv.transport.queues import BY_MESSAGE, FORMAT_SHIFT, FORMATS, LATEST, SPIN, fence
+
+# For each step, each action column, with a row for every env of the pool.
+ActionLog = Sequence[Sequence[np.ndarray]]
+
+
+class Commands:
+    """The trainer's words to its workers, but for builds and resets, which `reconcile` orders."""
+
+    def __init__(self, facts: Facts, processes: Processes) -> None:
+        self._facts = facts
+        self._queues = facts.queues
+        self._processes = processes
+        # The bits of a command that stand for some action columns, where memory can carry those.
+        self.memory_formats: dict[tuple[str, ...], int] = {}
+        self._first_envs = np.zeros(0, np.int64)  # of each worker
+        settings = facts.settings
+        folder = settings.log_folder
+        self._setup = m.Setup(
+            num_envs=settings.num_envs,
+            num_workers=facts.queues.num_workers,
+            same_step=facts.same_step,
+            mode=settings.mode,
+            agents=settings.agents,
+            adapter=settings.adapter,
+            batched=settings.batched,
+            fatal=Pickled(settings.restart.fatal, "restart.fatal", live=settings.inline),
+            raw_finals=settings.raw_finals,
+            inherited=settings.inherited,
+            recycle_episodes=settings.restart.recycle_episodes,
+            keep_attrs=settings.restart.keep_attrs,
+            keep_state=settings.restart.keep_state,
+            log_dir=None if folder.path is None else str(folder.path),
+            run=folder.run,
+            start_timeout=settings.timeouts.start,
+            chose_workers=settings.most_workers > len(settings.shares),
+        )
+
+    def configure(self, worker: WorkerRecord) -> None:
+        """Tell a worker's process what has changed since it was last told, which at first is everything."""
+        facts = self._facts
+        process = worker.process
+        assert process is not None
+        known = process.configuration
+        if known is m.UNCONFIGURED:
+            setup = self._setup._replace(worker=worker.place, sources=facts.sources)
+            self._processes.post(worker, setup, self._queues)
+            known = known._replace(sources=facts.sources)
+        process.configuration = wanted = m.Configure(
+            env_ids=worker.env_ids,
+            core=worker.core,
+            generation=facts.rows.generation,
+            columns=facts.rows.buffers.columns,
+            formats=facts.formats,
+            evaluating=facts.evaluating,
+            options={env.index: env.options for env in worker.envs},
+            sources=facts.sources,
+        )
+        if wanted == known:
+            return
+        options = {env: one for env, one in wanted.options.items() if one is not known.options.get(env)}
+        sources = {path: one for path, one in wanted.sources.items() if path not in known.sources}
+        buffers = None if wanted.generation == known.generation else facts.rows.buffers
+        self._processes.post(worker, wanted._replace(options=options, sources=sources), buffers)
+
+    # Steps
+
+    def wake(self) -> None:
+        """Wake the workers that sleep, and have a running env."""
+        workers = self._facts.workers
+        if len(self._first_envs) != len(workers):
+            self._first_envs = np.array([worker.env_ids.start for worker in workers])
+        busy = np.logical_or.reduceat(self._queues.commits != self._queues.commands, self._first_envs)
+        for worker in itertools.compress(workers, busy.tobytes()):
+            if self._queues.asleep[worker.place] and worker.process is not None:
+                worker.process.connection.wake()
+
+    def publish_again(self) -> None:
+        """An interrupt may have come between a step's command and its wake-up."""
+        fence()
+        self._queues.latest[LATEST] = self._queues.sequence
+        self.wake()
+
+    def send_steps(
+        self,
+        selection: Selection,
+        columns: tuple[str, ...],
+        parts: np.ndarray | None,
+        log: ActionLog | None = None,
+    ) -> int:
+        """Begin a step from the action buffer, or one for each entry of `log`. Returns how many envs were not skipped."""
+        states = self._facts.states
+        now = time.perf_counter()
+        bits = self._format_of(columns)
+        change = states.plan_plain_send(selection)
+        skipped = 0
+        if change is None:
+            healthy, skipped = self._set_aside_unfit(selection.env_ids, now)
+            change = states.plan_send(states.select(healthy))
+        if log is None and columns in self.memory_formats:
+            states.send(change, bits, now, parts)
+            self.wake()
+        else:
+            log = log or [[self._facts.rows.buffers.actions[name] for name in columns]]
+            states.send_log(change, bits + BY_MESSAGE, now, parts, len(log))
+            self._post_log(change.selection.env_ids, log, parts, now)
+        return selection.count - skipped
+
+    def _set_aside_unfit(self, env_ids: list[int], now: float) -> tuple[list[int], int]:
+        """Returns the envs that can step, and how many were skipped since they have ended.
+
+        The others have lost their instances. They count as stepping, and `reconcile` answers for them.
+        """
+        facts = self._facts
+        states = facts.states
+        skipped = [env for env in env_ids if states.of_env[env] == State.ENDED]
+        others = [env for env in env_ids if states.of_env[env] != State.ENDED]
+        lost = [env for env in others if states.instances[env] != Instance.LIVE]
+        states.send_log(states.plan_send(states.select(skipped + lost)), BY_MESSAGE, now, None, 1)
+        for record in facts.objects_of(skipped):
+            facts.rows.write_skipped_rows(record.env_ids)
+            states.finish(record.env_ids, now)
+        facts.unsettled.update(facts.by_worker(lost))
+        return [env for env in others if states.instances[env] == Instance.LIVE], len(skipped)
+
+    def _format_of(self, columns: tuple[str, ...]) -> int:
+        facts = self._facts
+        if columns not in facts.formats:
+            if len(facts.formats) == FORMATS:
+                facts.formats = ()
+                self.memory_formats.clear()
+            facts.formats += (columns,)
+            for worker in facts.workers:
+                if worker.process is not None:
+                    self.configure(worker)
+        bits = facts.formats.index(columns) << FORMAT_SHIFT
+        if facts.shared and all(facts.rows.buffers.actions[name].dtype != object for name in columns):
+            self.memory_formats[columns] = bits
+        return bits
+
+    def _post_log(self, env_ids: list[int], log: ActionLog, parts: np.ndarray | None, now: float) -> None:
+        """In a log of several steps each env object gets its own message, since each may stop early."""
+        for worker, own in self._facts.by_worker(env_ids).items():
+            if len(log) > 1:
+                groups = [list(env.env_ids) for env in self._facts.objects_of(own)]
+            elif parts is not None:
+                groups = [list(part) for _, part in itertools.groupby(own, parts.item)]
+            else:
+                groups = [own]
+            for group in groups:
+                index = index_of(group)
+                actions = [[_packed(column[index]) for column in step] for step in log]
+                commands = self._queues.commands[index].tolist()
+                self._processes.post(worker, m.Step(group, commands, actions, now, self._queues.times[SPIN]))
+
+
+def _packed(actions: np.ndarray) -> bytes | list[bytes]:
+    return actions.tolist() if actions.dtype == object else actions.tobytes()

@@ -1,0 +1,162 @@
+"""All that a pool knows. The caller and the handlers write here, and `reconcile` acts on what it finds."""
+
+from __future__ import annotations
+
+import enum
+import os
+import secrets
+from collections.abc import Iterable
+
+from gymnasium.vector import AutoresetMode
+
+from vecenv.data.descriptions import Descriptions
+from vecenv.data.pickling import Pickled
+from vecenv.errors import VecEnvError
+from vecenv.pool.members import NEVER, EnvRecord, ResetRequest, WorkerRecord
+from vecenv.pool.recovery.failures import RestartBudget
+from vecenv.pool.rows import Rows
+from vecenv.pool.states import EnvStates, Instance
+from vecenv.settings import Settings
+from vecenv.system.trees import system
+from vecenv.transport.queues import Queues
+
+
+class Sharing(enum.Enum):
+    """Whether envs go on sharing workers."""
+
+    PROBING = enum.auto()  # the first env may yet turn out to need a process of its own
+    MUST_SEPARATE = enum.auto()  # it has
+    DECIDED = enum.auto()
+
+
+class Facts:
+    """The pool's envs, workers, rows and errors. Nothing here sends a message or starts a process."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.shared = not settings.zeromq and not settings.inline
+        self.same_step = settings.mode in (AutoresetMode.SAME_STEP, None)
+        self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
+        self.states = EnvStates(self.queues)
+        self.rows = Rows(self.queues, self.states, self.shared, self.same_step)
+        self.descriptions = Descriptions()
+        self.objects = _env_records(settings)
+        self.envs = [env for env in self.objects for _ in env.env_ids]  # by row
+        self.workers: list[WorkerRecord] = []
+        self.unsettled: set[WorkerRecord] = set()  # something has changed for them since `reconcile` last ran
+        self.assign(settings.shares)
+        places = range(len(self.workers), len(self.workers) + settings.restart.spares)
+        self.spares = [WorkerRecord(i, RestartBudget(settings.restart), i, launch_at=NEVER) for i in places]
+        self.sharing = Sharing.PROBING if settings.most_workers > len(self.workers) else Sharing.DECIDED
+        self.evaluating = False
+        self.formats: tuple[
+            tuple[str, ...], ...
+        ] = ()  # the action columns that each format number stands for
+        self.sources: dict[str, tuple[str, bytes]] = {}  # the user's modules, as the run first imported them
+        self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
+        self.unlogged_errors: list[VecEnvError] = []  # they end the run, and have no event yet
+        self.broken: VecEnvError | None = None  # an error that no reset mends
+
+    def assign(self, shares: list[range]) -> None:
+        """Give each share of the envs to a worker. Workers are added as needed."""
+        crowded = self.shared and system.crowded(len(shares))
+        for index, share in enumerate(shares):
+            if index == len(self.workers):
+                self.workers.append(WorkerRecord(index, RestartBudget(self.settings.restart), index))
+            worker = self.workers[index]
+            worker.env_ids = share
+            worker.envs = self.objects_of(share)
+            # Pools begin at different cores, so that their surplus workers do not all fall on the first.
+            worker.core = index + os.getpid() if crowded else None
+            for env in worker.envs:
+                env.worker = index
+        self.unsettled.update(self.workers)
+
+    def objects_of(self, env_ids: Iterable[int]) -> list[EnvRecord]:
+        """The env objects that fill these rows, each once."""
+        return list(dict.fromkeys(self.envs[env] for env in env_ids))
+
+    def by_worker(self, env_ids: Iterable[int]) -> dict[WorkerRecord, list[int]]:
+        """In env order within each worker, as the commands in memory are taken."""
+        groups: dict[WorkerRecord, list[int]] = {}
+        for env in sorted(env_ids):
+            groups.setdefault(self.workers[self.envs[env].worker], []).append(env)
+        return groups
+
+    def unsettle_all(self) -> None:
+        self.unsettled.update(self.workers, self.spares)
+
+    # What the caller wants
+
+    def request_resets(self, requests: dict[int, ResetRequest]) -> None:
+        """These also bring back envs that were given up."""
+        self.rows.in_use = True
+        for index in requests:
+            self.errors.pop(index, None)
+        for env in self.objects_of(requests):
+            if self.states.instances[env.index] == Instance.ABANDONED:
+                self.states.move_instance(env.env_ids, Instance.DOWN)
+            env.request = requests[env.index]
+            if env.request.seed is not None:
+                env.latest_seed = env.request.seed
+            self.states.queue_reset(env.env_ids)
+            self.unsettled.add(self.workers[env.worker])
+
+    def request_rebuilds(self, env_ids: Iterable[int]) -> None:
+        """Of envs that are not pending, and have not failed."""
+        for env in self.objects_of(env_ids):
+            if self.states.instances[env.index] <= Instance.FRESH:
+                self.states.move_instance(env.env_ids, Instance.DOWN)
+                self.unsettled.add(self.workers[env.worker])
+
+    def set_options(self, options: dict[int, Pickled | None]) -> None:
+        for env in self.objects_of(options):
+            env.options = options[env.index]
+            self.unsettled.add(self.workers[env.worker])
+
+    def set_evaluating(self, under_way: bool) -> None:
+        """No env is pending. A batched env goes on resetting itself."""
+        self.evaluating = under_way
+        if not self.settings.batched:
+            self.rows.same_step = self.same_step and not under_way
+        self.unsettle_all()
+
+    # Errors
+
+    def fail(self, env_ids: Iterable[int], error: VecEnvError) -> None:
+        """Take envs out of use until the caller, who gets `error`, resets them."""
+        for env in self.objects_of(env_ids):
+            self.states.withdraw(env.env_ids)
+            for index in env.env_ids:
+                self.errors.setdefault(index, error)
+            self.unsettled.add(self.workers[env.worker])
+
+    def withdraw_all(self) -> None:
+        """Leave every env in need of a reset."""
+        for env in self.objects:
+            self.states.withdraw(env.env_ids)
+
+    def break_down(self, error: VecEnvError) -> None:
+        """From now on every use of the pool raises `error`."""
+        self.broken = error
+        self.errors[None] = error
+
+
+def _env_records(settings: Settings) -> list[EnvRecord]:
+    first = secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
+    each_alone = (range(i, i + 1) for i in range(settings.num_envs))
+    records = []
+    for env_ids in settings.shares if settings.batched else each_alone:
+        seed = first + env_ids.start
+        record = EnvRecord(
+            index=env_ids.start,
+            env_ids=env_ids,
+            worker=0,
+            factory=settings.factories[env_ids.start],
+            budget=RestartBudget(settings.restart),
+            latest_seed=seed,
+            ctx_seed=seed,
+            first_seed=None if settings.seed is None else seed,
+        )
+        records.append(record)
+    return records

@@ -1,0 +1,1 @@
+"""What keeps a run going: restarts, spares, checkpoints and admission."""

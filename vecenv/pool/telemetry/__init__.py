@@ -1,0 +1,1 @@
+"""What a run tells of itself: events, statistics and its record."""

@@ -1,0 +1,1 @@
+"""How the trainer waits, and what an interrupt may do meanwhile."""

@@ -1,0 +1,1 @@
+"""The pool of envs with several agents."""

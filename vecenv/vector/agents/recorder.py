@@ -1,0 +1,136 @@
+"""From a multi-agent pool's steps to a `MultiAgentRollout`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vecenv.data import infos
+from vecenv.data.buffers import Index
+from vecenv.data.spaces import as_array
+from vecenv.pool.batch import Batch
+from vecenv.pool.pool import ActionWriter
+from vecenv.pool.states import Selection
+from vecenv.pool.telemetry.episodes import episodes_in
+from vecenv.rollouts import MultiAgentRollout
+from vecenv.steps import AgentBatch, MultiAgentStep
+from vecenv.vector.actions import plain
+from vecenv.vector.agents.assembly import Assembly
+from vecenv.vector.rollout.nests import Path, map_leaves
+from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
+
+# What a slot that is not present holds, where that is not zero.
+_PADDING = {"action_mask": 1, "agent_id": -1}
+_ENV_FIELDS = "state", "team_reward", "first", "terminated", "truncated", "crashed", "env_ids"
+
+
+def _map_arrays(function: Callable[[Path, Any], Any], step: MultiAgentStep[Any]) -> dict[str, Any]:
+    """A path begins with a behavior's name or `None`, and a field."""
+    fields = map_leaves(function, {name: getattr(step, name) for name in _ENV_FIELDS}, (None,))
+    fields["behaviors"] = map_leaves(function, {name: vars(batch) for name, batch in step.behaviors.items()})
+    return fields
+
+
+class MultiAgentRecorder(Recorder):
+    """It keeps each step twice: as the policy saw it, and as it was before any reset."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        step_of: Callable[[Batch], MultiAgentStep[Any]],
+        write: ActionWriter,
+        *common: Any,
+    ) -> None:
+        super().__init__(*common)
+        self._assembly, self._step_of, self._write = assembly, step_of, write
+        self._new: tuple[str, ...] = ()
+        self._slots: dict[str, int] = {}
+        self._check_spaces()
+
+    def _check_spaces(self) -> None:
+        state, rosters = self._assembly.state, self._assembly.rosters.values()
+        require_fixed_shapes(*filter(None, [state]), *(tree for r in rosters for tree in (r.obs, r.actions)))
+
+    def slots(self) -> Mapping[str, int]:
+        return self._slots
+
+    def record(self, batch: Batch) -> MultiAgentStep[Any]:
+        step, places = self._step_of(batch), self.places
+        if step.new_behaviors:
+            self._check_spaces()
+            self._new += step.new_behaviors
+        self._slots = {name: agents.active.shape[1] for name, agents in step.behaviors.items()}
+        result = step.final or step
+        # A rollout's first rows are no results, but their tables must fit before anything is sent.
+        # Infos are unpacked anew for each, since they may hold arrays and lists.
+        self._put("seen", places, step, batch.info_dicts())
+        self._put("result", places, result, batch.info_dicts(before_resets=True))
+        if self.stepped and self._misses_infos():
+            self._seen_keys.update(*result.infos)
+        for key in self._info_keys if self.stepped else ():
+            if (values := numeric_rows(key, [info.get(key) for info in result.infos])) is not None:
+                self._keep_info(key, places, values)
+        return step
+
+    def _put(self, kind: str, places: Index, step: MultiAgentStep[Any], own_infos: list[Any]) -> None:
+        put = functools.partial(self._trajectory.put, kind)
+        _map_arrays(lambda path, values: put(path, places, values, _PADDING.get(path[1], 0)), step)
+        put("infos", places, infos.objects(dict(enumerate(own_infos)), len(own_infos)))
+
+    def write_actions(
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
+    ) -> tuple[str, ...]:
+        columns = self._write(actions, targets, selection)
+        values = (
+            value
+            for name, roster in self._assembly.rosters.items()
+            if name in actions
+            for value in roster.actions.split(actions[name])
+        )
+        for column, value in zip(columns, values):
+            with np.errstate(invalid="ignore"):  # an inactive slot may hold anything
+                self._trajectory.put(
+                    "action",
+                    column,
+                    self.places,
+                    as_array(plain(value), column).astype(targets[column].dtype),
+                )
+        return columns
+
+    def _result(self, last: MultiAgentStep[Any], episodes: list[np.ndarray]) -> MultiAgentRollout[Any]:
+        seen, result = (
+            self._stacked("seen", last, slice(-1)),
+            self._stacked("result", last, slice(1, None)),
+        )
+        valid = ~result.crashed
+        if not self._same_step:  # a step from an episode's last observation is a reset
+            valid &= ~(seen.terminated | seen.truncated)
+        actions = {name: self._actions_of(name, slots) for name, slots in self._slots.items()}
+        extras = self.extras.result(self._slots)
+        kept_infos = self._kept_infos(self._assembly.info_keys)
+        return MultiAgentRollout(
+            seen, result, last, actions, extras, valid, episodes_in(episodes), kept_infos
+        )
+
+    def _stacked(self, kind: str, last: MultiAgentStep[Any], steps: slice) -> MultiAgentStep[Any]:
+        kept = self._trajectory.fields(kind)
+        fields = _map_arrays(lambda path, _: kept[path].by_step()[steps], last)
+        fields["behaviors"] = {name: AgentBatch(**agents) for name, agents in fields["behaviors"].items()}
+        all_infos = kept["infos"].by_step()[steps].tolist()
+        return replace(last, **fields, new_behaviors=self._new, infos=all_infos, final=None)
+
+    def _actions_of(self, name: str, slots: int) -> Any:
+        tree, leaves = self._assembly.rosters[name].actions, []
+        for i, leaf in enumerate(tree.leaves):
+            key = f"{name}/action{i}"
+            given = [column for column in self._actions if column.rpartition("#")[0] == key]
+            for column in given or [f"{key}#"]:  # putting no rows makes the table, or widens it
+                self._trajectory.put(
+                    "action", column, slice(0, 0), np.zeros((0, slots, *leaf.shape), leaf.dtype)
+                )
+            leaves.append(self._kept_actions(key))
+        return tree.join(leaves)

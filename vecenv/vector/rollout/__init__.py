@@ -1,0 +1,1 @@
+"""Loops in which the pool calls a policy: `rollout` and `evaluate`."""

@@ -1,0 +1,120 @@
+"""From a single-agent pool's rows to a `Rollout`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from vecenv.data.buffers import ENDED, Index
+from vecenv.data.trajectory import Field, put_rows
+from vecenv.pool.batch import Batch
+from vecenv.pool.states import Selection
+from vecenv.pool.telemetry.episodes import episodes_in
+from vecenv.rollouts import Rollout
+from vecenv.vector.actions import SingleAgentActions
+from vecenv.vector.results import Results
+from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
+
+
+def begins_episode(outcomes: np.ndarray, same_step: bool) -> np.ndarray:
+    """Whether the observations that came with these outcomes do."""
+    return np.where(outcomes["flags"] & ENDED, same_step, outcomes["episode_length"] == 0)
+
+
+class SingleAgentRecorder(Recorder):
+    """It keeps final observations apart until the end, when it fills `next_obs`."""
+
+    def __init__(self, results: Results, actions: SingleAgentActions, *common: Any) -> None:
+        super().__init__(*common)
+        require_fixed_shapes(results.obs, actions.tree)
+        self._results, self._writer, self._flat = results, actions, results.obs.flat
+        self._obs: list[Field] = []
+        self._next_obs: list[Field] = []  # filled at the end, but they must fit before anything is sent
+        # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
+        self._finals: list[list[np.ndarray]] = []
+
+    def record(self, batch: Batch) -> Any:
+        leaves, places, stepped = self._results.own_leaves(batch), self.places, self.stepped
+        if not stepped and not hasattr(self, "_outcomes"):
+            add = self._trajectory.add
+            self._obs = [add("obs", i, leaf, padding=None) for i, leaf in enumerate(leaves)]
+            self._next_obs = [add("next_obs", i, leaf, padding=None) for i, leaf in enumerate(leaves)]
+            self._outcomes = add("outcome", "all", batch.outcome_bytes)
+            self._outcome_type = batch.outcome_type
+        for field, leaf in zip(self._obs, leaves):
+            field.put(places, leaf)
+        self._outcomes.flat[places] = batch.outcome_bytes
+        if stepped and batch.has_finals:
+            own = batch.finals + places.start if isinstance(places, slice) else places[batch.finals]
+            self._finals.append([own, *self._results.final_leaves(batch)])
+        if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):
+            self._record_infos(batch, places)
+        return leaves[0] if self._flat else self._results.obs.join(leaves)
+
+    def _record_infos(self, batch: Batch, places: Index) -> None:
+        infos = batch.merged_infos() if batch.has_infos else {}
+        last_infos = batch.merged_final_infos() if batch.has_final_infos else {}
+        if self._misses_infos():
+            for merged in (infos, last_infos):
+                self._seen_keys.update(key for key in merged if f"_{key}" in merged)  # not the masks
+        for key in self._info_keys:
+            own_key = "crashed" if key == "env_crashed" else key  # as `step` renames it
+            values, last = (numeric_rows(key, one.get(key, one.get(own_key))) for one in (infos, last_infos))
+            if values is not None:
+                values[batch.finals] = 0  # those are of resets
+                self._keep_info(key, places, values)
+            if last is not None:
+                own = np.r_[places][batch.finals]
+                self._keep_info(key, own, last[batch.finals])
+
+    def write_actions(
+        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
+    ) -> tuple[str, ...]:
+        columns = self._writer.write(actions, targets, selection)
+        for name in columns:
+            if name not in self._actions:
+                self._trajectory.add("action", name, targets[name])
+            self._actions[name].flat[self.places] = targets[name][selection.index]
+        return columns
+
+    def _result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
+        output, tree, actions = self._output, self._results.obs, self._writer.tree
+        outcomes = self._outcomes.by_step().view(self._outcome_type)[..., 0]
+        first, after = begins_episode(outcomes, self._same_step), outcomes[1:]
+        # In next-step mode, a step from an episode's last observation is a reset.
+        ignored = (outcomes["flags"][:-1] & ENDED).astype(bool) & (not self._same_step)
+        fields = {
+            "first": first[:-1],
+            "last_first": first[-1].copy(),
+            "reward": after["reward"].astype(output.reward_dtype),
+            **{name: after[name].copy() for name in ("terminated", "truncated", "crashed")},
+            "valid": ~(after["crashed"] | ignored),
+        }
+        later = {
+            "next_obs": self._successors(ignored),
+            "episodes": functools.partial(episodes_in, episodes),
+        }
+        return Rollout(
+            obs=tree.join([field.by_step()[:-1] for field in self._obs]),
+            actions=actions.join([self._kept_actions(f"action{i}") for i in range(len(actions.leaves))]),
+            extras=self.extras.result({}),
+            infos=self._kept_infos(self._results.info_keys),
+            last_obs=last,
+            _later=later,
+            **dict(zip(fields, output.deliver(fields.values()))),
+        )
+
+    def _successors(self, ignored: np.ndarray) -> Any:
+        """The next rows' observations, but for those that are a reset's."""
+        output = self._output
+        stayed = np.flatnonzero(ignored)
+        columns = [np.concatenate(column) for column in zip(*self._finals)]
+        for i, (obs, successors) in enumerate(zip(self._obs, self._next_obs)):
+            successors.put(slice(None), obs.flat)
+            if columns:
+                successors.put(columns[0], output.finish_obs(*output.deliver([columns[i + 1]])))
+            if stayed.size:
+                put_rows(successors.flat, stayed + self._trajectory.num_envs, obs.flat, stayed)
+        return self._results.obs.join([field.by_step()[1:] for field in self._next_obs])
