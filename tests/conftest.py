@@ -16,6 +16,17 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
+def pytest_collection_modifyitems(items):
+    """ZeroMQ carries the rows of every mode alike, so a test of what is in the rows need not cross the two."""
+
+    def is_duplicate(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        crossed = given.get("transport") == "zmq" and given.get("mode", "same_step") != "same_step"
+        return crossed and not PORTABLE and item.get_closest_marker("one_mode_over_zeromq")
+
+    items[:] = [item for item in items if not is_duplicate(item)]
+
+
 @pytest.fixture(autouse=True)
 def nothing_left(monkeypatch):
     """Every test also promises that no process it started outlives it."""

@@ -37,3 +37,6 @@ def test_it_installs_and_runs(tmp_path, source):
             home / "bin/vecenv", "run", env, "--num-envs", 4, "--steps", 200, "--json", **outside
         ).stdout
         assert '"steps": 200' in shown
+    quick = "--num-envs", 2, "--rounds", 1, "--seconds", 0.05, "--device", "none"
+    shown = run(home / "bin/vecenv", "bench", "CartPole-v1", *quick, "--peers", "gymnasium", **outside).stdout
+    assert "AsyncVectorEnv" in shown

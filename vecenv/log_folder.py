@@ -12,6 +12,8 @@ RUNS, RUN_FORMAT = "runs", 1  # a folder with a `<run>.jsonl` for each
 
 
 class LogFolder:
+    """One run's files in a `log_dir`. Without one, it has no path."""
+
     def __init__(self, given: Any) -> None:
         """`given` is a path, or `None` for a run that keeps no logs."""
         self.run = secrets.token_hex(6)

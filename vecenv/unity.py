@@ -64,6 +64,8 @@ def unity_player(
 
 @dataclass(frozen=True)
 class Player:
+    """The factory that `unity_player` returns."""
+
     file_name: str | None
     no_graphics: bool
     time_scale: float

@@ -7,6 +7,7 @@ import argparse
 import logging
 
 from scripts.benchmark.cluster import cluster, inside_namespace
+from scripts.benchmark.crash_path import crash_path
 from scripts.benchmark.engine import generators, many_cores, protocol, release
 from scripts.benchmark.external import external
 from scripts.benchmark.restarts import restarts
@@ -27,6 +28,7 @@ SECTIONS = {
         agents,
         starting,
         failures,
+        crash_path,
         restarts,
         external,
         policies,

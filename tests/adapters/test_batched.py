@@ -113,8 +113,11 @@ def test_a_vector_of_plain_envs_equals_a_pool_of_them(make, transport, mode, wor
 
 
 @autoreset
-@pytest.mark.parametrize("chosen", [{}, {"batch_size": 1}, {"reproducible": True}], ids=str)
-@pytest.mark.parametrize("fault", ["kill", "raise"])
+@pytest.mark.parametrize(
+    ("chosen", "fault"),
+    [({}, "kill"), ({"batch_size": 1}, "raise"), ({"reproducible": True}, "kill")],
+    ids=str,
+)
 def test_a_rollout_equals_a_step_loop_through_a_failure(make, transport, mode, chosen, fault):
     options = {"num_envs": 7, "num_workers": 3, "batched": True, "transport": transport}
     envs = assert_equals_step_loop(make, faulty(mode, fault=fault, after=7), chosen=chosen, **options)

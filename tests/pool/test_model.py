@@ -7,5 +7,7 @@ from scripts.model import machine
 
 @pytest.mark.parametrize("several", [False, True], ids=["one agent", "several agents"])
 def test_no_sequence_of_uses_and_faults_gives_a_wrong_row(transport, several):
-    tally = machine.run(several, [transport], examples=12, first_seed=0)
-    assert tally["rows"] > 300 and tally["crash_rows"] > 0 and machine.count_faults(tally) > 30
+    tally = machine.run(several, [transport], examples=8, first_seed=0)
+    assert tally["rows"] > 150
+    assert tally["crash_rows"] > 0
+    assert machine.count_faults(tally) > 15

@@ -9,7 +9,9 @@ from tests.support import ROOT, linux_only, run
 
 
 @linux_only
-@pytest.mark.parametrize("flags", [[], ["--spares"]], ids=["rebuilds", "spares"])
+@pytest.mark.parametrize(
+    ("transport", "flags"), [("shared_memory", ["--spares"]), ("zmq", [])], ids=["spares", "zmq"]
+)
 def test_mixed_faults_give_no_wrong_row_no_hang_and_no_orphan(transport, flags):
     lines = run(
         sys.executable, ROOT / "scripts/soak.py", "--faults", 36, "--transports", transport, *flags

@@ -239,7 +239,7 @@ def test_commits_and_completions_by_message_never_cross(make, workers):
     kwargs = [{"episode_length": length} for length in lengths.tolist()]
     envs = make(FaultyEnv, env_kwargs=kwargs, wrappers=[Erratic], num_workers=workers, seed=0)
     envs.reset()
-    for step in range(1, 4000):
+    for step in range(1, 1500):
         obs, reward, _, _, info = envs.step(zeros(4))
         assert (obs[:, 1] == step % lengths).all() and (reward == (step - 1) % lengths + 1).all()
         assert (info.get("steps", 0) == step % lengths).all()

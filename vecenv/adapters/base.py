@@ -85,12 +85,12 @@ class Adapter(abc.ABC):
         if not (self.description.endless or had_ended):
             cells["episode_over"][row] = True
             self.progress[EPISODES] += 1
-            if info or self.games:
+            if info or self.games.are_counted:
                 self.writer.add_payload(row, "endings", {self.index: self._ending(info, truncated)})
 
     def _ending(self, info: Any, truncated: bool) -> infos.Ending:
         summary = infos.summary(info)
-        if not self.games:
+        if not self.games.are_counted:
             return pickle.dumps(summary), math.nan, True
         return pickle.dumps(summary), self.games.score(summary), truncated or self.games.is_over()
 

@@ -15,18 +15,16 @@ from vecenv.guest.layers import field, layers
 
 
 class Games:
-    """False for an env that has no such wrapper."""
+    """An env's games. They are not counted if it has no such wrapper."""
 
     def __init__(self, env: Any) -> None:
         self._recorder: Any = None
         for layer in layers(env):
             if kind_of(layer) in ("Monitor", "RecordEpisodeStatistics"):
                 self._recorder = layer
+        self.are_counted = self._recorder is not None
         self._is_monitor = kind_of(self._recorder) == "Monitor"
         self._counted = 0  # by the recorder, when this game began
-
-    def __bool__(self) -> bool:
-        return self._recorder is not None
 
     def score(self, info: dict[Any, Any]) -> float:
         """The return of the game so far, or NaN if that is unknown. `info` is the latest."""

@@ -19,6 +19,8 @@ def is_team(obs: spaces.Space, action: spaces.Space) -> bool:
 
 
 class GymAgents(AgentsAdapter):
+    """A Gymnasium env, as a team."""
+
     KIND = "a Gymnasium env"
     METHODS = ("reset", "step", "observation_space", "action_space")
 

@@ -14,6 +14,8 @@ _MOST_KINDS = 64
 
 
 class InfoRow:
+    """Writes one env's infos."""
+
     def __init__(self, writer: RowWriter) -> None:
         self._writer = writer
         # Each env announces for itself: another's message may reach the trainer after this one's commit.

@@ -54,6 +54,8 @@ def give_seed(env: Any, seed: int) -> None:
 
 
 class OldGym(gymnasium.Env):
+    """An env of the old Gym, with Gymnasium's interface."""
+
     def __init__(self, env: Any) -> None:
         self.env = env
         self.observation_space = convert_space(env.observation_space)

@@ -62,6 +62,8 @@ class NamedAgents(AgentsAdapter):
 
 
 class Parallel(NamedAgents):
+    """A PettingZoo env whose agents all act at once."""
+
     KIND = "a parallel PettingZoo env"
     METHODS = ("reset", "step", "observation_space(agent)", "action_space(agent)")
 
@@ -108,6 +110,8 @@ def _over(name: Hashable, terminated: Any, truncated: Any) -> bool:
 
 
 class TurnBased(NamedAgents):
+    """A PettingZoo env whose agents act in turn."""
+
     KIND = "a turn-based PettingZoo env"
     METHODS = ("reset", "step", "last", "observe", "agent_iter")
 

@@ -15,6 +15,8 @@ from vecenv.errors import BadData
 
 
 class Smac(AgentsAdapter):
+    """An env with SMAC's methods."""
+
     KIND = "a SMAC-like env"
     METHODS = ("reset", "step", "get_obs", "get_state", "get_avail_actions", "get_env_info")
     READ_ONLY = ("render", "save_replay", "get_stats", *METHODS[2:])

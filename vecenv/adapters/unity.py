@@ -16,6 +16,8 @@ from vecenv.guest.layers import owns
 
 
 class Unity(AgentsAdapter):
+    """An ML-Agents env, whose agents come and go."""
+
     KIND = "an ML-Agents BaseEnv"
     METHODS = unity.METHODS
 

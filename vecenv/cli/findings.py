@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Finding(NamedTuple):
+    """The result of one check."""
+
     check: str
     status: str  # "ok", "warning" or "error"
     detail: str

@@ -21,6 +21,8 @@ _LINE_START = re.compile(r'(?=\{"format": )')
 
 
 class EventLine(BaseModel):
+    """A line of `events.jsonl`."""
+
     time: Time
     kind: str
     worker: int
@@ -36,6 +38,8 @@ class EventLine(BaseModel):
 
 
 class Start(BaseModel):
+    """The first line of a run's record."""
+
     line: Literal["start"]
     time: Time
     version: str
@@ -49,6 +53,8 @@ class Start(BaseModel):
 
 
 class Sample(BaseModel):
+    """A line of a run's record, with its steps and memory so far."""
+
     line: Literal["sample"]
     time: Time
     steps: Count
@@ -60,6 +66,8 @@ class Sample(BaseModel):
 
 
 class End(BaseModel):
+    """The last line of a run's record."""
+
     line: Literal["end"]
     time: Time
     ending: Literal["closed", "interrupted", "error"]
@@ -73,6 +81,8 @@ _RUN_LINE: TypeAdapter[Any] = TypeAdapter(Annotated[Start | Sample | End, Field(
 
 @dataclass
 class Run:
+    """All that a log folder has on one run."""
+
     name: str | None  # None for the events of versions that gave runs no id
     start: Start | None = None
     end: End | None = None

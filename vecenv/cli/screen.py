@@ -48,6 +48,8 @@ def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> 
 
 
 class LogHandler(logging.Handler):
+    """Prints the pool's warnings as text."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
 

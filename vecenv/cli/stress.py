@@ -30,6 +30,8 @@ _ENOUGH_STEPS, _PLAIN_LEAK = 1000, 8 * _MIB
 
 
 class Measurement(NamedTuple):
+    """One look at a pool's memory."""
+
     seconds: float
     steps: int
     episodes: int

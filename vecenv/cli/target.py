@@ -20,6 +20,8 @@ from vecenv.vector.agents.pool import MultiAgentVectorEnv
 
 @dataclass
 class Target:
+    """What a command runs: an env with `make`'s arguments."""
+
     arguments: dict[str, Any]
     multi_agent: bool | None  # a bare id or callable does not say, so its first pool finds out
 

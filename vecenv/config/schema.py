@@ -41,6 +41,8 @@ Size = Annotated[Any, _NONE]
 
 
 class _Section(BaseModel):
+    """A part of a config. It refuses keys that it does not know."""
+
     model_config = ConfigDict(frozen=True)
 
     @model_validator(mode="before")
@@ -64,6 +66,8 @@ class _Section(BaseModel):
 
 
 class _Restart(_Section):
+    """The section `restart`."""
+
     max_restarts: Whole = 0
     window: Number = 0
     max_in_a_row: Whole = 0
@@ -76,6 +80,8 @@ class _Restart(_Section):
 
 
 class _Timeouts(_Section):
+    """The section `timeouts`."""
+
     start: Seconds = None
     reset: Seconds = None
     step: Seconds = None
@@ -84,6 +90,8 @@ class _Timeouts(_Section):
 
 
 class _Memory(_Section):
+    """The section `memory`."""
+
     soft_limit: Size = None
     hard_limit: Size = None
     total_limit: Size = None
@@ -92,16 +100,22 @@ class _Memory(_Section):
 
 
 class _Cluster(_Section):
+    """The section `cluster`."""
+
     address: str = "auto"
     resources_per_worker: dict[str, Number] | None = None
 
 
 class _Wrapper(_Section):
+    """An entry of `wrappers`."""
+
     factory: str
     kwargs: dict[str, Any] = {}
 
 
 class _File(_Section):
+    """A whole config."""
+
     format: Literal[1] = 1
     env: str | list[str] | None = None
     factory: str | None = None
@@ -134,6 +148,8 @@ class _File(_Section):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A config that has been read and checked."""
+
     arguments: dict[str, Any]
     multi_agent: bool = False
 

@@ -26,6 +26,8 @@ _taken_over: set[str] = set()  # the ids that this worker has from its trainer
 
 @dataclass(frozen=True)
 class EnvFactory:
+    """All that it takes to build one env, pickled."""
+
     factory: Pickled
     kwargs: Pickled
     wrappers: Pickled

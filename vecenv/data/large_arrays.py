@@ -14,6 +14,8 @@ _LARGE = 1 << 20  # bytes
 
 
 class Place(NamedTuple):
+    """Where one large array lies in the file."""
+
     path: str
     offset: int
     size: int

@@ -69,6 +69,8 @@ def loads(data: bytes, name: str) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle's, which also keeps the global generators by name, and functions' file names."""
+
     def reducer_override(self, value: Any) -> Any:
         place = name_of_global(value)
         if place is not None:

@@ -70,6 +70,8 @@ def check_python(python: Any) -> str:
 
 @dataclass(frozen=True)
 class ExternalEnv:
+    """The factory that `external_env` returns."""
+
     name: str
     python: str
     env_vars: dict[str, str]

@@ -33,6 +33,8 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 
 class Interpreter:
+    """A running Python with one env in it."""
+
     def __init__(self, python: str, env_vars: Mapping[str, str], proven: bool) -> None:
         """A `proven` one has run this env before, so that if it fails to start, that is worth a retry."""
         self.python = python

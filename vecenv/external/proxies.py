@@ -85,6 +85,8 @@ class Layer(Mapping[str, Any]):
 
 
 class Proxy:
+    """Stands for one layer of an env in another Python."""
+
     _vecenv_layer: Layer
 
     def __getattr__(self, name: str) -> Any:

@@ -39,6 +39,8 @@ Reply = tuple  # of a kind and its content
 
 
 class Server:
+    """Serves one worker's requests."""
+
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
         self._targets: list[Any] = []

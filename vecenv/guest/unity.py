@@ -16,6 +16,8 @@ _COMMON = "agent_id", "obs", "reward", "group_id", "group_reward"
 
 
 class PlainUnity:
+    """Wraps a `BaseEnv`, and takes and gives only plain data."""
+
     def __init__(self, env: Any) -> None:
         self._unity = env
         # ML-Agents offers no public way to ask an env for its side channels.

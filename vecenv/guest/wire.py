@@ -64,6 +64,8 @@ def _descr(dtype: Any) -> Any:
 
 
 class _Writer(pickle.Pickler):
+    """Pickles plain data and arrays, and names no class."""
+
     def __init__(self, file: BinaryIO, describes: bool) -> None:
         super().__init__(file, _PROTOCOL)
         self.large: list[np.ndarray] = []
@@ -242,6 +244,8 @@ class Wire:
 
 
 class _Reader(pickle.Unpickler):
+    """Reads what `_Writer` wrote."""
+
     makers: Mapping[str, Callable[..., Any]]
 
     def persistent_load(self, parts: Any) -> Any:

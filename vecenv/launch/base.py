@@ -36,6 +36,8 @@ class Node(abc.ABC):
 
 
 class Launcher(abc.ABC):
+    """Finds a machine for each worker."""
+
     poller: Poller
 
     @abc.abstractmethod

@@ -23,6 +23,8 @@ _ANSWERS = {
 
 
 class _InlinePoller(Poller):
+    """Has only an inbox, and nothing to wait on."""
+
     def _make_poller(self) -> Any:
         return None
 
@@ -66,6 +68,8 @@ class _SupervisorConnection(Connection):
 
 
 class InlineLauncher(Launcher, Node):
+    """The caller's process, as a launcher and as its one node."""
+
     def __init__(self) -> None:
         Node.__init__(self, socket.gethostname())
         self.poller = _InlinePoller()

@@ -16,6 +16,8 @@ from vecenv.transport.poller import Connection, Poller, StreamConnection
 
 
 class LocalNode(Node):
+    """The supervisor of this machine."""
+
     connection: StreamConnection
 
     def __init__(self, launcher: LocalLauncher) -> None:
@@ -43,6 +45,8 @@ class LocalNode(Node):
 
 
 class LocalLauncher(Launcher):
+    """Places every worker on this machine."""
+
     def __init__(self, settings: Settings) -> None:
         self.zeromq = settings.zeromq
         # A replacement supervisor must find the world as the first one did.

@@ -64,6 +64,8 @@ def _ask_for_gpus(group: Any, amount: float) -> Any:
 
 
 class RayNode(Node):
+    """The supervisor of one Ray node."""
+
     silence_timeout = 6.0
     connection: ZmqConnection
 
@@ -107,6 +109,8 @@ class RayNode(Node):
 
 @dataclass
 class _Reservation:
+    """One worker's room on the cluster."""
+
     group: Any
     asked_at: float = field(default_factory=time.monotonic)
     looked_at: float = 0.0
@@ -116,6 +120,8 @@ class _Reservation:
 
 
 class RayLauncher(Launcher):
+    """Places workers on a Ray cluster."""
+
     poller: ZmqPoller
 
     def __init__(self, settings: Settings, cluster: RayCluster) -> None:

@@ -21,6 +21,8 @@ Key = tuple[int, float | None]
 
 @dataclass
 class Member:
+    """One process of a worker's tree."""
+
     process: Process
     first_command: int
     resident: bool = False  # has outlived a call, as simulators do and helper programs do not

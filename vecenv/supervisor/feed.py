@@ -52,6 +52,8 @@ def remove_socket(pool: str, supervisor: int) -> None:
 
 
 class Feed:
+    """Publishes the workers' status while somebody watches."""
+
     def __init__(self, config: SupervisorConfig, selector: selectors.BaseSelector) -> None:
         self.pid: int | None = None
         self._config, self._selector = config, selector

@@ -18,6 +18,8 @@ _SOON, _MOMENT = 60.0, 1.0
 
 
 class MemoryGuard:
+    """Measures workers, and ends or recycles those that take too much."""
+
     def __init__(self, policy: MemoryPolicy, tell: Callable[[Any], None], alive: Callable[[], None]) -> None:
         """`alive` is called between slow measurements, so that the trainer does not give us up."""
         self.limits = limits = Limits.of(policy, system.memory()[0])

@@ -35,6 +35,8 @@ _ORPHAN_GRACE, _DYING_GRACE = 0.5, 5.0
 
 
 class Supervisor:
+    """Watches the workers of one pool on one machine."""
+
     def __init__(self, config: SupervisorConfig, control: socket.socket, parents: list[Process]) -> None:
         """It stops when any of `parents` dies."""
         self._config, self._parents, self._pid = config, parents, os.getpid()

@@ -16,6 +16,8 @@ _LITTLE = 8 << 20
 
 @dataclass(frozen=True)
 class Limits:
+    """A memory policy, in bytes on this machine."""
+
     soft: int | None
     hard: int | None
     total: int | None

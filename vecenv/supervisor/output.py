@@ -18,10 +18,14 @@ _LAST_WAIT = 0.25  # seconds
 
 
 class Sink(Protocol):
+    """Where a worker's output goes."""
+
     def write(self, data: bytes) -> None: ...
 
 
 class Tail:
+    """The last lines that a worker has printed."""
+
     def __init__(self) -> None:
         self._data = b""
 

@@ -44,11 +44,15 @@ else:
 
 
 class _Pipe(NamedTuple):
+    """One pipe that is being read."""
+
     launch: int
     take: Callable[[bytes], None]
 
 
 class Pipes:
+    """The output pipes of all workers."""
+
     def __init__(self, selector: selectors.BaseSelector) -> None:
         self._selector = selector
         self._readers: dict[int, _Pipe] = {}

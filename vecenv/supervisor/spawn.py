@@ -20,6 +20,8 @@ _READ_AT_START = re.compile(
 
 
 class Spawner:
+    """Starts workers, and collects their exit codes."""
+
     def __init__(self, worker_main: boot.WorkerMain) -> None:
         self._worker_main = worker_main
         self._fresh: dict[int, subprocess.Popen[bytes]] = {}

@@ -32,6 +32,8 @@ _LEAST_IDLE_DEADLINE = 2.0
 
 
 class WatchedWorker:
+    """A worker's process, with all that it has started."""
+
     def __init__(self, order: Launch) -> None:
         self.order = order
         self.pid = 0

@@ -10,6 +10,8 @@ TAG = "VECENV_WORKER"
 
 
 class Process(NamedTuple):
+    """One process, as it was when it was looked at."""
+
     pid: int
     born: float | None  # with the pid, tells it from a later process of the same number; None if unreadable
     name: str

@@ -8,6 +8,8 @@ HEALTH = 4
 
 
 class Battle:
+    """One battle between two teams."""
+
     def __init__(self, size: int, rng: random.Random) -> None:
         self._rng = rng
         self.allies, self.enemies = [HEALTH] * size, [HEALTH] * size

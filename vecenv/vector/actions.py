@@ -55,6 +55,8 @@ def pickled(values: Any, leaf: Leaf, count: int) -> np.ndarray:
 
 
 class SingleAgentActions:
+    """Writes a single-agent pool's actions."""
+
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self._shape = tree.leaves[0].shape if tree.flat else ()

@@ -46,6 +46,8 @@ def _close(pool: Pool, output: Output, hurry: bool) -> None:
 
 
 class BaseVectorEnv(Generic[ArrayT]):
+    """Resets, calls, checkpoints and closing, for both kinds of pool."""
+
     def __init__(self, settings: Settings, output: Output) -> None:
         self.num_envs = settings.num_envs
         self.device: torch.device | None = output.device

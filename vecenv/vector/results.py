@@ -24,7 +24,9 @@ def _gather(array: np.ndarray, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _cast(view: np.ndarray, dtype: np.dtype, copy: bool) -> partial[np.ndarray]:
-    return partial(view.astype, dtype) if copy else partial(view.astype, dtype, "C", "unsafe", True, False)
+    if not copy:
+        return partial(view.astype, dtype, "C", "unsafe", True, False)
+    return partial(view.copy) if view.dtype == dtype else partial(view.astype, dtype)
 
 
 class Results:
@@ -46,7 +48,8 @@ class Results:
         if self._on_device:
             self._outcomes.append(("crashed", _BOOL))
         self._first_leaf = len(self._outcomes)
-        # Where no episode ends, `final_obs` is a copy of `obs`. A second read is the cheapest on the CPU.
+        self._first_final = self._first_leaf + len(self._leaves)
+        # `final_obs` is a copy of `obs`, but for the envs that were reset. On the CPU, a second read is cheapest.
         self._reads_twice = same_step and self._on_device and not output.uploads
         self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
         self.info_keys = InfoKeys()
@@ -81,37 +84,52 @@ class Results:
         return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self._leaves]
 
     def _step_readers(self, batch: Batch) -> dict[bool, list[partial[np.ndarray]]]:
-        """By whether some envs were reset in the step."""
+        """By whether some episode has ended. Then rows of `final_obs` are written over, so it is no view."""
         records = batch.outcome_bytes.view(batch.outcome_type)[:, 0]
-        outcomes = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
+        reward, *flags = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
+        blanks = [partial(np.zeros(len(records), bool).copy)] * len(flags)
         leaves = self._leaf_readers(batch, self._output.copy)
-        finals = leaves if self._reads_twice else []
-        return {True: outcomes + leaves, False: outcomes + leaves + finals}
+        finals = self._leaf_readers(batch, copy=True)
+        return {
+            False: [reward, *blanks, *leaves, *leaves * self._reads_twice],
+            True: [reward, *flags, *leaves, *finals * self._reads_twice],
+        }
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self not in batch.cache:
             batch.cache[self] = self._step_readers(batch)
         info = self.infos(batch) if batch.has_infos else {}
-        first, resets = self._first_leaf, batch.has_finals
-        if resets:
+        arrays = list(map(_run, batch.cache[self][batch.ended != b""]))
+        if batch.has_finals:
             info["final_info"] = self._final_infos(batch) if batch.has_final_infos or self._final_keys else {}
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
-        values = self._output.deliver(map(_run, batch.cache[self][resets]))
+            if self._reads_twice:
+                self._put_final_rows(arrays[self._first_final :], batch)
+        values = self._output.deliver(arrays)
+        first = self._first_leaf
         obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
         if not self._on_device:
             if batch.ended:
                 self._add_numpy_keys(info, batch)
             return obs, values[0], values[1], values[2], info
         info["crashed"] = values[3]
-        if self._reads_twice and not resets:
-            last = values[first + len(self._leaves) :]
-            info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
-        elif self._same_step:
-            last, rows = values[first:], batch.final_rows_by_position()
-            for i, (name, _) in enumerate(self._leaves):
-                last[i] = self._output.with_rows(last[i], batch.arrays[name], rows)
+        if self._same_step:
+            last = values[self._first_final :] if self._reads_twice else self._finals_on_device(values, batch)
             info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
         return obs, values[0], values[1], values[2], info
+
+    def _put_final_rows(self, leaves: list[np.ndarray], batch: Batch) -> None:
+        rows = batch.final_rows_by_position()
+        for leaf, (name, _) in zip(leaves, self._leaves):
+            source = batch.arrays[name]
+            for position in rows:  # there are few, and right after a wait NumPy's own indexing runs cold
+                leaf[position] = source[rows[position]]
+
+    def _finals_on_device(self, values: list[Any], batch: Batch) -> list[Any]:
+        """Only the rows of envs that were reset go up."""
+        rows = batch.final_rows_by_position()
+        delivered = zip(values[self._first_leaf :], self._leaves)
+        return [self._output.with_rows(leaf, batch.arrays[name], rows) for leaf, (name, _) in delivered]
 
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""

@@ -61,6 +61,8 @@ class Output:
 
 
 class CpuOutput(Output):
+    """Tensors on the CPU, which share the arrays' memory."""
+
     reward_dtype = _FLOAT32
 
     def __init__(self, copy: bool, device: Any, obs_dtype: Any) -> None:
@@ -90,12 +92,6 @@ class CpuOutput(Output):
         if is_tensor(value):
             return value.detach().to(self.device)
         return self.deliver([as_array(value, label).copy()])[0]
-
-    def with_rows(self, result: Any, source: np.ndarray, rows: dict[int, int]) -> Any:
-        array = result.numpy().copy()
-        for position in rows:  # there are few, and right after a wait NumPy's own indexing runs cold
-            array[position] = source[rows[position]]
-        return self._from_numpy(array)
 
     def finish_obs(self, leaf: Any) -> Any:
         return leaf.to(self._obs_dtype) if self.casts_late and leaf.is_floating_point() else leaf

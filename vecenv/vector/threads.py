@@ -25,6 +25,8 @@ def one_thread_at_a_time(method: Method) -> Method:
                 raise RuntimeError(
                     "another thread is using this pool. Give each thread a pool of its own, or guard it with a lock"
                 )
+            if len(args) == 1 and not kwargs:  # as in `step`: a call with no stars is microseconds quicker
+                return method(self, args[0])
             return method(self, *args, **kwargs)
         finally:
             try:

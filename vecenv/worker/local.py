@@ -94,7 +94,7 @@ class LocalServer:
             sequence = command >> SEQUENCE_SHIFT
             if done < sequence <= limit and not command & BY_MESSAGE:
                 self._stepped_before, self._stepped = self._stepped, sequence
-                worker.play(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
+                worker.step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
             return
         sends: dict[int, dict[int, int]] = {}
         for env, command in zip(self._env_ids, self._commands):
@@ -103,7 +103,7 @@ class LocalServer:
                 sends.setdefault(sequence, {})[env] = command & CODE_MASK
         for sequence, codes in sorted(sends.items()):
             self._stepped_before, self._stepped = self._stepped, sequence
-            worker.play(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
+            worker.step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
 
     def _read_messages(self) -> None:
         try:

@@ -32,8 +32,8 @@ from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.recycling import Recycling
 from vecenv.worker.reporter import Reporter
 
-_STEP = int(Phase.STEP)
-_FROM_THE_BUFFER = (None,)  # a log of one step, whose actions are in the action buffer
+# As plain numbers, which are quicker to store.
+_STEP, _RESET, _FIRST_RESET = int(Phase.STEP), int(Phase.RESET), int(Phase.FIRST_RESET)
 _MOST_PLANS = 256
 _LOOK_EVERY = 61  # steps; a prime, so that it keeps time with no episode
 
@@ -168,7 +168,7 @@ class WorkerLoop:
         self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
     ) -> None:
         runner = self._runners[env]
-        self._reporter.enter(Phase.RESET if runner.was_reset else Phase.FIRST_RESET, env)
+        self._reporter.enter(_RESET if runner.was_reset else _FIRST_RESET, env)
         try:
             if not runner.was_reset and env != self._writer.env_ids[0]:
                 self._host.check_own_simulation()
@@ -186,28 +186,18 @@ class WorkerLoop:
     # Steps
 
     def _play_log(self, message: m.Step) -> None:
+        """Take a step for each entry of a log. The command has the words of the last."""
         self.spin = message.spin
-        first = [command_after(command, 1 - len(message.log)) for command in message.commands]
-        codes = tuple([command & CODE_MASK for command in first])
-        self.play(tuple(message.env_ids), codes, first[0] >> SEQUENCE_SHIFT, message.sent_at, message.log)
-
-    def play(
-        self,
-        env_ids: Sequence[int],
-        codes: Codes,
-        sequence: int,
-        sent_at: float,
-        log: Sequence[list[Any] | None] = _FROM_THE_BUFFER,
-    ) -> None:
-        """Carry out one command: a step for each entry of `log`. `codes` and `sequence` are the first step's."""
-        steps_left = len(log)
-        for actions in log:
+        env_ids = tuple(message.env_ids)
+        steps_left = len(message.log)
+        for actions in message.log:
             steps_left -= 1
-            if self._retired or not self._step(env_ids, codes, sequence, sent_at, actions, steps_left):
+            words = [command_after(command, -steps_left) for command in message.commands]
+            codes = tuple([word & CODE_MASK for word in words])
+            if not self.step(
+                env_ids, codes, words[0] >> SEQUENCE_SHIFT, message.sent_at, actions, steps_left
+            ):
                 return
-            assert isinstance(codes, tuple)
-            codes = tuple([code ^ 1 for code in codes])
-            sequence += 1
 
     def _plan(self, key: object, env_ids: Sequence[int], codes: Codes) -> StepPlan:
         if len(self._plans) >= _MOST_PLANS:
@@ -216,34 +206,36 @@ class WorkerLoop:
         self._plans[key] = plan
         return plan
 
-    def _step(
+    def step(
         self,
         env_ids: Sequence[int],
         codes: Codes,
         sequence: int,
         sent_at: float,
-        sent: list[Any] | None,
-        steps_left: int,
+        sent: list[Any] | None = None,
+        steps_left: int = 0,
     ) -> bool:
-        """Take one step in these envs, and commit it. Returns whether the command goes on."""
+        """Take one step of a command, and commit it. Returns whether the command goes on.
+
+        The actions are in the action buffer, unless they were `sent` in a log.
+        """
+        if self._retired:
+            return False
         began = perf_counter()
         key = codes if type(codes) is int else (env_ids, codes)
         plan = self._plans.get(key) or self._plan(key, env_ids, codes)
         writer = self._writer
         heartbeat = self._heartbeat
         reporter = self._reporter
-        by_message = reporter.announced  # as the step before was, which no commit may overtake
         heartbeat[COMMANDS] += 1
         heartbeat[PHASE] = _STEP
+        by_message = reporter.announced  # as the step before was, which no commit may overtake
         ended, no_step = self._step_envs(plan, sent)
         self._steps += 1
         if self._steps >= self._look_at or surroundings.sources.unreported:
             self._look_over(plan)
-        retiring = self._recycling.possible and self._recycling.reason() is not None and bool(ended)
-        retiring = retiring and not self._evaluating  # the next reset says whether the game is over
-        paused = False
-        if ended and self._autoresets:
-            paused = self._autoreset(plan, sequence, ended, must_pause=retiring or by_message)
+        retiring = self._recycling.possible and self._is_retiring(ended)
+        paused = ended and self._autoresets and self._autoreset(plan, sequence, ended, retiring or by_message)
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
@@ -251,15 +243,15 @@ class WorkerLoop:
         self.busy_for = took = now - began
         if now >= self._snapshots.due_at:
             self._snapshots.after_step(set(env_ids).difference(fault.env for fault in reporter.faults))
-            reporter.enter(Phase.STEP)
+            reporter.enter(_STEP)
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
-        seconds = took / plan.count if len(no_step) < len(plan.members) else 0.0
-        goes_on = steps_left > 0 and not (ended or no_step)
-        unusual = reporter.announced or retiring or paused or (steps_left and not goes_on)
+        seconds = 0.0 if no_step and len(no_step) == len(plan.members) else took / plan.count
+        stops_early = steps_left and (ended or no_step)
         # An env that has just failed is unproven too.
         unproven = reporter.unproven and not reporter.unproven.isdisjoint(env_ids)
-        if unusual or unproven or not writer.can_commit():
+        if reporter.announced or retiring or paused or stops_early or unproven or not writer.can_commit():
+            goes_on = steps_left > 0 and not stops_early
             fields = {"seconds": seconds, "steps_left": steps_left, "goes_on": goes_on}
             self._complete_step(plan, ended if paused else [], no_step, retiring, fields)
             reporter.announced = goes_on
@@ -267,10 +259,14 @@ class WorkerLoop:
         if heartbeat[KILLED]:
             os._exit(1)
         heartbeat[PHASE] = 0
-        plan.commit(sequence, self._finished, wakes=not goes_on)
+        plan.commit(sequence, self._finished, steps_left)
         if seconds:
             self._step_times[next(self._turns)] = seconds
-        return goes_on
+        return steps_left > 0
+
+    def _is_retiring(self, ended: list[Member]) -> bool:
+        is_due = self._recycling.reason() is not None
+        return is_due and bool(ended) and not self._evaluating  # the next reset says whether the game is over
 
     def _step_envs(self, plan: StepPlan, sent: list[Any] | None) -> tuple[list[Member], list[int]]:
         """Returns the envs whose episodes have ended, and those that took no step: they failed, or were reset."""
@@ -288,7 +284,7 @@ class WorkerLoop:
             if adapter.ended and not adapter.description.steps_past_end:
                 no_step.append(env)
                 self._begin_episode(env, row)
-                self._reporter.enter(Phase.STEP)
+                self._reporter.enter(_STEP)
                 continue
             heartbeat[phase] = _STEP
             generators.owner = resident.streams
@@ -320,7 +316,7 @@ class WorkerLoop:
         """What would cost too much at every step."""
         self._look_at = self._steps + (1 if self._steps < _LOOK_EVERY else _LOOK_EVERY)
         self._host.report_sources()
-        self._reporter.enter(Phase.STEP)
+        self._reporter.enter(_STEP)
         found = None if self._warned_of_nan else find_nan(self._writer.buffers, plan.rows)
         if found is not None:
             env, where = found
@@ -344,7 +340,7 @@ class WorkerLoop:
         plan.commit_last_steps(sequence, ended)
         for _, env, row, _, _ in ended:
             self._begin_episode(env, row)
-        self._reporter.enter(Phase.STEP)
+        self._reporter.enter(_STEP)
         return False
 
     # Completions by message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, cast
@@ -31,6 +32,8 @@ from vecenv.worker.runner import EnvRunner
 Codes = int | tuple[int, ...]
 # An env's adapter, its index, its row, the word of its heartbeat's phase, and who has its random streams.
 Member = tuple[Adapter, int, int, int, Resident]
+_pack_time = struct.Struct("d").pack
+_pack_word = struct.Struct("q").pack
 
 
 class StepPlan:
@@ -63,10 +66,9 @@ class StepPlan:
         self._whole = isinstance(codes, int)
         if self._whole:
             self._views = [source[self._envs] for source in self._sources]
-            self._commits, self._finished = (
-                self._queues.commits[self._envs],
-                self._queues.finished[self._envs],
-            )
+            # As bytes: right after an env's own code, NumPy's `fill` would run cold.
+            self._commits = self._queues.commits[self._envs].data.cast("B")
+            self._finished = self._queues.finished[self._envs].data.cast("B")
             self._outcomes = buffers.outcomes[self._rows].reshape(-1).data
             self._zeros = bytes(self._outcomes.nbytes)
 
@@ -110,16 +112,16 @@ class StepPlan:
         for _, env, *_ in ended:
             self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
 
-    def commit(self, sequence: int, finished: float, wakes: bool) -> None:
+    def commit(self, sequence: int, finished: float, steps_left: int) -> None:
         commands = (sequence << SEQUENCE_SHIFT) + self._codes
         if self._whole:
-            self._finished.fill(finished)
+            self._finished[:] = _pack_time(finished) * self.count
             if REORDERS:
                 fence()
-            self._commits.fill(commands)
+            self._commits[:] = _pack_word(commands) * self.count
         else:
             self._queues.finished[self._envs] = finished
             fence()
             self._queues.commits[self._envs] = commands
-        if wakes and self._queues.trainer_asleep[0]:
+        if self._queues.trainer_asleep[0] and not steps_left:
             self._queues.wake_trainer()

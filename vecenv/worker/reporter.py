@@ -32,7 +32,7 @@ class Reporter:
     def phase(self) -> Phase:
         return Phase(self.heartbeat[PHASE])
 
-    def enter(self, phase: Phase, env: int = -1) -> None:
+    def enter(self, phase: int, env: int = -1) -> None:
         """Show what the worker does from now on, and in which env."""
         heartbeat = self.heartbeat
         if self._word:

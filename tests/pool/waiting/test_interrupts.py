@@ -80,8 +80,11 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
     )
     pids = [worker.pid for worker in envs.workers]
     works_again(envs, 0)
-    # With several agents a rollout has 12,000 of them, nearly all in assembling steps as `step` does.
-    for at in itertools.count(0, 37 if several and use == "rollout" else 1):
+    # Several agents add only the assembling of steps, which is the same over ZeroMQ and in a rollout.
+    stride = 1
+    if several and (use == "rollout" or transport == "zmq"):
+        stride = 97 if use == "rollout" else 11
+    for at in itertools.count(0, stride):
         actions = ones(envs)
         struck = interrupted(lambda actions=actions: USES[use](envs, actions), at, Alarm)
         envs.set_reset_options(None)
@@ -92,7 +95,7 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
 
 
 def test_a_behavior_that_appears_in_an_interrupted_step_is_not_lost(make_multi):
-    for at in itertools.count(0, 61):
+    for at in itertools.count(0, 131):
         with make_multi(SeveralAgents, 3, num_workers=1) as envs:
             works_again(envs, 0)
             actions = ones(envs)

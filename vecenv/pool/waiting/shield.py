@@ -19,6 +19,8 @@ _LINGER = 0.05  # seconds that the helper waits for another job before it ends
 
 
 class _Job:
+    """One call that the helper makes for the caller."""
+
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.result: Any = None
         self.error: BaseException | None = None
@@ -82,6 +84,8 @@ class _Helper:
 
 
 class Shield:
+    """Runs functions to their end, whatever interrupts the caller."""
+
     def __init__(self, afterwards: Callable[[], None], repair: Callable[[], None] | None = None) -> None:
         """`afterwards` runs in the caller's thread, after each job.
 

@@ -17,6 +17,8 @@ from vecenv.transport.queues import SPIN, Queues
 
 
 class Strategy(NamedTuple):
+    """One way to wait."""
+
     spin: float  # seconds to poll before sleeping
     parks: bool
     # Factors on its cost, between quick rounds and slow ones. In the first a tie is noise, and polling
@@ -35,6 +37,8 @@ _BUSY = 0.3  # cores
 
 
 class WaitTrials:
+    """Times the steps under each strategy, and keeps the quickest."""
+
     def __init__(self, queues: Queues, shares_cores: bool) -> None:
         self._queues = queues
         self.team = Team()

@@ -15,6 +15,8 @@ from vecenv.specs import BehaviorSpec
 
 
 class Roster:
+    """The slots and agents of one behavior."""
+
     def __init__(self, name: str, behavior: Behavior) -> None:
         self.name = name
         self.obs = Tree(behavior.observation_space, "obs")

@@ -25,6 +25,8 @@ def names_in(given: Any, argument: str) -> list[Any]:
 
 
 class Policy:
+    """A user's policy, with the inputs that it has asked for."""
+
     def __init__(self, function: Any, inputs: Any, sources: Mapping[str, Source], pool: Pool) -> None:
         if not callable(function):
             raise TypeError(f"policy must be callable, not a {type(function).__name__}")
