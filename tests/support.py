@@ -123,11 +123,13 @@ def assert_same(ours, theirs, where="result"):
     if dataclasses.is_dataclass(theirs):
         ours, theirs = vars(ours), vars(theirs)
     if isinstance(theirs, dict):
-        assert isinstance(ours, dict) and set(ours) == set(theirs), f"{where}: {ours} != {theirs}"
+        assert isinstance(ours, dict), f"{where}: {ours} != {theirs}"
+        assert set(ours) == set(theirs), f"{where}: {ours} != {theirs}"
         for key in theirs:
             assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
     elif isinstance(theirs, tuple | list) or (isinstance(theirs, np.ndarray) and theirs.dtype == object):
-        assert type(ours) is type(theirs) and len(ours) == len(theirs), f"{where}: {ours} != {theirs}"
+        assert type(ours) is type(theirs), f"{where}: {ours} != {theirs}"
+        assert len(ours) == len(theirs), f"{where}: {ours} != {theirs}"
         for i, (one, other) in enumerate(zip(ours, theirs)):
             assert_same(one, other, f"{where}[{i}]")
     else:

@@ -44,7 +44,8 @@ def test_each_example_gives_what_it_says(name, tmp_path, monkeypatch):
         inspect.getdoc(EXAMPLES[name]), {"vecenv": vecenv}, name, None, 0
     )
     result = doctest.DocTestRunner().run(example)
-    assert result.attempted and not result.failed
+    assert result.attempted
+    assert not result.failed
 
 
 def test_repr_names_the_env_the_device_and_the_workers(make):

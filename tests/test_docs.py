@@ -123,7 +123,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_demo_survives_its_crash():
     assert "128,000 steps" in (shown := run(sys.executable, ROOT / "scripts/survive_a_crash.py").stdout)
-    assert "were truncated and rebuilt" in shown and "1 restart" in shown
+    assert "were truncated and rebuilt" in shown
+    assert "1 restart" in shown
 
 
 def test_the_launcher_starts_that_many_workers():
@@ -132,7 +133,8 @@ def test_the_launcher_starts_that_many_workers():
 
 def test_ppo_solves_cartpole_while_its_workers_are_killed():
     last = run(sys.executable, ROOT / "scripts/train_ppo.py").stdout.splitlines()[-1].split()
-    assert float(last[-1]) >= 475 and int(last[2]) > 5
+    assert float(last[-1]) >= 475
+    assert int(last[2]) > 5
 
 
 def test_the_masked_learner_clearly_beats_random_play():

@@ -40,7 +40,8 @@ def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words)
     kwargs = [{}, {}, {"fault": fault, "phase": "init", "launches": None}, {}]
     with pytest.raises(vecenv.StartupError, match=f"Env 2 .* while starting.*{words}") as caught:
         vecenv.make(FaultyEnv, env_kwargs=kwargs, device=None, restart=QUICK)
-    assert "faulty.py" in str(caught.value) and not marked_processes()
+    assert "faulty.py" in str(caught.value)
+    assert not marked_processes()
 
 
 @pytest.mark.windows
@@ -51,8 +52,10 @@ def test_a_first_reset_that_fails_once_is_retried_on_a_new_port_with_its_seed(ma
 
     envs = make(factory, 2)
     obs, info = envs.reset(seed=3)
-    assert obs[:, 0].tolist() == [FaultyEnv().reset(seed=seed)[0][0] for seed in (3, 4)] and info == {}
-    assert kinds(envs) == ["exception"] * 2 and len(list(tmp_path.iterdir())) == 4
+    assert obs[:, 0].tolist() == [FaultyEnv().reset(seed=seed)[0][0] for seed in (3, 4)]
+    assert info == {}
+    assert kinds(envs) == ["exception"] * 2
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 @pytest.mark.windows
@@ -66,7 +69,9 @@ def test_ports_are_free_across_pools_and_restarts(make):
     ports = [ctx.port for envs in pools for ctx in envs.get_attr("ctx")]
     kill(pools[0].workers[0].pid)
     pools[0].reset()
-    assert len(set(ports)) == 12 and kinds(pools[0]) == ["exit"] and not pools[1].events
+    assert len(set(ports)) == 12
+    assert kinds(pools[0]) == ["exit"]
+    assert not pools[1].events
 
 
 def test_the_context_and_the_global_generators_follow_the_seed(make, tmp_path):
@@ -77,7 +82,8 @@ def test_the_context_and_the_global_generators_follow_the_seed(make, tmp_path):
     assert [(c.index, c.seed, c.restarts, c.log_dir) for c in one.get_attr("ctx")] == [
         (i, 10 + i, 0, tmp_path) for i in range(3)
     ]
-    assert (drawn := draws(one)) == draws(other) and len(set(drawn)) == 3
+    assert (drawn := draws(one)) == draws(other)
+    assert len(set(drawn)) == 3
     assert one.reset()[0][:, 0].tolist() == [FaultyEnv().reset(seed=10 + i)[0][0] for i in range(3)]
     assert len(set(draws(make(FaultyEnv, 3, wrappers=[Runner])))) == 3
 
@@ -117,7 +123,8 @@ def test_a_pool_outlives_the_thread_that_made_it(make):
     thread.start()
     thread.join()
     made[0].reset()
-    assert made[0].step(zeros(2))[1].tolist() == [1, 1] and not made[0].events
+    assert made[0].step(zeros(2))[1].tolist() == [1, 1]
+    assert not made[0].events
 
 
 @pytest.mark.parametrize(
@@ -303,7 +310,8 @@ def test_the_public_names_are_the_contracts():
         "PolicyOutput", "Rollout", "MultiAgentRollout", "Episode", "external_env",
     }  # fmt: skip
     single, multi = (inspect.signature(f).parameters for f in (vecenv.make, vecenv.make_multi_agent))
-    assert list(multi.values())[:-3] == list(single.values())[:-1] and list(multi)[-3:] == [
+    assert list(multi.values())[:-3] == list(single.values())[:-1]
+    assert list(multi)[-3:] == [
         "behavior_of",
         "max_agents",
         "state",

@@ -78,15 +78,19 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
         assert sorted((e.kind, e.env_ids, e.step) for e in events) == sorted(
             (e.kind, e.env_ids, e.step) for e in ours[1]
         )
-        assert [w.env_ids for w in workers] == [w.env_ids for w in ours[2]] and specs == ours[3]
+        assert [w.env_ids for w in workers] == [w.env_ids for w in ours[2]]
+        assert specs == ours[3]
         counts = "steps", "episodes", "restarts", "recycles"
-        assert stats.keys() == ours[4].keys() and all(stats[key] == ours[4][key] for key in counts)
-    assert options[:-1] == our_options[:-1] and isinstance(options[-1], vecenv.InsufficientMemoryError)
+        assert stats.keys() == ours[4].keys()
+        assert all(stats[key] == ours[4][key] for key in counts)
+    assert options[:-1] == our_options[:-1]
+    assert isinstance(options[-1], vecenv.InsufficientMemoryError)
     assert (options[-1].fits, options[-1].env_ids) == (3, ())
     del calls["RestartPolicy", "__init__"]  # `keep_state` has another default, as the changelog says
     for name, parameters in calls.items():
         named = [one for one in parameters if one[1] is not inspect.Parameter.VAR_KEYWORD]
-        assert our_calls[name][: len(named)] == named and set(parameters) <= set(our_calls[name]), name
+        assert our_calls[name][: len(named)] == named, name
+        assert set(parameters) <= set(our_calls[name]), name
 
 
 def test_the_report_reads_logs_that_have_no_record_of_their_run(tmp_path):

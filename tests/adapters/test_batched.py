@@ -93,10 +93,12 @@ def test_a_real_one_survives_a_kill(make, name):
     spared.reset()
     kill(envs.workers[0].pid)
     batch, want = (one.rollout(lambda obs: zeros(len(obs)), 40) for one in (envs, spared))
-    assert batch.crashed[0].tolist() == [True, True, False, False] and batch.crashed.sum() == 2
+    assert batch.crashed[0].tolist() == [True, True, False, False]
+    assert batch.crashed.sum() == 2
     assert_same(batch.next_obs[0, :2], before[:2])
     assert_same((batch.obs[:, 2:], batch.valid[:, 2:]), (want.obs[:, 2:], want.valid[:, 2:]))
-    assert batch.valid[2:, :2].mean() > 0.8 and [e.env_ids for e in envs.events] == [(0, 1)]
+    assert batch.valid[2:, :2].mean() > 0.8
+    assert [e.env_ids for e in envs.events] == [(0, 1)]
 
 
 @autoreset
@@ -122,7 +124,8 @@ def test_a_rollout_equals_a_step_loop_through_a_failure(make, transport, mode, c
     options = {"num_envs": 7, "num_workers": 3, "batched": True, "transport": transport}
     envs = assert_equals_step_loop(make, faulty(mode, fault=fault, after=7), chosen=chosen, **options)
     (event,) = envs.events
-    assert event.env_ids == (0, 1, 2) and event.message.startswith("Envs 0, 1, 2 (worker 0) failed in step")
+    assert event.env_ids == (0, 1, 2)
+    assert event.message.startswith("Envs 0, 1, 2 (worker 0) failed in step")
 
 
 @autoreset
@@ -147,12 +150,14 @@ def test_a_hang_and_a_bug_concern_the_whole_worker(make):
     options = {"batched": True, "num_workers": 2, "timeouts": vecenv.Timeouts(step=1)}
     envs = make(faulty("same_step", fault="hang"), 4, **options)
     envs.reset()
-    assert envs.step(zeros(4))[4]["crashed"].tolist() == [1, 1, 0, 0] and kinds(envs) == ["timeout"]
+    assert envs.step(zeros(4))[4]["crashed"].tolist() == [1, 1, 0, 0]
+    assert kinds(envs) == ["timeout"]
     envs = make(faulty("same_step", fault="bug"), 4, **options)
     envs.reset()
     with pytest.raises(vecenv.EnvError, match="a planted bug") as caught:
         envs.step(zeros(4))
-    assert caught.value.env_ids == (0, 1) and envs.recv()[5].tolist() == [2, 3]
+    assert caught.value.env_ids == (0, 1)
+    assert envs.recv()[5].tolist() == [2, 3]
     envs.reset()
     assert envs.step(zeros(4))[1].tolist() == [1] * 4
 
@@ -171,12 +176,14 @@ def test_an_id_with_vector_wrappers_calls_and_whole_workers(make):
     kill(envs.workers[1].pid)
     envs.async_reset(seed=0)
     first = envs.recv(2)[5]
-    assert first.tolist() in ([0, 1], [2, 3]) and envs.get_attr("gravity", [3, 0, 2, 1]) == (2, 1, 2, 1)
+    assert first.tolist() in ([0, 1], [2, 3])
+    assert envs.get_attr("gravity", [3, 0, 2, 1]) == (2, 1, 2, 1)
     envs.send([0, 0], first)
     envs.recv()
     envs.reset(options={"reset_mask": np.isin(range(4), first)})
     episodes = envs.rollout(lambda obs: zeros(len(obs)), 30).episodes
-    assert len(episodes) > 4 and all(e.info["episode"]["l"] == e.length for e in episodes)
+    assert len(episodes) > 4
+    assert all(e.info["episode"]["l"] == e.length for e in episodes)
     for use in (
         lambda: envs.reset(seed=[0, 1, 2, 3]),
         lambda: envs.reset(options={"reset_mask": np.array([True, False, True, True])}),
@@ -195,7 +202,8 @@ def test_one_worker_for_each_core_and_a_config(tmp_path):
         "env: CartPole-v1\nnum_envs: 5000\nbatched: true\ndevice: none\n"
     )
     with vecenv.make_from_config(path) as envs:
-        assert len(envs.workers) == system.usable_cores() and len(np.unique(envs.reset()[0], axis=0)) == 5000
+        assert len(envs.workers) == system.usable_cores()
+        assert len(np.unique(envs.reset()[0], axis=0)) == 5000
 
 
 def test_the_example_with_envpool_runs():
@@ -211,7 +219,8 @@ def test_infos_with_no_entry_for_each_env_hold_for_all(make):
         return env
 
     info = make(factory, 4, batched=True, num_workers=2).reset()[1]
-    assert info["fps"].tolist() == [30, 30, 30.5, 30.5] and info["map"].tolist() == ["town"] * 4
+    assert info["fps"].tolist() == [30, 30, 30.5, 30.5]
+    assert info["map"].tolist() == ["town"] * 4
     assert (info["own"].tolist(), info["_own"].tolist()) == ([None, None, 1, 2], [0, 0, 1, 1])
 
 

@@ -46,7 +46,8 @@ def test_parallel_envs(make_multi, transport, mode, module, kwargs, behaviors, s
     factory = factory_of(module, "parallel_env", **kwargs)
     envs = make_multi(factory, 2, autoreset_mode=mode, transport=transport, seed=0)
     plain, step = factory(), envs.reset(seed=3)
-    assert list(step.behaviors) == behaviors and envs.state_space == plain.state_space
+    assert list(step.behaviors) == behaviors
+    assert envs.state_space == plain.state_space
     obs, episodes, early_deaths = plain.reset(seed=4)[0], 0, 0
     for _ in range(steps):
         assert_equal(by_name(envs, step, 1, "obs", "active"), {name: obs[name] for name in plain.agents})
@@ -54,7 +55,8 @@ def test_parallel_envs(make_multi, transport, mode, module, kwargs, behaviors, s
         chosen, step = by_name(envs, step, 1, actions, "active"), envs.step(actions)
         if not plain.agents:
             obs = plain.reset()[0]
-            assert step.first[1] and not any(by_name(envs, step, 1, "reward").values())
+            assert step.first[1]
+            assert not any(by_name(envs, step, 1, "reward").values())
             continue
         obs, rewards, terminated, truncated, infos = plain.step(chosen)
         shown = step.final or step
@@ -69,14 +71,16 @@ def test_parallel_envs(make_multi, transport, mode, module, kwargs, behaviors, s
             sum(rewards.values())
         )
         np.testing.assert_array_equal(shown.state[1], plain.state().astype(envs.state_space.dtype))
-        assert shown.infos[1] == infos and (step.terminated | step.truncated)[1] == (not plain.agents)
+        assert shown.infos[1] == infos
+        assert (step.terminated | step.truncated)[1] == (not plain.agents)
         episodes += not plain.agents
         early_deaths += bool(plain.agents) and any(terminated.values())
         if mode == "disabled":
             step = envs.reset(options={"reset_mask": step.terminated | step.truncated})
         if mode != "next_step" and not plain.agents:
             obs = plain.reset()[0]
-    assert episodes and (early_deaths or "mpe2" in module)
+    assert episodes
+    assert early_deaths or "mpe2" in module
 
 
 def test_connect_four(make_multi, transport):
@@ -93,14 +97,13 @@ def test_connect_four(make_multi, transport):
         step = envs.step(actions)
         if step.terminated[1]:
             assert by_name(envs, step.final, 1, "reward") == plain.rewards
-            assert (
-                step.behaviors["player"].terminated[1].all()
-                and not step.final.behaviors["player"].active[1].any()
-            )
+            assert step.behaviors["player"].terminated[1].all()
+            assert not step.final.behaviors["player"].active[1].any()
             rewards.append(sorted(plain.rewards.values()))
             plain.reset()
         else:
-            assert not any(plain.terminations.values()) and not step.behaviors["player"].reward[1].any()
+            assert not any(plain.terminations.values())
+            assert not step.behaviors["player"].reward[1].any()
     assert [-1, 1] in rewards
 
 
@@ -114,7 +117,8 @@ def test_lbforaging(make_multi, transport):
         actions = envs.sample_actions()
         step = envs.step(actions)
         obs, rewards, terminated, truncated, _ = plain.step(actions["agent"][1].tolist())
-        assert step.behaviors["agent"].reward[1].tolist() == rewards and step.team_reward is None
+        assert step.behaviors["agent"].reward[1].tolist() == rewards
+        assert step.team_reward is None
         assert (step.terminated[1], step.truncated[1]) == (terminated, truncated)
         total += sum(rewards)
         if terminated or truncated:

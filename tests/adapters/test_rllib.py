@@ -65,8 +65,10 @@ def test_each_reward_reaches_its_agents_next_row(make_multi, transport, form):
         [False, True],
         [False] * 2,
     ]
-    assert steps[1].behaviors["guest"].terminated.all() and not steps[2].behaviors["guest"].present.any()
-    assert players[3].terminated.all() and [step.terminated[0] for step in steps] == [False] * 3 + [True]
+    assert steps[1].behaviors["guest"].terminated.all()
+    assert not steps[2].behaviors["guest"].present.any()
+    assert players[3].terminated.all()
+    assert [step.terminated[0] for step in steps] == [False] * 3 + [True]
     assert [episode.total_reward for episode in envs.pop_episodes()] == [10]
     play(envs)
     kill(envs.workers[0].pid)
@@ -93,7 +95,8 @@ def test_tasks_with_unequal_states_share_a_pool_without_them(make_multi):
     envs = make_multi(tasks, state=False)
     envs.reset()
     step = [envs.step(envs.sample_actions()) for _ in range(26)][-1]
-    assert step.state is envs.state_space is None and len(envs.pop_episodes()) == 2
+    assert step.state is envs.state_space is None
+    assert len(envs.pop_episodes()) == 2
     assert {name: agents.active.any(axis=1).tolist() for name, agents in step.behaviors.items()} == {
         "agent": [True, False], "speaker": [False, True], "listener": [False, True],
     }  # fmt: skip

@@ -59,17 +59,20 @@ def test_each_form_equals_a_plain_loop(make_multi, transport, factory):
     for _ in range(60):
         batch = step.behaviors["agent"]
         assert_same((batch.obs[1], step.state[1]), (np.stack(plain.get_obs()), plain.get_state()))
-        assert batch.action_mask[1].tolist() == plain.get_avail_actions() and batch.active.all()
+        assert batch.action_mask[1].tolist() == plain.get_avail_actions()
+        assert batch.active.all()
         dead += batch.action_mask[1, :, 0].any()
         actions = envs.sample_actions()
         step, (reward, terminated, info) = envs.step(actions), plain.step(actions["agent"][1])
         assert [step.team_reward[1], *step.behaviors["agent"].reward[1]] == [reward] * 4
-        assert (step.terminated | step.truncated)[1] == terminated and (step.final or step).infos[1] == info
+        assert (step.terminated | step.truncated)[1] == terminated
+        assert (step.final or step).infos[1] == info
         if terminated:
             assert_same(step.final.state[1], plain.get_state())
             plain.reset()
     plain.close()
-    assert dead and plain.resets > 2
+    assert dead
+    assert plain.resets > 2
 
 
 def test_the_time_limit_is_a_truncation_and_each_episode_has_one_reset(make_multi):
@@ -78,7 +81,8 @@ def test_the_time_limit_is_a_truncation_and_each_episode_has_one_reset(make_mult
     envs.reset()
     steps = [envs.step(envs.sample_actions()) for _ in range(4)]
     assert [(step.terminated[0], step.truncated[0]) for step in steps] == [(False, False), (False, True)] * 2
-    assert steps[1].behaviors["agent"].truncated.all() and envs.get_attr("resets") == (3,)
+    assert steps[1].behaviors["agent"].truncated.all()
+    assert envs.get_attr("resets") == (3,)
 
 
 @pytest.mark.parametrize("factory", [BattleEnv, FiveValues])
@@ -97,8 +101,10 @@ def test_a_game_that_the_env_relaunched_is_a_crash_row_and_no_terminal(make_mult
     if mode == "disabled":
         envs.reset(options={"reset_mask": step.crashed})
     assert not envs.step(envs.sample_actions()).crashed.any()
-    assert kinds(envs) == ["simulator_exit"] and [worker.pid for worker in envs.workers] == workers
-    assert envs.get_attr("force_restarts") == (1, 0) and envs.get_attr("resets") == (resets + 1, resets)
+    assert kinds(envs) == ["simulator_exit"]
+    assert [worker.pid for worker in envs.workers] == workers
+    assert envs.get_attr("force_restarts") == (1, 0)
+    assert envs.get_attr("resets") == (resets + 1, resets)
 
 
 @pytest.mark.parametrize("factory", [BattleEnv, FiveValues])
@@ -118,7 +124,8 @@ def assert_one_game_and_the_same_rewards(envs):
 def test_the_stand_in_has_smacs_habit():
     env = BattleEnv()
     env.reset(), env.reset()
-    assert len(psutil.Process().children()) >= 2 and env.max_reward == 2 * env._most_reward
+    assert len(psutil.Process().children()) >= 2
+    assert env.max_reward == 2 * env._most_reward
     env.close(), env.close()
 
 
@@ -132,13 +139,16 @@ def test_a_reset_within_the_first_episode_gets_a_new_env_and_not_a_second_game(
     envs.reset()
     assert envs.get_attr("game_pid") == game  # that episode had not begun
     envs.step(envs.sample_actions())
-    assert envs.reset().first.all() and envs.get_attr("resets") == (2,) and not envs.events
+    assert envs.reset().first.all()
+    assert envs.get_attr("resets") == (2,)
+    assert not envs.events
     assert_one_game_and_the_same_rewards(envs)
     kill(envs.workers[0].pid)
     assert envs.step(envs.sample_actions()).crashed.all()
     envs.set_attr("episode_limit", 9)
     envs.reset()
-    assert envs.get_attr("episode_limit") == (9,) and kinds(envs) == ["exit"]
+    assert envs.get_attr("episode_limit") == (9,)
+    assert kinds(envs) == ["exit"]
     assert_one_game_and_the_same_rewards(envs)
 
 
@@ -158,8 +168,10 @@ def test_a_game_that_dies_in_a_reset_gives_an_event_and_fresh_units(make_multi):
     while envs.get_attr("_episode_count") == (0,) or envs.call("get_state")[0][:6].min() == 1:
         envs.step(envs.sample_actions())
     kill(envs.get_attr("game_pid")[0])
-    assert (envs.reset().state[0, :6] == 1).all() and kinds(envs) == ["simulator_exit"]
-    assert "in reset" in envs.events[0].message and not envs.step(envs.sample_actions()).crashed.any()
+    assert (envs.reset().state[0, :6] == 1).all()
+    assert kinds(envs) == ["simulator_exit"]
+    assert "in reset" in envs.events[0].message
+    assert not envs.step(envs.sample_actions()).crashed.any()
     assert_one_game_and_the_same_rewards(envs)
 
 

@@ -93,14 +93,17 @@ def test_every_row_arrives_once(make_player, transport):
     assert (rows[2].terminated[1].tolist(), rows[2].active[1].tolist()) == ([1, 0, 0], [0, 1, 1])
     assert rows[2].reward[1].tolist() == [2.5, 2.5, 0]
     assert (rows[4].terminated[1].tolist(), rows[4].truncated[1].tolist()) == ([0, 0, 1], [0, 1, 0])
-    assert not rows[4].active.any() and not any((step.terminated | step.truncated).any() for step in steps)
+    assert not rows[4].active.any()
+    assert not any((step.terminated | step.truncated).any() for step in steps)
 
     vector, picture = rows[1].obs
-    assert vector[1, 0].tolist() == [1, 0.5, 9, 7] and picture[1, 0, :, 0, 0].tolist() == [1, 0, 0]
+    assert vector[1, 0].tolist() == [1, 0.5, 9, 7]
+    assert picture[1, 0, :, 0, 0].tolist() == [1, 0, 0]
     assert rows[1].action_mask[1, 0].tolist() == [1, 1, 0, 1, 1]
     assert (rows[3].group_id[1].tolist(), rows[3].group_reward[1].tolist()) == ([0, 5, 5], [0, 0.5, 0.5])
     assert [step.behaviors[GHOST].reward[1, 0] for step in steps[3:]] == [100, 0, 0, 100]
-    assert not steps[4].behaviors[GHOST].obs[0].any() and steps[3].infos[1] == {"stats": {"speed": [3.0]}}
+    assert not steps[4].behaviors[GHOST].obs[0].any()
+    assert steps[3].infos[1] == {"stats": {"speed": [3.0]}}
     assert envs.stats()["episodes"] == 6
 
 
@@ -111,13 +114,15 @@ def test_a_player_that_segfaults_is_reported_and_gets_its_parameters_again(make_
         step = envs.step(act(step))
     step = envs.step(act(step, push=-1))
     (event,) = envs.events
-    assert (event.kind, event.exit_code) == ("simulator_exit", -signal.SIGSEGV) and "SIGSEGV" in event.message
+    assert (event.kind, event.exit_code) == ("simulator_exit", -signal.SIGSEGV)
+    assert "SIGSEGV" in event.message
     ghost = step.final.behaviors[GHOST]  # it was between decisions
-    assert step.crashed[0] and ghost.present[0, 0] and ghost.truncated[0, 0] and ghost.obs[0].item() == 3
-    assert (
-        step.behaviors[RUNNER].obs[0][0, 0].tolist() == [0, 0, 3, 20]
-        and not step.behaviors[GHOST].present.any()
-    )
+    assert step.crashed[0]
+    assert ghost.present[0, 0]
+    assert ghost.truncated[0, 0]
+    assert ghost.obs[0].item() == 3
+    assert step.behaviors[RUNNER].obs[0][0, 0].tolist() == [0, 0, 3, 20]
+    assert not step.behaviors[GHOST].present.any()
     launches = [path.read_text().split() for path in sorted((tmp_path / "logs").glob("player-*.log"))]
     assert len({words[words.index("--mlagents-port") + 1] for words in launches}) == 2
 
@@ -134,8 +139,12 @@ def test_recycling_truncates_the_live_agents(make_unity, build):
     while step.final is None:
         step = envs.step(act(step))
     last = step.final.behaviors[RUNNER]
-    assert kinds(envs) == ["recycle"] and step.truncated[0] and not step.crashed[0] and step.first[0]
-    assert last.truncated[0].tolist() == [0, 1, 1] and last.reward[0].tolist() == [0, 3.5, 3.5]
+    assert kinds(envs) == ["recycle"]
+    assert step.truncated[0]
+    assert not step.crashed[0]
+    assert step.first[0]
+    assert last.truncated[0].tolist() == [0, 1, 1]
+    assert last.reward[0].tolist() == [0, 3.5, 3.5]
 
 
 def test_the_users_own_log_file_and_side_channels_are_kept(make_unity, build, tmp_path):
@@ -215,7 +224,8 @@ def test_a_rollout_equals_a_step_loop_and_there_are_no_episodes(make_unity, buil
             assert ours.agent_id[t, :, :width].tolist() == agents.agent_id.tolist()
             assert ours.reward[t, :, :width].tolist() == agents.reward.tolist()
     kill(envs.workers[0].pid)
-    assert envs.rollout(act, 2).result.crashed[0, 0] and batch.episodes == [] == envs.pop_episodes()
+    assert envs.rollout(act, 2).result.crashed[0, 0]
+    assert batch.episodes == [] == envs.pop_episodes()
     with pytest.raises(ValueError, match="Unity"):
         envs.evaluate(act, 1)
 
@@ -231,4 +241,5 @@ def test_a_dead_player_is_noticed_with_no_supervisor(build):
             envs.step(envs.sample_actions())
     """
     shown = run_python(program, code=1, env=python_env(side_packages("unity")), timeout=60).stderr
-    assert "RestartLimitError" in shown and "SIGKILL" in shown
+    assert "RestartLimitError" in shown
+    assert "SIGKILL" in shown

@@ -48,14 +48,16 @@ def test_run_follows_its_seed_and_flags_override_the_file(vecenv, tmp_path):
     one, other = (
         vecenv("run", "a b.yml", "--num-envs", 2, "--seed", 1, "--steps", 300, "--json") for _ in range(2)
     )
-    assert one["num_envs"] == 2 and sorted(one["recent_returns"]) == sorted(other["recent_returns"]) != []
+    assert one["num_envs"] == 2
+    assert sorted(one["recent_returns"]) == sorted(other["recent_returns"]) != []
 
 
 def test_run_takes_envs_with_several_agents(vecenv):
     shown = vecenv(
         "run", "vecenv.testing:BattleEnv", "--num-envs", 3, "--steps", 100, "--device", "none"
     ).stdout
-    assert "100 in" in shown and "Recent mean return" in shown
+    assert "100 in" in shown
+    assert "Recent mean return" in shown
 
 
 @pytest.mark.parametrize(
@@ -75,7 +77,9 @@ def test_bad_usage_exits_with_2(vecenv, words, message):
 
 def test_a_failure_exits_with_1_and_its_text_stays_text(vecenv):
     shown = vecenv("run", "mine:rude", "--device", "none", code=1).stderr
-    assert r"[bold]\x1b[2J[/nope]" in shown and "\x1b" not in shown and "cli/app.py" not in shown
+    assert r"[bold]\x1b[2J[/nope]" in shown
+    assert "\x1b" not in shown
+    assert "cli/app.py" not in shown
 
 
 @linux_only
@@ -88,9 +92,8 @@ def test_top_shows_spares(vecenv, make):
     (second,) = wait_for_spares(envs)
     (pool,) = vecenv("top", os.getpid(), "--json")["pools"]
     assert [(w["index"], w["pid"], w["restarts"]) for w in pool["workers"]] == [(0, first, 1)]
-    assert [w["pid"] for w in pool["spares"]] == [second] and "spare" in vecenv(
-        "top", os.getpid(), "--once"
-    ).stdout
+    assert [w["pid"] for w in pool["spares"]] == [second]
+    assert "spare" in vecenv("top", os.getpid(), "--once").stdout
 
 
 def test_a_missing_extra_says_what_to_install(tmp_path):
@@ -120,13 +123,10 @@ def test_bench_compares_with_the_limit_and_the_peers(vecenv, tmp_path):
         "bench", "CartPole-v1", *QUICK, "--peers", "gymnasium,sb3,torchrl", "--plot", "p.png", "--json"
     )
     names = [result["name"] for result in report["results"]]
-    assert (
-        names[:4] == ["limit", "vecenv", "Gymnasium SyncVectorEnv", "Gymnasium AsyncVectorEnv"]
-        and not report["skipped"]
-    )
-    assert (
-        all(result["steps_per_second"] > 0 for result in report["results"]) and (tmp_path / "p.png").exists()
-    )
+    assert names[:4] == ["limit", "vecenv", "Gymnasium SyncVectorEnv", "Gymnasium AsyncVectorEnv"]
+    assert not report["skipped"]
+    assert all(result["steps_per_second"] > 0 for result in report["results"])
+    assert (tmp_path / "p.png").exists()
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,8 @@ def test_the_commands_take_a_batched_config(vecenv, tmp_path):
     assert vecenv("run", "b.yaml", "--steps", 10, "--json")["steps"] == 12
     report = vecenv("bench", "b.yaml", *QUICK[2:], "--json")
     assert [result["name"] for result in report["results"]][2:] == ["EnvPool", "EnvPool, half batches"]
-    assert report["rollout"] and not report["skipped"]
+    assert report["rollout"]
+    assert not report["skipped"]
     assert vecenv("bench", "b.yaml", *QUICK[2:], "--tune", "--json")["best"]["batch_size"] <= 8
     assert "200 random steps ran" in vecenv("doctor", "b.yaml").stdout
     assert vecenv("stress", "b.yaml", "--seconds", 0.1, "--json")["sizes"][-1]["num_envs"] == 8
@@ -164,9 +165,8 @@ def test_the_commands_take_a_batched_config(vecenv, tmp_path):
 def test_tune_names_the_best_setting(vecenv, env):
     report = vecenv("bench", env, *QUICK, "--tune", "--json")
     best = max(report["results"][1:], key=lambda result: result["steps_per_second"])
-    assert len(report["results"]) == 4 and report["best"] == {
-        key: best[key] for key in ("num_workers", "batch_size")
-    }
+    assert len(report["results"]) == 4
+    assert report["best"] == {key: best[key] for key in ("num_workers", "batch_size")}
 
 
 def test_rounds_are_interleaved_and_those_with_stolen_time_are_dropped():
@@ -198,11 +198,9 @@ def test_doctor_finds_envs_that_disturb_each_other_in_one_process(vecenv):
 def test_doctor_runs_on_a_broken_install(vecenv):
     broken = python_env(side_packages("broken"))
     found = findings(vecenv("doctor", "--json", code=1, env=broken))
-    assert (
-        "0.29.1 is older" in found["gymnasium"]["detail"]
-        and "unrelated" in found["smac"]["detail"]
-        and "workers" in found
-    )
+    assert "0.29.1 is older" in found["gymnasium"]["detail"]
+    assert "unrelated" in found["smac"]["detail"]
+    assert "workers" in found
     assert "vecenv doctor" in vecenv("run", "CartPole-v1", code=1, env=broken).stderr
 
 
@@ -233,4 +231,5 @@ def test_top_shows_a_running_pool_to_its_owner_only(vecenv, make):
     wait_until(lambda: len(supervisor.children()) == 2, "the publisher to leave")
     assert "SIGKILL" in vecenv("top", os.getpid(), "--once").stdout
     envs.close()
-    assert not path.exists() and "no running pool" in vecenv("top", os.getpid(), code=1).stderr
+    assert not path.exists()
+    assert "no running pool" in vecenv("top", os.getpid(), code=1).stderr

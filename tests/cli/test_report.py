@@ -65,8 +65,10 @@ def test_a_night_with_crashes(make, vecenv, tmp_path):
     assert run["workers"][3]["growth"] == pytest.approx(50e6, rel=0.1)
     assert (tmp_path / "night.png").read_bytes().startswith(b"\x89PNG")
     shown = vecenv("report", tmp_path).stdout
-    assert "3 x exception: RuntimeError: a planted failure" in shown and shown.count("Traceback") == 1
-    assert "seed 12, episode 0, step 7" in shown and "Worker 3 grew by" in shown
+    assert "3 x exception: RuntimeError: a planted failure" in shown
+    assert shown.count("Traceback") == 1
+    assert "seed 12, episode 0, step 7" in shown
+    assert "Worker 3 grew by" in shown
 
 
 def test_a_worker_that_was_replaced_for_its_memory_grew(make, tmp_path):
@@ -77,8 +79,10 @@ def test_a_worker_that_was_replaced_for_its_memory_grew(make, tmp_path):
         envs.reset()
         wait_until(lambda: envs.step([0]) and envs.events)
     run = only_run(tmp_path)
-    assert run["workers"][0]["grew"] and run["workers"][0]["peak_memory"] > 100e6
-    assert not run["failures"] and run["recycles"][0]["count"] == 1
+    assert run["workers"][0]["grew"]
+    assert run["workers"][0]["peak_memory"] > 100e6
+    assert not run["failures"]
+    assert run["recycles"][0]["count"] == 1
 
 
 @pytest.mark.parametrize(
@@ -112,9 +116,8 @@ def test_an_error_that_was_caught_is_the_ending_unless_a_reset_followed(make, tm
         if mended:
             play(envs, 1)
     run = only_run(tmp_path)
-    assert run["ending"] == ("closed" if mended else "error") and (
-        mended or "a planted bug" in run["traceback"]
-    )
+    assert run["ending"] == ("closed" if mended else "error")
+    assert mended or "a planted bug" in run["traceback"]
 
 
 def test_a_run_inside_an_except_block_did_not_end_with_that_error(make, tmp_path):
@@ -141,7 +144,8 @@ def test_a_run_that_is_still_going_and_then_killed(tmp_path):
     run = wait_until(
         lambda: (run := only_run(tmp_path))["steps"] and run["workers"][0]["peak_memory"] and run
     )
-    assert (run["ending"], run["pid"]) == ("running", trainer.pid) and run["samples"][-1]["steps_per_second"]
+    assert (run["ending"], run["pid"]) == ("running", trainer.pid)
+    assert run["samples"][-1]["steps_per_second"]
     kill(trainer.pid)
     assert only_run(tmp_path)["ending"] == "killed"
     trainer.communicate()
@@ -209,7 +213,8 @@ def test_files_as_editors_save_them_and_lines_that_are_no_events(tmp_path):
     write_events(tmp_path, *odd, event("later", format=2), event("one"), event("two"))
     found = report(tmp_path)
     assert found["runs"] == clean["runs"]
-    assert "7 lines" in found["skipped"][0] and "newer vecenv" in found["skipped"][1]
+    assert "7 lines" in found["skipped"][0]
+    assert "newer vecenv" in found["skipped"][1]
 
 
 def test_an_envs_text_stays_text(make, vecenv, tmp_path):
@@ -217,7 +222,8 @@ def test_an_envs_text_stays_text(make, vecenv, tmp_path):
     rude = "[bold]$\\nope$ {0} \x1b[2J\u202e\udc80\nFailures: none."
     write_events(tmp_path, event(rude, kind=rude, traceback=rude, log_tail=rude, run=rude))
     shown = vecenv("report", tmp_path, "--plot", "rude.svg").stdout
-    assert shown.count(r"[bold]$\nope$ {0} \x1b[2J\u202e\udc80") == 5 and "\x1b" not in shown
+    assert shown.count(r"[bold]$\nope$ {0} \x1b[2J\u202e\udc80") == 5
+    assert "\x1b" not in shown
     assert "Failures: none." not in [line.strip() for line in shown.splitlines()]
     assert vecenv("report", tmp_path, "--json")["runs"][0]["failures"][0]["traceback"] == rude
 
@@ -249,4 +255,5 @@ def test_recyclings_are_no_failures(make, tmp_path, capsys):
         play(envs, 65)
     show(report(tmp_path))
     shown = capsys.readouterr().out
-    assert "Failures: none." in shown and "3 x recycle" in shown
+    assert "Failures: none." in shown
+    assert "3 x recycle" in shown

@@ -48,17 +48,15 @@ def test_stress_finds_a_leak_and_stays_under_its_budget(vecenv, tmp_path):
         "factory: vecenv.testing:SimulatorEnv\nenv_kwargs: {memory: 100MB, leak: 2MB}"
     )
     report = vecenv("stress", "leak.yaml", "--budget", "450MB", "--seconds", 20, "--json")
-    assert report["growth_per_step"] == pytest.approx(2e6, rel=0.1) and report["growth_per_episode"] >= 36e6
-    assert report["fits"] == 3 and [size["num_envs"] for size in report["sizes"]] == [1, 2, 3]
-    assert (
-        100e6 < report["memory_per_env"] < 130e6
-        and max(size["peak_memory"] for size in report["sizes"]) < 450e6
-    )
-    assert (
-        set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit", "per_env"}
-        and "restart" not in report["recommended"]
-        and report["seconds_until_limit"] > 0
-    )
+    assert report["growth_per_step"] == pytest.approx(2e6, rel=0.1)
+    assert report["growth_per_episode"] >= 36e6
+    assert report["fits"] == 3
+    assert [size["num_envs"] for size in report["sizes"]] == [1, 2, 3]
+    assert 100e6 < report["memory_per_env"] < 130e6
+    assert max(size["peak_memory"] for size in report["sizes"]) < 450e6
+    assert set(report["recommended"]["memory"]) == {"soft_limit", "hard_limit", "total_limit", "per_env"}
+    assert "restart" not in report["recommended"]
+    assert report["seconds_until_limit"] > 0
 
 
 @linux_only
@@ -66,7 +64,8 @@ def test_stress_strikes_any_env_and_draws_a_plot(vecenv, tmp_path):
     pytest.importorskip("matplotlib")
     words = "--num-envs", 2, "--seconds", 0.3, "--chaos", "--plot", "a plot.png"
     shown = vecenv("stress", "vecenv.testing:BattleEnv", *words).stdout
-    assert "It leaks" not in shown and "x kill_simulator, seen as" in shown
+    assert "It leaks" not in shown
+    assert "x kill_simulator, seen as" in shown
     for fault, kind in OWN_EVENTS.items():
         assert re.search(rf"(\d+) x {fault}, seen as \1 {kind}\n", shown)
     assert (tmp_path / "a plot.png").read_bytes().startswith(b"\x89PNG")
@@ -77,7 +76,8 @@ def test_stress_recommends_a_spare_for_a_slow_start(vecenv, tmp_path):
         "import time, vecenv.testing\ndef make():\n    time.sleep(4)\n    return vecenv.testing.FaultyEnv()"
     )
     shown = " ".join(vecenv("stress", "slow:make", "--num-envs", 1, "--seconds", 0.1).stdout.split())
-    assert "per_env=" in shown and "RestartPolicy(spares=1)" in shown
+    assert "per_env=" in shown
+    assert "RestartPolicy(spares=1)" in shown
 
 
 @linux_only
@@ -89,7 +89,8 @@ def test_faults_strike_even_where_imports_are_slow(chaos):
 @linux_only
 def test_another_failure_does_not_pass_for_a_fault(chaos):
     result = chaos("awkward:Disarming", code=1)
-    assert "did not strike in 5 tries" in result.stderr and "survived" not in result.stdout
+    assert "did not strike in 5 tries" in result.stderr
+    assert "survived" not in result.stdout
 
 
 @linux_only
@@ -101,7 +102,9 @@ def test_simulators_are_killed_and_frozen_too(chaos, tmp_path, launch):
     report = chaos("sim.yaml", "--json")["chaos"]
     assert report["outcomes"]["kill_simulator"] == {"simulator_exit": 1}
     assert report["outcomes"]["freeze_simulator"] == {"timeout": 1}
-    assert set(report["faults"].values()) == {1} and len(report["faults"]) == 5 and not report["unnoticed"]
+    assert set(report["faults"].values()) == {1}
+    assert len(report["faults"]) == 5
+    assert not report["unnoticed"]
 
 
 @linux_only
@@ -137,4 +140,6 @@ def test_a_slow_env_has_too_few_steps_to_tell(vecenv, tmp_path):
         "factory: vecenv.testing:FaultyEnv\nenv_kwargs: {step_time: 0.004, leak: 10KB}"
     )
     shown = vecenv("stress", "slow.yaml", "--num-envs", 1, "--seconds", 1).stdout
-    assert "too few to tell" in shown and "Try --seconds" in shown and "soft_limit" not in shown
+    assert "too few to tell" in shown
+    assert "Try --seconds" in shown
+    assert "soft_limit" not in shown

@@ -29,7 +29,8 @@ def test_it_equals_the_original_under_gymnasiums_wrappers():
         AsyncVectorEnv(CARTS) as envs,
     ):
         ours = wrapped(envs)
-        assert ours.metadata == theirs.metadata and len(envs.workers) == 3
+        assert ours.metadata == theirs.metadata
+        assert len(envs.workers) == 3
         assert_same(ours.reset(seed=0), theirs.reset(seed=0))
         for _ in range(40):
             assert_same(ours.step(np.ones(3, int)), theirs.step(np.ones(3, int)))
@@ -70,9 +71,8 @@ def test_arguments():
         AsyncVectorEnv(CARTS, device="cpu")
     factories = [lambda high=high: Echo(spaces.Box(0, high, (2,))) for high in (1, 5)]
     with AsyncVectorEnv(factories, observation_mode="different", num_workers=1) as envs:
-        assert (
-            envs.observation_space.high[:, 0].tolist() == [1, 5] and envs.reset()[0] in envs.observation_space
-        )
+        assert envs.observation_space.high[:, 0].tolist() == [1, 5]
+        assert envs.reset()[0] in envs.observation_space
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -100,8 +100,11 @@ def test_torchrl_collects_from_it_through_a_crash():
     with AsyncVectorEnv(CARTS, autoreset_mode=same_step) as envs:
         ours = collect(envs, lambda: envs.events or kill(envs.workers[0].pid))
     for key in ("observation", ("next", "observation"), ("next", "reward"), ("next", "done")):
-        assert torch.equal(ours[0][key], theirs[0][key]) and torch.equal(ours[1][key][1:], theirs[1][key][1:])
-    assert ours[0]["next", "done"].any() and ours[1]["next", "truncated"][0, 0] and kinds(envs) == ["exit"]
+        assert torch.equal(ours[0][key], theirs[0][key])
+        assert torch.equal(ours[1][key][1:], theirs[1][key][1:])
+    assert ours[0]["next", "done"].any()
+    assert ours[1]["next", "truncated"][0, 0]
+    assert kinds(envs) == ["exit"]
 
 
 def test_errors_take_the_classes_that_the_original_raises():
@@ -109,7 +112,8 @@ def test_errors_take_the_classes_that_the_original_raises():
         envs.reset()
         with pytest.raises(ValueError, match="planted bug") as caught:
             envs.step([0])
-        assert isinstance(caught.value, vecenv.EnvError) and caught.value.phase == "step"
+        assert isinstance(caught.value, vecenv.EnvError)
+        assert caught.value.phase == "step"
     with pytest.raises(RuntimeError, match="disagree"):
         AsyncVectorEnv([Echo, FaultyEnv])
 
@@ -170,7 +174,8 @@ def test_max_concurrency_holds_through_a_kill(tmp_path):
         envs.call("arm", "kill", env_ids=[0])
         for _ in range(3):
             assert envs.step([0] * 4)[4]["together"].max() == 1
-        assert kinds(envs) == ["exit"] and len(envs.workers) == 4
+        assert kinds(envs) == ["exit"]
+        assert len(envs.workers) == 4
     with pytest.raises(ValueError, match="max_concurrency"):
         AsyncVectorEnv([Counting], max_concurrency=0)
 
@@ -183,7 +188,8 @@ def test_a_method_may_have_a_keyword_called_name_and_workers_are_no_mpi_ranks(mo
     monkeypatch.setenv("OMPI_COMM_WORLD_RANK", "3")
     with AsyncVectorEnv([Named]) as envs:
         envs.call_async("variable", name="OMPI_COMM_WORLD_RANK")
-        assert envs.call_wait() == (None,) and envs.call("variable", name="PATH") == (os.environ["PATH"],)
+        assert envs.call_wait() == (None,)
+        assert envs.call("variable", name="PATH") == (os.environ["PATH"],)
         envs.call_async(name="resets")
         assert envs.call_wait() == (0,)
         assert gymnasium.vector.VectorEnv in type(envs).__bases__  # which is where skrl looks
@@ -215,7 +221,8 @@ def test_steps_before_the_first_reset_and_past_an_end_reach_the_env(mode, transp
             for _ in range(5):
                 assert_same(ours.step([0, 1]), theirs.step([0, 1]))
             assert_same(ours.reset(), theirs.reset())
-        assert {episode.length for episode in ours.pop_episodes()} == {2} and not ours.events
+        assert {episode.length for episode in ours.pop_episodes()} == {2}
+        assert not ours.events
 
 
 def test_an_env_that_needs_a_reset_says_so_and_the_seed_waits_for_one():

@@ -90,15 +90,19 @@ def test_a_crash_is_a_bad_transition_and_no_terminal(envs, victim, steps):
         obs, state, *_, available = envs.step(last_legal(available))
     kill(envs.pool.workers[0].pid if victim == "worker" else envs.pool.get_attr("game_pid")[0])
     *_, rewards, dones, infos, after = envs.step(last_legal(available))
-    assert rewards.shape == (2, 3, 1) and not rewards[0].any() and dones[0].all() and dones.dtype == bool
-    assert (
-        all(info["bad_transition"] and info["crashed"] for info in infos[0]) and "crashed" not in infos[1][0]
-    )
+    assert rewards.shape == (2, 3, 1)
+    assert not rewards[0].any()
+    assert dones[0].all()
+    assert dones.dtype == bool
+    assert all(info["bad_transition"] and info["crashed"] for info in infos[0])
+    assert "crashed" not in infos[1][0]
     assert_same(
         [np.array(infos[0][0][key]) for key in ("original_obs", "original_state")], [obs[0], state[0]]
     )
-    assert ("battles_game" in infos[0][0]) == bool(steps) and len(kinds(envs.pool)) == 1
-    assert "crashed" not in envs.step(last_legal(after))[4][0][0] and len(first) == 3
+    assert ("battles_game" in infos[0][0]) == bool(steps)
+    assert len(kinds(envs.pool)) == 1
+    assert "crashed" not in envs.step(last_legal(after))[4][0][0]
+    assert len(first) == 3
     assert len(psutil.Process(envs.pool.workers[0].pid).children()) == 1
     assert envs.pool.get_attr("max_reward") == envs.pool.get_attr("_most_reward")
     assert victim == "game" or envs.pool.get_attr("_seed")[0] != 0
@@ -118,6 +122,9 @@ def test_an_env_with_no_masks_and_one_done_flag(nothing_left):
             pass
 
     with contextlib.closing(ShareSubprocVecEnv([Continuous] * 3)) as envs:
-        assert envs.reset()[2].tolist() == [None] * 3 and envs.n_agents == 2
+        assert envs.reset()[2].tolist() == [None] * 3
+        assert envs.n_agents == 2
         obs, _, _, dones, infos, _ = envs.step(np.ones((3, 2, 2)))
-        assert not obs.any() and dones.tolist() == [True] * 3 and infos[2][0]["original_obs"].all()
+        assert not obs.any()
+        assert dones.tolist() == [True] * 3
+        assert infos[2][0]["original_obs"].all()

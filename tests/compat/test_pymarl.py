@@ -84,21 +84,18 @@ def test_a_batch_holds_each_envs_episode(runner):
                 over and "episode_limit" not in info,
             )
             t += 1
-        assert (
-            batch["filled"][i].sum() == t + 1
-            and batch["avail_actions"][i, t].tolist() == env.get_avail_actions()
-        )
+        assert batch["filled"][i].sum() == t + 1
+        assert batch["avail_actions"][i, t].tolist() == env.get_avail_actions()
         lengths.append(t)
         env.close()
-    assert len(set(lengths)) > 1 and runner.t_env == sum(lengths) and runner.get_env_info()["n_agents"] == 3
-    assert (
-        runner.logged["return_mean"] == batch["reward"].sum() / 4
-        and runner.logged["ep_length_mean"] == sum(lengths) / 4
-    )
+    assert len(set(lengths)) > 1
+    assert runner.t_env == sum(lengths)
+    assert runner.get_env_info()["n_agents"] == 3
+    assert runner.logged["return_mean"] == batch["reward"].sum() / 4
+    assert runner.logged["ep_length_mean"] == sum(lengths) / 4
     runner.run(test_mode=True)
-    assert runner.t_env == sum(lengths) and {"test_battle_won_mean", "test_return_std", "epsilon"} <= set(
-        runner.logged
-    )
+    assert runner.t_env == sum(lengths)
+    assert {"test_battle_won_mean", "test_return_std", "epsilon"} <= set(runner.logged)
 
 
 @pytest.mark.parametrize("victim", ["worker", "game"])
@@ -108,12 +105,14 @@ def test_an_episode_cut_by_a_crash_is_not_learned_from(runner, victim):
         pool.workers[1].pid if victim == "worker" else pool.get_attr("game_pid")[1]
     )
     batch = runner.run()
-    assert len(kinds(pool)) == 1 and runner.t_env == batch["filled"].sum() - 4
+    assert len(kinds(pool)) == 1
+    assert runner.t_env == batch["filled"].sum() - 4
     for i in range(4):
         length = int(batch["filled"][i].sum()) - 1
         allies, enemies = batch["state"][i, length, :3], batch["state"][i, length, 3:6]
         decided = not (allies.any() and enemies.any())
-        assert batch["terminated"][i].sum() == decided and (decided or length == 9)
+        assert batch["terminated"][i].sum() == decided
+        assert decided or length == 9
         assert batch["reward"][i].sum() == 12 - 4 * enemies.sum() + 10 * (not enemies.any())
 
 

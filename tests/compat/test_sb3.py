@@ -50,11 +50,12 @@ def test_results_and_methods_equal_dummy_vec_envs():
         for _ in range(30):
             (obs, reward, done, infos), want = ours.step(np.ones(3, int)), theirs.step(np.ones(3, int))
             assert_same((obs, reward.astype(np.float32), done, infos), (dict(want[0]), *want[1:]))
-        assert ours.reset_infos == theirs.reset_infos and ours.get_attr("options") == theirs.get_attr(
-            "options"
-        )
-        assert ours.get_attr("pair", 2) == [[1, 2]] and callable(ours.get_attr("close", 0)[0])
-        assert ours.has_attr("options") and not ours.has_attr("pair")
+        assert ours.reset_infos == theirs.reset_infos
+        assert ours.get_attr("options") == theirs.get_attr("options")
+        assert ours.get_attr("pair", 2) == [[1, 2]]
+        assert callable(ours.get_attr("close", 0)[0])
+        assert ours.has_attr("options")
+        assert not ours.has_attr("pair")
         assert ours.env_method("has_wrapper_attr", "pair") == [True, False, True]
         with pytest.raises(AttributeError):
             ours.get_attr("nonsense")
@@ -87,7 +88,8 @@ def test_maskable_ppo_trains_on_through_crashes():
 
     with contextlib.closing(envs):
         model = contrib.MaskablePPO("MlpPolicy", envs, **PPO).learn(384, callback)
-        assert model.num_timesteps == 384 and kinds(envs.pool) == ["exit"] * 2
+        assert model.num_timesteps == 384
+        assert kinds(envs.pool) == ["exit"] * 2
     assert [(info["TimeLimit.truncated"], info["terminal_observation"].shape) for info in cut] == [
         (True, (4,))
     ] * 2
@@ -137,12 +139,11 @@ def test_envs_may_differ_in_bounds_and_no_question_loads_torch():
     factories = [lambda n=n: Echo(spaces.Box(0, n, (2,)), spaces.Discrete(n)) for n in (2, 3)]
     with contextlib.closing(SubprocVecEnv(factories)) as envs:
         envs.seed(0)
-        assert envs.reset().shape == (2, 2) and envs.action_space.n == 2
-        assert (
-            envs.env_is_wrapped(Monitor) == [False] * 2
-            and envs.has_attr("options")
-            and envs.get_attr("options")
-        )
+        assert envs.reset().shape == (2, 2)
+        assert envs.action_space.n == 2
+        assert envs.env_is_wrapped(Monitor) == [False] * 2
+        assert envs.has_attr("options")
+        assert envs.get_attr("options")
         assert not any(map(has_torch, envs.pool.workers))
 
 

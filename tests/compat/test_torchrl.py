@@ -50,9 +50,13 @@ def test_a_collector_gets_each_transition_once_and_sees_a_crash(make, mode):
         batch["next", "observation"],
         batch["next", "crashed"][..., 0],
     )
-    assert crashed.nonzero().tolist() == [[2, 12]] and batch["next", "truncated"][2, 12] and pool.closed
-    assert (before[..., 1] == batch["step_count"][..., 0]).all() and not batch["crashed"][:2].any()
-    assert (after[..., 0] == before[..., 0]).all() and (after[..., 1] == before[..., 1] + ~crashed).all()
+    assert crashed.nonzero().tolist() == [[2, 12]]
+    assert batch["next", "truncated"][2, 12]
+    assert pool.closed
+    assert (before[..., 1] == batch["step_count"][..., 0]).all()
+    assert not batch["crashed"][:2].any()
+    assert (after[..., 0] == before[..., 0]).all()
+    assert (after[..., 1] == before[..., 1] + ~crashed).all()
     assert (batch["next", "reward"][..., 0] == (after[..., 1] + batch["action"] / 4) * ~crashed).all()
     assert before[0, :, 3].tolist() == [1 + step // 3 for step in range(24)]  # one reset for each episode
 
@@ -62,9 +66,11 @@ def test_a_collector_plays_legal_actions_in_groups(make_multi, mode):
     env = PoolEnv(pool).append_transform(RewardSum([("agent", "reward")], [("agent", "return")], ["_reset"]))
     env.append_transform(ActionMask(("agent", "action"), ("agent", "action_mask")))
     batch = collect(env, 20, 2, lambda: pool.events or kill(pool.workers[0].pid), env.rand_action)
-    assert batch["agent"].batch_size == (2, 20, 3) and batch["state"].shape == (2, 20, 9)
+    assert batch["agent"].batch_size == (2, 20, 3)
+    assert batch["state"].shape == (2, 20, 9)
     assert batch["agent", "action_mask"].gather(-1, batch["agent", "action"][..., None]).all()
-    assert batch["next", "crashed"].sum() == 1 and batch["next", "done"][1].sum() == 5
+    assert batch["next", "crashed"].sum() == 1
+    assert batch["next", "done"][1].sum() == 5
 
 
 def test_seeds_repeat_and_a_pool_with_no_device_is_refused(make):

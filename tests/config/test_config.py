@@ -71,7 +71,8 @@ def test_the_options_for_restarts(tmp_path):
     """
     arguments = load(tmp_path, text).arguments
     assert arguments["restart"] == vecenv.RestartPolicy(keep_attrs="level", keep_state=True, spares=2)
-    assert arguments["timeouts"].dead_simulator is None and arguments["memory"].per_env == "2 GiB"
+    assert arguments["timeouts"].dead_simulator is None
+    assert arguments["memory"].per_env == "2 GiB"
 
 
 BOMB = "a: &a [1, 1, 1, 1, 1, 1, 1, 1, 1]\n" + "".join(
@@ -137,4 +138,5 @@ def test_the_shipped_configs_run(name, needs):
 
 def test_the_unity_config_makes_a_player():
     config = load_config(ROOT / "configs/unity.yaml")
-    assert config.multi_agent and config.arguments["env"] == vecenv.unity_player("builds/3DBall.x86_64")
+    assert config.multi_agent
+    assert config.arguments["env"] == vecenv.unity_player("builds/3DBall.x86_64")

@@ -149,7 +149,8 @@ def test_masks_say_which_env_has_an_info_even_a_huge_one(make, transport):
     envs.reset()
     envs.set_attr("result", [{"info": {"blob": b"x" * 50_000_000}}], env_ids=[2])
     info = envs.step(zeros(4))[4]
-    assert info["_blob"].tolist() == [False, False, True, False] and len(info["blob"][2]) == 50_000_000
+    assert info["_blob"].tolist() == [False, False, True, False]
+    assert len(info["blob"][2]) == 50_000_000
 
 
 @pytest.mark.parametrize(
@@ -199,4 +200,5 @@ def test_buffers_may_be_larger_than_a_containers_dev_shm(make):
     envs = make(FaultyEnv, 2, env_kwargs={"padding": 5_000_000})
     envs.reset(seed=0)
     obs = envs.step([0, 0])[0]
-    assert obs.nbytes > 64 << 20 and (obs[:, 4:] == obs[:, :1] + 1).all()
+    assert obs.nbytes > 64 << 20
+    assert (obs[:, 4:] == obs[:, :1] + 1).all()

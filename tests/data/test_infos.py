@@ -98,7 +98,8 @@ def test_first_ready_batches_get_their_own_envs_infos(make, transport):
     envs.async_reset()
     for size in [1, 2, 3] * 10:
         obs, *_, info, ids = envs.recv(size)
-        assert info["steps"].tolist() == obs[:, 1].tolist() and info["_steps"].all()
+        assert info["steps"].tolist() == obs[:, 1].tolist()
+        assert info["_steps"].all()
         envs.send(zeros(size), ids)
 
 
@@ -110,7 +111,8 @@ def test_a_crash_row_repeats_no_earlier_info(make, transport, mode):
         envs.step(zeros(2))
     envs.call("arm", "kill", env_ids=[1])
     info = envs.step(zeros(2))[4]
-    assert info["_steps"].tolist() == [True, False] and not info.get("final_info")
+    assert info["_steps"].tolist() == [True, False]
+    assert not info.get("final_info")
 
 
 def test_a_final_info_of_a_new_kind_survives_a_death_in_the_autoreset(make, transport):
@@ -119,7 +121,8 @@ def test_a_final_info_of_a_new_kind_survives_a_death_in_the_autoreset(make, tran
     envs.step([0])
     envs.call("arm", "segfault", "reset")
     info = envs.step([0])[4]
-    assert info["final_info"]["score"].tolist() == [1.5] and "crashed" not in info
+    assert info["final_info"]["score"].tolist() == [1.5]
+    assert "crashed" not in info
 
 
 def test_the_summary_of_an_info_that_contains_itself():

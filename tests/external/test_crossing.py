@@ -19,12 +19,14 @@ def test_kwargs_ctx_calls_and_infos_cross(make, far, tmp_path):
     ctx = envs.get_attr("ctx")[1]
     assert (ctx.index, ctx.seed, ctx.restarts, ctx.log_dir) == (1, 41, 0, tmp_path)
     _, reward, _, _, info = envs.step([1, 2])
-    assert reward.tolist() == [0.25, 0.5] and info["nested"]["action"].tolist() == [1, 2]
+    assert reward.tolist() == [0.25, 0.5]
+    assert info["nested"]["action"].tolist() == [1, 2]
     assert envs.step([0, 0])[4]["final_obs"][0].tolist() == [2, 40, 2]
     assert_same(
         envs.call("echo", np.int8(3), by={"a": (1.5, None)})[0], ((np.int8(3),), {"by": {"a": (1.5, None)}})
     )
-    assert envs.call("where")[0][2:] == ("away", False) and "Walker" in repr(envs)
+    assert envs.call("where")[0][2:] == ("away", False)
+    assert "Walker" in repr(envs)
     with pytest.raises(AttributeError, match="nothing_here"):
         envs.get_attr("nothing_here")
 
@@ -130,8 +132,6 @@ def test_a_config_names_the_python_and_doctor_checks_it(tmp_path):
     assert [findings[check]["status"] for check in ("env python", "env", "observations", "seed")] == [
         "ok"
     ] * 4
-    assert (
-        "Python 3.8" in findings["env python"]["detail"]
-        and "NumPy 1.23.5" in findings["env python"]["detail"]
-    )
+    assert "Python 3.8" in findings["env python"]["detail"]
+    assert "NumPy 1.23.5" in findings["env python"]["detail"]
     assert "gym cannot be imported" in doctor(other_python("numpy-only"), 1)["env"]["detail"]

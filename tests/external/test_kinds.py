@@ -26,7 +26,8 @@ def assert_they_play_alike(there, here, steps=40):
     for _ in range(steps):
         actions = here.sample_actions()
         assert_same(there.step(actions), here.step(actions))
-    assert there.pop_episodes() == here.pop_episodes() and not there.events
+    assert there.pop_episodes() == here.pop_episodes()
+    assert not there.events
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum", "Blackjack-v1", "Taxi"])
@@ -34,7 +35,8 @@ def test_gymnasium_ids_under_wrappers(make, name):
     wrappers = [gymnasium.wrappers.NormalizeReward, lambda env: gymnasium.wrappers.TimeLimit(env, 15)]
     there, here = (make(env, 2, wrappers=wrappers, seed=0) for env in (elsewhere(f"gymnasium:{name}"), name))
     assert_they_play_alike(there, here)
-    assert there.metadata == here.metadata and there.get_attr("spec")[0].id == here.spec.id
+    assert there.metadata == here.metadata
+    assert there.get_attr("spec")[0].id == here.spec.id
 
 
 def spaces_of_all_sorts():
@@ -114,12 +116,12 @@ def test_a_smac_like_env_with_no_gym_and_its_relaunch(make_multi, far):
     envs = make_multi(far("Skirmish"))
     step = envs.reset()
     steps = [envs.step({"agent": np.array([[1, 1]])}) for _ in range(3)]
-    assert step.behaviors["agent"].action_mask[0, 0].tolist() == [1, 1, 0] and steps[1].state.tolist() == [
-        [2, 7]
-    ]
+    assert step.behaviors["agent"].action_mask[0, 0].tolist() == [1, 1, 0]
+    assert steps[1].state.tolist() == [[2, 7]]
     assert [episode.info for episode in envs.pop_episodes()] == [{"battle_won": True}]
     envs.set_attr("game_dies", True)
-    assert envs.step({"agent": np.array([[1, 1]])}).crashed.all() and kinds(envs) == ["simulator_exit"]
+    assert envs.step({"agent": np.array([[1, 1]])}).crashed.all()
+    assert kinds(envs) == ["simulator_exit"]
 
 
 PLAIN_LOOP = """
@@ -149,7 +151,8 @@ def test_gym_0_21_equals_a_plain_loop_and_survives_a_kill_and_a_hang(make):
         assert (obs[0].tolist(), rewards[0], terminated[0]) == (shown, reward, done)
         assert not done or info["final_obs"][0].tolist() == last
         assert list(info.get("crashed", [False] * 3)) == [False, t == 30, t == 60]
-    assert kinds(envs) == ["simulator_exit", "timeout"] and sum(row[2] for row in rows) > 2
+    assert kinds(envs) == ["simulator_exit", "timeout"]
+    assert sum(row[2] for row in rows) > 2
 
 
 def test_the_statistics_of_gym_0_21s_wrappers_outlive_a_restart(make):
@@ -163,6 +166,8 @@ def test_the_statistics_of_gym_0_21s_wrappers_outlive_a_restart(make):
     envs.state_dict()  # which takes a snapshot
     (before,), (episodes,) = envs.get_attr("obs_rms"), envs.get_attr("episode_count")
     kill(envs.workers[0].pid)
-    assert envs.step(zeros(1))[4]["crashed"].all() and before.count > 50 and episodes > 2
+    assert envs.step(zeros(1))[4]["crashed"].all()
+    assert before.count > 50
+    assert episodes > 2
     assert envs.get_attr("obs_rms")[0].count == pytest.approx(before.count + 1)
     assert envs.get_attr("episode_count") == (episodes,)

@@ -40,11 +40,15 @@ def test_its_death_costs_one_episode_and_leaves_none_of_its_children(make, far, 
     (first, second), pid = envs.get_attr("simulator"), pid_of(envs)
     kill(pid)
     obs, *_, info = envs.step(zeros(2))
-    assert info["crashed"].tolist() == [True, False] and obs[:, 0].tolist() == [0, 1]
+    assert info["crashed"].tolist() == [True, False]
+    assert obs[:, 0].tolist() == [0, 1]
     (event,) = envs.events
-    assert event.kind == "simulator_exit" and far().python in event.message
+    assert event.kind == "simulator_exit"
+    assert far().python in event.message
     assert WINDOWS or f"pid {pid}" in event.message  # there it is the venv's launcher that is named
-    assert event.exit_code and not is_alive(first) and is_alive(second)
+    assert event.exit_code
+    assert not is_alive(first)
+    assert is_alive(second)
 
 
 @linux_only
@@ -53,7 +57,8 @@ def test_a_segfault_leaves_its_stack_and_output(make, far, tmp_path):
     assert strike(envs, "segfault")[4]["crashed"].all()
     (event,) = envs.events
     assert (event.kind, event.exit_code) == ("simulator_exit", -signal.SIGSEGV)
-    assert "about to segfault" in event.log_tail and "in segfault" in event.log_tail
+    assert "about to segfault" in event.log_tail
+    assert "in segfault" in event.log_tail
     assert "about to segfault" in "".join(path.read_text() for path in tmp_path.rglob("worker-0*.log"))
 
 
@@ -61,8 +66,10 @@ def test_an_exception_leaves_its_traceback(make, far):
     envs = make(far())
     assert strike(envs, "stumble")[4]["crashed"].all()
     (event,) = envs.events
-    assert event.kind == "exception" and "far_envs.Trouble: the ground gave way" in event.message
-    assert "in stumble" in event.traceback and far().python in event.traceback
+    assert event.kind == "exception"
+    assert "far_envs.Trouble: the ground gave way" in event.message
+    assert "in stumble" in event.traceback
+    assert far().python in event.traceback
 
 
 def test_a_bug_is_known_by_its_class(make, far):
@@ -80,7 +87,8 @@ def test_a_hang_is_ended(make, far):
     envs = make(far(), 2, timeouts=vecenv.Timeouts(step=2))
     pid = pid_of(envs)
     assert strike(envs, "hang")[4]["crashed"].tolist() == [True, False]
-    assert kinds(envs) == ["timeout"] and not is_alive(pid)
+    assert kinds(envs) == ["timeout"]
+    assert not is_alive(pid)
 
 
 @linux_only
@@ -92,7 +100,8 @@ def test_a_hang_shows_where_the_env_is(make, far):
 
 def test_its_memory_counts(make, far):
     envs = make(far(), memory=vecenv.MemoryPolicy(hard_limit="300MB"))
-    assert strike(envs, "bloat")[4]["crashed"].all() and kinds(envs) == ["memory"]
+    assert strike(envs, "bloat")[4]["crashed"].all()
+    assert kinds(envs) == ["memory"]
 
 
 @pytest.mark.windows
@@ -105,10 +114,12 @@ def test_kept_attributes_spares_and_checkpoints(make, far):
     resumed.load_state_dict(envs.state_dict())
     resumed.reset()
     ours, theirs = envs.step([0]), resumed.step([0])
-    assert ours[0][0, 2] == theirs[0][0, 2] == 2 and ours[4]["draw"] == theirs[4]["draw"]
+    assert ours[0][0, 2] == theirs[0][0, 2] == 2
+    assert ours[4]["draw"] == theirs[4]["draw"]
     envs.state_dict()
     kill(pid_of(envs))
-    assert envs.step([0])[0][0, 2] == 2 and envs.workers[0].pid == spare
+    assert envs.step([0])[0][0, 2] == 2
+    assert envs.workers[0].pid == spare
 
 
 @linux_only
@@ -118,7 +129,8 @@ def test_it_outlives_a_signal_to_the_whole_job_but_not_one_to_itself(make, far):
     pid = pid_of(envs)
     for target in (supervisor_of(envs).pid, envs.workers[0].pid, pid):
         os.kill(target, signal.SIGTERM)
-    assert pid_of(envs) == pid and "crashed" not in envs.step([0])[4]
+    assert pid_of(envs) == pid
+    assert "crashed" not in envs.step([0])[4]
     os.kill(pid, signal.SIGTERM)
     wait_until(lambda: not is_alive(pid))
     assert envs.step([0])[4]["crashed"].all()
@@ -130,5 +142,6 @@ def test_close_reaches_the_env_and_ends_all_that_it_started(make, far, num_worke
     (simulator,) = envs.get_attr("simulator")
     assert psutil.Process(simulator).ppid() == pid_of(envs) or os.name == "nt"
     envs.close()
-    assert (tmp_path / "note").read_text() == "closed" and not is_alive(simulator)
+    assert (tmp_path / "note").read_text() == "closed"
+    assert not is_alive(simulator)
     wait_until(lambda: not marked_processes())

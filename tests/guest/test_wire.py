@@ -67,7 +67,8 @@ def test_rarer_values():
         range(3),
     ):
         assert_same(across(value), value)
-    assert across(collections.deque([1], 5)).maxlen == 5 and across(np.zeros(9000)).flags.writeable
+    assert across(collections.deque([1], 5)).maxlen == 5
+    assert across(np.zeros(9000)).flags.writeable
     assert_same(
         across([Side.LEFT, collections.defaultdict(int, a=1), {"k": 0}.keys()]), ["left", {"a": 1}, ["k"]]
     )

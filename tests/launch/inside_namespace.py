@@ -115,7 +115,8 @@ def test_a_spare_takes_over_with_the_kept_state_and_a_checkpoint_crosses_machine
     (spare,) = wait_for_spares(envs)
     envs.call("arm", "segfault", "step", 2, env_ids=[0])
     assert [envs.step(zeros(2)) for _ in range(3)][-1][4]["crashed"].tolist() == [True, False]
-    assert envs.workers[0].pid == spare and wait_for_spares(envs) != [spare]
+    assert envs.workers[0].pid == spare
+    assert wait_for_spares(envs) != [spare]
     here.load_state_dict(envs.state_dict())
     assert here.get_attr("level") == envs.get_attr("level") == (2, 3)
 
@@ -224,19 +225,23 @@ def test_a_lost_node_costs_its_own_episodes_and_no_others(make, nodes, tmp_path,
         getattr(victim, harm)()
         gate.unlink()
         obs, _, _, truncated, info, _ = envs.recv()
-        assert lost.sum() == 2 and info["crashed"].tolist() == truncated.tolist() == lost.tolist()
+        assert lost.sum() == 2
+        assert info["crashed"].tolist() == truncated.tolist() == lost.tolist()
         assert_same(np.stack(info["final_obs"][lost]), last[lost])
-        assert kinds(envs) == ["lost"] * 2 and {worker.host for worker in envs.workers} == {nodes[0].host}
+        assert kinds(envs) == ["lost"] * 2
+        assert {worker.host for worker in envs.workers} == {nodes[0].host}
         if harm == "freeze":
             victim.freeze(False)  # its workers now finish the step, and answer
 
         def step():
             nonlocal obs
             before, (obs, reward, *_) = obs, envs.step([2] * 4)
-            assert (obs[:, :3] == before[:, :3] + [0, 1, 2]).all() and (reward == obs[:, 1] + 0.5).all()
+            assert (obs[:, :3] == before[:, :3] + [0, 1, 2]).all()
+            assert (reward == obs[:, 1] + 0.5).all()
             return not ours_on(victim)
 
         wait_until(step, "the lost node to end its workers")
-        assert (obs[~lost, 0] == last[~lost, 0]).all() and len(envs.events) == 2
+        assert (obs[~lost, 0] == last[~lost, 0]).all()
+        assert len(envs.events) == 2
     finally:
         victim.kill()

@@ -25,7 +25,8 @@ def test_workers_on_a_real_ray_cluster():
         assert not os.environ.get("CI"), missing
         pytest.skip(missing)
     summary = run(*command, cwd=ROOT, timeout=1400).stdout.splitlines()[-1]
-    assert "passed" in summary and "skipped" not in summary
+    assert "passed" in summary
+    assert "skipped" not in summary
 
 
 def test_keep_free_acts_before_rays_own_monitor(monkeypatch):

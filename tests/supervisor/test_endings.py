@@ -63,7 +63,10 @@ def test_close_leaves_no_process_descriptor_or_shared_memory(transport):
     envs.send([0] * 3)
     envs.close()
     envs.close()
-    assert holdings() == before and not marked_processes() and envs.closed and kinds(envs) == ["exit"]
+    assert holdings() == before
+    assert not marked_processes()
+    assert envs.closed
+    assert kinds(envs) == ["exit"]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -142,7 +145,8 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_nothing_else(presses):
         wait_until(lambda: len(marked_processes()) < everyone, "close() to begin")
         os.killpg(trainer.pid, signal.SIGINT)
     errors = trainer.communicate(timeout=60)[1]
-    assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1 and "failed" not in errors
+    assert errors.count("Traceback") == errors.count("KeyboardInterrupt") == 1
+    assert "failed" not in errors
     assert not marked_processes()
 
 
@@ -180,7 +184,8 @@ def test_a_killed_supervisor_leaves_no_simulator(make, victims):
     if len(victims) == 1:  # the other cleans up, with no help from the trainer
         wait_until(lambda: not any(map(is_alive, simulators)))
     wait_until(lambda: len(envs.events) == 3)
-    assert envs.step([0] * 3)[4]["crashed"].all() and not any(map(is_alive, simulators))
+    assert envs.step([0] * 3)[4]["crashed"].all()
+    assert not any(map(is_alive, simulators))
 
 
 @pytest.mark.windows

@@ -23,7 +23,8 @@ def test_a_hang_that_holds_the_gil_gives_its_python_stack(make, transport):
     envs.step(zeros(2))
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
     (event,) = envs.events
-    assert event.kind == "timeout" and "step timeout of 1 s" in event.message
+    assert event.kind == "timeout"
+    assert "step timeout of 1 s" in event.message
     assert event.traceback is None if WINDOWS else "in _hang" in event.traceback
 
 
@@ -34,7 +35,8 @@ def test_a_second_reset_that_never_returns_costs_the_worker_and_its_simulator(ma
     envs.reset()
     old = envs.workers[0].pid, *envs.get_attr("simulator_pid")
     assert envs.reset()[0][0, 3] == 1
-    assert kinds(envs) == ["timeout"] and not any(map(is_alive, old))
+    assert kinds(envs) == ["timeout"]
+    assert not any(map(is_alive, old))
     assert WINDOWS or "in reset" in envs.events[0].traceback
 
 
@@ -56,7 +58,8 @@ def test_deadlines_count_each_call_and_only_while_it_runs(make):
     envs.step(zeros(10))
     envs.send([0], [0])
     time.sleep(2.5)  # the trainer is busy for longer than the deadline
-    assert envs.recv()[1].tolist() == [2] and not envs.events
+    assert envs.recv()[1].tolist() == [2]
+    assert not envs.events
 
 
 @pytest.mark.windows
@@ -64,7 +67,8 @@ def test_a_worker_that_is_stopped_between_calls_is_replaced(make, transport):
     envs = make(FaultyEnv, 2, timeouts=vecenv.Timeouts(step=1), transport=transport)
     envs.reset()
     psutil.Process(envs.workers[0].pid).suspend()
-    assert envs.step(zeros(2))[4]["crashed"].tolist() == [True, False] and kinds(envs) == ["timeout"]
+    assert envs.step(zeros(2))[4]["crashed"].tolist() == [True, False]
+    assert kinds(envs) == ["timeout"]
 
 
 def test_a_supervisor_that_is_stopped_is_replaced(make, monkeypatch):
@@ -73,7 +77,9 @@ def test_a_supervisor_that_is_stopped_is_replaced(make, monkeypatch):
     envs.reset()
     supervisor = supervisor_of(envs)
     supervisor.suspend()
-    assert envs.step([0])[4]["crashed"][0] and kinds(envs) == ["lost"] and not is_alive(supervisor.pid)
+    assert envs.step([0])[4]["crashed"][0]
+    assert kinds(envs) == ["lost"]
+    assert not is_alive(supervisor.pid)
 
 
 @linux_only
@@ -94,7 +100,8 @@ def test_an_env_stuck_on_its_dead_simulator_is_restarted(make, transport, launch
     wait_until(lambda: not is_alive(pid))
     assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
     (event,) = envs.events
-    assert (event.kind, event.exit_code) == ("simulator_exit", code) and name in event.message
+    assert (event.kind, event.exit_code) == ("simulator_exit", code)
+    assert name in event.message
 
 
 @linux_only
@@ -176,7 +183,8 @@ def test_dead_simulator_is_the_wait_before_a_death_is_blamed(make, wait, kind):
     envs.reset()
     envs.call("in_next_step", poll)
     kill(envs.get_attr("simulator_pid")[0])
-    assert envs.step([0])[4]["crashed"][0] and kinds(envs) == [kind]
+    assert envs.step([0])[4]["crashed"][0]
+    assert kinds(envs) == [kind]
 
 
 def test_what_looks_like_a_bug_is_restarted_if_the_simulator_has_just_died(make):
@@ -189,7 +197,8 @@ def test_what_looks_like_a_bug_is_restarted_if_the_simulator_has_just_died(make)
     envs = make(SimulatorEnv, wrappers=[Runner])
     envs.reset()
     envs.call("in_next_step", parse_garbage)
-    assert envs.step([0])[4]["crashed"][0] and "after its simulator" in envs.events[0].message
+    assert envs.step([0])[4]["crashed"][0]
+    assert "after its simulator" in envs.events[0].message
     envs.call("arm", "bug")
     with pytest.raises(vecenv.EnvError, match="planted bug"):
         envs.step([0])

@@ -65,13 +65,16 @@ def test_a_leaking_simulator_is_recycled_with_no_episode_cut(make, transport, mo
 
     def step():
         _, reward, terminated, truncated, info = envs.step([0])
-        assert "crashed" not in info and (terminated | truncated)[0] == (reward[0] == 5)
+        assert "crashed" not in info
+        assert (terminated | truncated)[0] == (reward[0] == 5)
         if mode == "disabled" and reward[0] == 5:
             envs.reset()
         return len(envs.events) >= 2
 
     wait_until(step, "two recyclings")
-    assert set(kinds(envs)) == {"recycle"} and envs.stats()["restarts"] == 0 and not is_alive(simulator)
+    assert set(kinds(envs)) == {"recycle"}
+    assert envs.stats()["restarts"] == 0
+    assert not is_alive(simulator)
 
 
 @pytest.mark.parametrize("episodes", [1, 3])
@@ -83,12 +86,14 @@ def test_recycle_episodes_replaces_the_worker_after_just_that_many(make, mode, e
     while len(finals) < 6:
         obs, reward, terminated, truncated, info = envs.step(zeros(2))
         if (terminated | truncated).all():
-            assert reward.tolist() == [2, 2] and "crashed" not in info
+            assert reward.tolist() == [2, 2]
+            assert "crashed" not in info
             finals.append(info["final_obs"][0] if mode == "same_step" else obs[0])
             if mode == "disabled":
                 envs.reset()
     assert [final[3] for final in finals] == list(range(1, episodes + 1)) * (6 // episodes)
-    assert len({final[0] for final in finals}) == 6 and kinds(envs) == ["recycle"] * (12 // episodes)
+    assert len({final[0] for final in finals}) == 6
+    assert kinds(envs) == ["recycle"] * (12 // episodes)
 
 
 def test_episodes_that_the_caller_ends_count_for_recycling(make):
@@ -102,7 +107,8 @@ def test_a_worker_that_starts_above_the_soft_limit_is_not_recycled_for_ever(make
     envs.reset()
     for _ in range(40):
         envs.step([0])
-    assert not envs.events and caplog.text.count("above soft_limit") == 1
+    assert not envs.events
+    assert caplog.text.count("above soft_limit") == 1
 
 
 @pytest.mark.parametrize("limit", [{"hard_limit": "400MB"}, {"total_limit": "700MB"}])
@@ -115,7 +121,8 @@ def test_past_a_hard_limit_the_worker_that_has_grown_is_replaced(make, limit):
     envs.reset()
     rows = [*step_until_event(envs), envs.step(zeros(2))]
     assert [row[4]["crashed"].tolist() for row in rows if "crashed" in row[4]] == [[True, False]]
-    assert kinds(envs) == ["memory"] and next(iter(limit)) in envs.events[0].message
+    assert kinds(envs) == ["memory"]
+    assert next(iter(limit)) in envs.events[0].message
 
 
 def test_total_limit_raises_where_a_replacement_would_free_little(make):
@@ -131,7 +138,8 @@ def test_keep_free_warns_where_a_replacement_would_free_little(make, caplog):
     envs = make(FaultyEnv, 2, memory=vecenv.MemoryPolicy(keep_free="100%"))
     envs.reset()
     wait_until(lambda: envs.step(zeros(2)) and "below keep_free" in caplog.text)
-    assert not envs.events and [record.levelno for record in caplog.records] == [logging.WARNING]
+    assert not envs.events
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
 @linux_only
@@ -150,9 +158,11 @@ def test_envs_that_do_not_fit_are_refused_before_they_take_the_memory(make, tmp_
     policy = vecenv.MemoryPolicy(total_limit="780MB")
     with pytest.raises(vecenv.InsufficientMemoryError, match=r"one takes \d+.*is available.*3 fit") as caught:
         make(Heavy, 8, memory=policy).reset()
-    assert caught.value.fits == 3 and os.listdir(tmp_path) == ["0"]
+    assert caught.value.fits == 3
+    assert os.listdir(tmp_path) == ["0"]
     envs = make(Heavy, 3, memory=policy)
-    assert len(envs.reset()[0]) == 3 and not envs.events
+    assert len(envs.reset()[0]) == 3
+    assert not envs.events
 
 
 def test_a_bug_in_the_measured_worker_does_not_hold_up_the_rest(make):
@@ -214,7 +224,9 @@ def test_the_kernel_kills_a_worker_and_not_the_larger_trainer(cgroup, env):
             print(json.dumps([envs.events[0].kind, envs.events[0].message]))
     """,
     )
-    assert kind.endswith("exit") and "SIGKILL" in message and "memory ran out" in message
+    assert kind.endswith("exit")
+    assert "SIGKILL" in message
+    assert "memory ran out" in message
 
 
 @linux_only
@@ -275,7 +287,8 @@ def test_memory_that_another_program_took_gives_a_warning_once_replacing_has_pro
             print(json.dumps([len(envs.events), sum("Low on memory" in text for text in warnings)]))
     """,
     )
-    assert events <= 2 and warnings == 1
+    assert events <= 2
+    assert warnings == 1
 
 
 @linux_only
@@ -312,7 +325,8 @@ def test_with_per_env_all_start_at_once_or_none_does(make, tmp_path):
         make(Meeting, 10, memory=vecenv.MemoryPolicy(per_env="200MB", total_limit="950MB"))
     assert not os.listdir(tmp_path)
     envs = make(Meeting, 10, memory=vecenv.MemoryPolicy(per_env="100MB", total_limit="1500MB"))
-    assert len(envs.reset()[0]) == 10 and not envs.events
+    assert len(envs.reset()[0]) == 10
+    assert not envs.events
 
 
 def test_the_decisions():

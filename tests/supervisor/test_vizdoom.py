@@ -21,7 +21,9 @@ def test_a_killed_or_stopped_game_is_replaced(make, tmp_path, monkeypatch, numbe
     (game,) = psutil.Process(envs.workers[1].pid).children()
     game.send_signal(number)
     info = wait_until(lambda: "crashed" in (info := envs.step(envs.sample_actions())[4]) and info)
-    assert info["crashed"].tolist() == [False, True] and kinds(envs) == [kind] and not is_alive(game.pid)
+    assert info["crashed"].tolist() == [False, True]
+    assert kinds(envs) == [kind]
+    assert not is_alive(game.pid)
     assert envs.step(envs.sample_actions())[0]["screen"][1].any()
 
 

@@ -15,7 +15,8 @@ def test_cgroup_v2_limits_are_read_up_the_hierarchy(tmp_path):
     }  # fmt: skip
     for name, text in files.items():
         (tmp_path / "pod" / name).write_text(text + "\n")
-    assert cgroups.constrain(9000, 8000, folders) == (1000, 500) and cgroups.cpu_quota(folders) == 2
+    assert cgroups.constrain(9000, 8000, folders) == (1000, 500)
+    assert cgroups.cpu_quota(folders) == 2
 
 
 def test_a_container_finds_its_v1_cgroup_at_the_mounts_root():

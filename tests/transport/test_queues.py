@@ -54,7 +54,8 @@ def step_until(envs, condition):
     """The first result that meets `condition`, and the number of steps that it took."""
     deadline, steps = time.monotonic() + 60, 1
     while not condition(result := envs.step(zeros(4))):
-        assert result[0][:, 1].tolist() == [steps] * 4 and time.monotonic() < deadline
+        assert result[0][:, 1].tolist() == [steps] * 4
+        assert time.monotonic() < deadline
         steps += 1
     return result, steps
 
@@ -72,7 +73,8 @@ def goes_on(envs, counts):
 def test_any_info_arrives(make, info):
     envs = pool_with(make, lambda env: info)
     (obs, *_, found), steps = step_until(envs, lambda result: result[4])
-    assert obs[:, 1].tolist() == [steps] * 4 and found["_struck"].tolist() == [False, False, False, True]
+    assert obs[:, 1].tolist() == [steps] * 4
+    assert found["_struck"].tolist() == [False, False, False, True]
     for key, value in info.items():
         np.testing.assert_array_equal(found[key][3], value)
     goes_on(envs, [steps] * 4)
@@ -81,7 +83,8 @@ def test_any_info_arrives(make, info):
 def test_a_step_that_outlasts_the_trainers_polling_is_received_once(make):
     envs = pool_with(make, lambda env: time.sleep(0.1))
     (obs, *_), steps = step_until(envs, lambda result: result[4])
-    assert obs[:, 1].tolist() == [steps] * 4 and envs.stats()["steps"] == 4 * steps
+    assert obs[:, 1].tolist() == [steps] * 4
+    assert envs.stats()["steps"] == 4 * steps
     goes_on(envs, [steps] * 4)
 
 
@@ -93,7 +96,8 @@ def test_a_failure_truncates_only_its_own_episodes(make, fault, kind, cut):
     envs = pool_with(make, lambda env: env.arm(fault), timeouts=Timeouts(step=2 if fault == "hang" else 120))
     (obs, reward, _, truncated, info), steps = step_until(envs, lambda result: "crashed" in result[4])
     assert np.flatnonzero(info["crashed"]).tolist() == np.flatnonzero(truncated).tolist() == cut
-    assert [info["final_obs"][env][1] for env in cut] == [steps - 1] * len(cut) and kinds(envs) == [kind]
+    assert [info["final_obs"][env][1] for env in cut] == [steps - 1] * len(cut)
+    assert kinds(envs) == [kind]
     counts = [0 if env in cut else steps for env in range(4)]
     assert obs[:, 1].tolist() == reward.tolist() == counts
     goes_on(envs, counts)
@@ -108,7 +112,8 @@ def test_a_death_in_the_autoreset_leaves_the_last_step_whole(make, info):
 
     envs = pool_with(make, end_and_die)
     (_, reward, terminated, truncated, found), steps = step_until(envs, lambda result: result[4])
-    assert found["crashed"].tolist() == [False, False, True, False] and terminated[3] != truncated[3]
+    assert found["crashed"].tolist() == [False, False, True, False]
+    assert terminated[3] != truncated[3]
     assert reward[3] == found["final_obs"][3][1] == steps
     assert {key: found["final_info"][key][3] for key in ("struck", *info)} == {"struck": 1, **info}
     assert envs.stats()["recent_lengths"] == [steps]
@@ -141,7 +146,8 @@ def test_usual_steps_need_no_message_however_they_are_asked_for(make, make_multi
         envs.send(envs.sample_actions())
         envs.recv(batch_size=3)
         envs.recv()
-    assert set(jobs) <= {"pump"} and envs.stats()["episodes"] > 4
+    assert set(jobs) <= {"pump"}
+    assert envs.stats()["episodes"] > 4
 
 
 def test_no_wake_up_is_lost_whenever_either_side_falls_asleep(make, monkeypatch):
@@ -200,7 +206,8 @@ def test_a_large_reply_arrives_for_a_trainer_that_only_looks_now_and_then(make):
         with contextlib.suppress(TimeoutError):
             return envs.recv(timeout=0)
 
-    assert wait_until(look)[4]["video"].shape == (4, 6_000_000) and not envs.events
+    assert wait_until(look)[4]["video"].shape == (4, 6_000_000)
+    assert not envs.events
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
@@ -241,9 +248,11 @@ def test_commits_and_completions_by_message_never_cross(make, workers):
     envs.reset()
     for step in range(1, 1500):
         obs, reward, _, _, info = envs.step(zeros(4))
-        assert (obs[:, 1] == step % lengths).all() and (reward == (step - 1) % lengths + 1).all()
+        assert (obs[:, 1] == step % lengths).all()
+        assert (reward == (step - 1) % lengths + 1).all()
         assert (info.get("steps", 0) == step % lengths).all()
-    assert envs.stats()["episodes"] == (step // lengths).sum() and not envs.events
+    assert envs.stats()["episodes"] == (step // lengths).sum()
+    assert not envs.events
 
 
 class Signed(gymnasium.Wrapper):
@@ -265,10 +274,14 @@ def test_kills_at_any_moment_spoil_no_row(make, kills=25):
             (key, steps, total), over = before[env, :3].tolist(), terminated[env] or truncated[env]
             last, told = (info["final_obs"][env], info["final_info"]) if over else (obs[env], info)
             if crashed:
-                assert (last == before[env]).all() and truncated[env] and reward[env] == 0
+                assert (last == before[env]).all()
+                assert truncated[env]
+                assert reward[env] == 0
             else:
-                assert last[:3].tolist() == [key, steps + 1, total + actions[env]] and over == (steps == 6)
-                assert (last[4:] == key + steps + 1).all() and told["steps"][env] == steps + 1
+                assert last[:3].tolist() == [key, steps + 1, total + actions[env]]
+                assert over == (steps == 6)
+                assert (last[4:] == key + steps + 1).all()
+                assert told["steps"][env] == steps + 1
                 assert reward[env] == steps + 1 + actions[env] / 4
             assert not over or obs[env, 1] == 0
         before = obs

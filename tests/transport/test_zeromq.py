@@ -32,7 +32,8 @@ def envs(make, tmp_path):
 
 def steps_soundly(envs):
     obs, reward, *_ = envs.step(zeros(2))
-    assert (obs[:, 1] == reward).all() and not envs.events
+    assert (obs[:, 1] == reward).all()
+    assert not envs.events
     return True
 
 
@@ -55,7 +56,8 @@ def test_a_peer_without_the_runs_keys_is_turned_away(envs, tmp_path, keys):
             wait_until(lambda: steps_soundly(envs) and monitor.poll(0))
             assert recv_monitor_message(monitor)["event"] == zmq.EVENT_DISCONNECTED
             stranger.disable_monitor()
-    assert steps_soundly(envs) and not (tmp_path / "sprung").exists()
+    assert steps_soundly(envs)
+    assert not (tmp_path / "sprung").exists()
 
 
 def test_garbage_on_the_port_leaves_the_run_undisturbed(envs):
@@ -79,7 +81,8 @@ def test_keys_are_new_for_each_run_and_in_no_command_line_or_log(envs, make, tmp
     ours, theirs = (
         pool._pool._launcher.poller.address(b"") for pool in (envs, make(FaultyEnv, transport="zmq"))
     )
-    assert ours.secret_key != theirs.secret_key and ours.server_key != theirs.server_key
+    assert ours.secret_key != theirs.secret_key
+    assert ours.server_key != theirs.server_key
     envs.call("arm", "segfault")
     envs.step(zeros(2))
     shown = [repr(ours), repr(envs.events), *(path.read_text() for path in tmp_path.rglob("*.*"))]

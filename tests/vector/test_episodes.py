@@ -23,9 +23,11 @@ def test_episodes_come_once_and_oldest_first(make, transport):
     for _ in range(5):
         envs.step([0, 0])
     short, long = Episode(1, 6.0, 2, False, {}), Episode(0, 12.0, 3, False, {})
-    assert envs.pop_episodes() == [short, long, short] and envs.pop_episodes() == []
+    assert envs.pop_episodes() == [short, long, short]
+    assert envs.pop_episodes() == []
     envs.reset()
-    assert envs.pop_episodes() == [] and envs.stats()["recent_lengths"] == [2, 3, 2]
+    assert envs.pop_episodes() == []
+    assert envs.stats()["recent_lengths"] == [2, 3, 2]
 
 
 @pytest.mark.parametrize("before", [0, 2, 3, 4])
@@ -80,7 +82,8 @@ def test_the_latest_ten_thousand_are_kept(make):
     envs.step([2] * 64)
     envs.close()
     episodes = envs.pop_episodes()
-    assert len(episodes) == 10_000 and [e.total_reward for e in episodes[-65:]] == [1] + [1.5] * 64
+    assert len(episodes) == 10_000
+    assert [e.total_reward for e in episodes[-65:]] == [1] + [1.5] * 64
 
 
 def test_several_agents_sum_the_team_reward_or_else_everyones(make_multi):
@@ -93,4 +96,5 @@ def test_several_agents_sum_the_team_reward_or_else_everyones(make_multi):
     envs.reset()
     while not (episodes := envs.pop_episodes()):
         total += (step := envs.step(envs.sample_actions())).team_reward[0]
-    assert total and (episodes[0].total_reward, episodes[0].info) == (total, step.final.infos[0])
+    assert total
+    assert (episodes[0].total_reward, episodes[0].info) == (total, step.final.infos[0])

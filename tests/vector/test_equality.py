@@ -118,4 +118,5 @@ def test_gymnasiums_vector_wrappers_work(make):
     envs = wrappers.RecordEpisodeStatistics(wrappers.NormalizeObservation(envs))
     envs.reset(seed=0)
     infos = [info for _ in range(30) if "episode" in (info := envs.step(np.zeros(3, int))[4])]
-    assert infos and all((info["episode"]["r"] == info["episode"]["l"]).all() for info in infos)
+    assert infos
+    assert all((info["episode"]["r"] == info["episode"]["l"]).all() for info in infos)

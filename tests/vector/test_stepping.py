@@ -25,14 +25,17 @@ def test_first_ready_stepping_goes_on_past_a_straggler(make, transport, tmp_path
     for _ in range(12):
         obs, reward, _, _, _, ids = envs.recv(batch_size=1)
         served += ids.tolist()
-        assert ids.dtype == np.int64 and obs[0, 1] == served.count(ids[0]) and reward[0] == obs[0, 1] + 0.25
+        assert ids.dtype == np.int64
+        assert obs[0, 1] == served.count(ids[0])
+        assert reward[0] == obs[0, 1] + 0.25
         envs.send([1], ids)
     assert 1 not in served
     with pytest.raises(TimeoutError):
         envs.recv(timeout=0.05)
     (tmp_path / "gate").unlink()
     obs, *_, ids = envs.recv()
-    assert ids.tolist() == [0, 1, 2] and obs[:, 1].tolist() == [served.count(0) + 1, 1, served.count(2) + 1]
+    assert ids.tolist() == [0, 1, 2]
+    assert obs[:, 1].tolist() == [served.count(0) + 1, 1, served.count(2) + 1]
 
 
 @pytest.mark.windows
@@ -43,7 +46,8 @@ def test_results_come_oldest_first_and_call_keeps_them(make, transport):
         envs.send([env % 3], [env])
         assert envs.get_attr("resets", [env]) == (1,)
     obs, *_, ids = envs.recv(batch_size=4)
-    assert ids.tolist() == [3, 0, 2, 1] and obs[:, 2].tolist() == [0, 0, 2, 1]
+    assert ids.tolist() == [3, 0, 2, 1]
+    assert obs[:, 2].tolist() == [0, 0, 2, 1]
 
 
 def test_any_order_of_sends_gives_each_env_its_own_trajectory(make, transport, mode):
@@ -115,7 +119,8 @@ def test_partial_reset_returns_all_rows_and_leaves_the_callers_dict(make):
     options = {"reset_mask": np.zeros(3, bool)}
     assert_same(envs.reset(options=options), (last, {}))
     options["reset_mask"][1] = True
-    assert envs.reset(options=options)[0][:, 1].tolist() == [1, 0, 1] and list(options) == ["reset_mask"]
+    assert envs.reset(options=options)[0][:, 1].tolist() == [1, 0, 1]
+    assert list(options) == ["reset_mask"]
     with pytest.raises(ValueError, match="envs 0, 2 finished"):
         envs.step(zeros(3))
 
@@ -154,7 +159,8 @@ def test_calls_reach_through_wrappers_and_fail_alone(make, workers):
     assert isinstance(caught.value, vecenv.EnvError)
     with pytest.raises(ValueError, match="2 values for 3"):
         envs.set_attr("gravity", [1, 2])
-    assert envs.step(zeros(3))[1].tolist() == [1, 1, 1] and not envs.events
+    assert envs.step(zeros(3))[1].tolist() == [1, 1, 1]
+    assert not envs.events
 
 
 def test_render_gives_each_envs_frame(make):
@@ -178,10 +184,12 @@ def test_stats_count_steps_episodes_and_restarts(make):
     stats = envs.stats()
     assert (stats["steps"], stats["episodes"], stats["restarts"]) == (16, 4, 1)
     assert (stats["recent_returns"], stats["recent_lengths"]) == ([6.0] * 4, [3] * 4)
-    assert stats["steps_per_second"] > 0 and 0.002 <= stats["step_time"]["p50"] <= stats["step_time"]["p99"]
+    assert stats["steps_per_second"] > 0
+    assert 0.002 <= stats["step_time"]["p50"] <= stats["step_time"]["p99"]
 
 
 def test_sampled_actions_are_legal_and_follow_the_seed(make):
     one, other = (make("Pendulum-v1", 3, seed=4, num_workers=0) for _ in range(2))
     assert_same(actions := one.sample_actions(), other.sample_actions())
-    assert actions in one.action_space and one.behavior_specs["agent"].action_space == one.single_action_space
+    assert actions in one.action_space
+    assert one.behavior_specs["agent"].action_space == one.single_action_space

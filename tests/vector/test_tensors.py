@@ -58,7 +58,8 @@ def test_the_usual_step_equals_send_and_recv(make):
                 kill(envs.workers[0].pid)
         sent.send([0] * 4)
         assert_same(stepped.step([0] * 4), sent.recv()[:5])
-    assert stepped.stats()["episodes"] == sent.stats()["episodes"] and stepped.stats()["steps"] == 800
+    assert stepped.stats()["episodes"] == sent.stats()["episodes"]
+    assert stepped.stats()["steps"] == 800
 
 
 def test_crash_rows_and_partial_batches_are_tensors_too(make, device):
@@ -67,8 +68,10 @@ def test_crash_rows_and_partial_batches_are_tensors_too(make, device):
     kill(envs.workers[2].pid)
     envs.send(torch.ones(2, dtype=torch.int32, device=device), torch.tensor([2, 0]))
     obs, reward, _, truncated, info, ids = envs.recv()
-    assert ids.tolist() == [0, 2] and info["crashed"].tolist() == truncated.tolist() == [False, True]
-    assert torch.equal(info["final_obs"], torch.stack([obs[0], first[2]])) and reward.tolist() == [1.25, 0]
+    assert ids.tolist() == [0, 2]
+    assert info["crashed"].tolist() == truncated.tolist() == [False, True]
+    assert torch.equal(info["final_obs"], torch.stack([obs[0], first[2]]))
+    assert reward.tolist() == [1.25, 0]
     assert envs.reset(options={"reset_mask": torch.tensor([True, False, False], device=device)})[0][0, 3] == 2
 
 
@@ -85,7 +88,8 @@ def test_multi_agent_steps_are_tensors(make_multi, device):
         step.crashed,
     ]
     assert {field.device.type for field in fields if field is not None} == {device}
-    assert step.team_reward.dtype == torch.float32 and isinstance(step.env_ids, np.ndarray)
+    assert step.team_reward.dtype == torch.float32
+    assert isinstance(step.env_ids, np.ndarray)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16, "float16", np.float64])
@@ -171,12 +175,14 @@ def test_the_way_to_a_gpu(make, monkeypatch, refusal):
     settings = [{"padding": 5000, "episode_length": length} for length in (5, 99, 99, 99)]
     envs = make(FaultyEnv, env_kwargs=settings, device="cpu")
     size = envs.reset(seed=0)[0].numpy().nbytes
-    assert len(gpu.registered) == 1 - refusal and threading.get_ident() not in gpu.threads
+    assert len(gpu.registered) == 1 - refusal
+    assert threading.get_ident() not in gpu.threads
     results = []
     for step in range(1, 11):
         gpu.sent = gpu.staged = 0
         results.append(envs.step([0] * 4))
-        assert not gpu.queued and gpu.staged == refusal * size
+        assert not gpu.queued
+        assert gpu.staged == refusal * size
         assert 0 < gpu.sent - size - (size // 4) * (step % 5 == 0) < 100
     assert [obs[:2, 1].tolist() for obs, *_ in results] == [[step % 5, step] for step in range(1, 11)]
     assert results[4][4]["final_obs"][:, 1].tolist() == [5] * 4
@@ -218,7 +224,8 @@ def test_an_env_may_return_tensors(make, device):
     envs.reset()
     _, reward, terminated, truncated, info = envs.step([0])
     assert (reward[0], terminated[0], truncated[0]) == (3, True, False)
-    assert info["final_obs"][0].tolist() == [1, 2] and not getattr(info["final_obs"][0], "is_cuda", False)
+    assert info["final_obs"][0].tolist() == [1, 2]
+    assert not getattr(info["final_obs"][0], "is_cuda", False)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

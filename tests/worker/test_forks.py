@@ -43,11 +43,9 @@ def test_an_envs_fork_that_comes_back_just_ends(make, make_multi, transport, cap
             else envs.step(zeros(2))[0]
         )
         assert obs[:, 1:].tolist() == [[step % 2, 0, 1 + step // 2]] * 2
-    assert (
-        envs.get_attr("fork_status") == (0, 0)
-        and not envs.events
-        and "Traceback" not in capfd.readouterr().err
-    )
+    assert envs.get_attr("fork_status") == (0, 0)
+    assert not envs.events
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_an_env_may_still_use_forks_of_its_own(make):

@@ -34,7 +34,8 @@ envs.reset(), envs.step([0])
 """)
     done = run(sys.executable, "-O", script, "--gravity", "1.5", code=1)
     assert done.stdout == "((['--gravity', '1.5'], 1, 'MainProcess', 'spawn'),)\n"
-    assert 'train.py", line 8, in step' in done.stderr and "+ 12345" in done.stderr
+    assert 'train.py", line 8, in step' in done.stderr
+    assert "+ 12345" in done.stderr
 
 
 def test_a_managers_objects_reach_it_and_a_plain_queue_is_refused_with_advice(transport):
@@ -46,7 +47,8 @@ def test_a_managers_objects_reach_it_and_a_plain_queue_is_refused_with_advice(tr
         print(envs.get_attr("episode_length"))
         vecenv.make(lambda: queue and FaultyEnv(), device=None)
     """, code=1)  # fmt: skip
-    assert done.stdout == "(3,)\n" and re.search(r"TypeError.*`queue`.*Manager", done.stderr)
+    assert done.stdout == "(3,)\n"
+    assert re.search(r"TypeError.*`queue`.*Manager", done.stderr)
 
 
 def test_a_changed_registration_reaches_it(make, monkeypatch):
@@ -58,9 +60,12 @@ def test_a_changed_registration_reaches_it(make, monkeypatch):
 def test_make_takes_a_spec_and_has_one(make):
     spec = dataclasses.replace(gymnasium.spec("Pendulum-v1"), id="Mine-v0", max_episode_steps=3)
     envs = make(spec, 2, env_kwargs={"g": 1.6})
-    assert (envs.spec.id, envs.spec.kwargs) == ("Mine-v0", {"g": 1.6}) and "Mine-v0" in repr(envs)
-    assert envs.get_attr("_max_episode_steps") == (3, 3) and envs.get_attr("g") == (1.6, 1.6)
-    assert make("CartPole").spec == gymnasium.spec("CartPole-v1") and make(FaultyEnv).spec is None
+    assert (envs.spec.id, envs.spec.kwargs) == ("Mine-v0", {"g": 1.6})
+    assert "Mine-v0" in repr(envs)
+    assert envs.get_attr("_max_episode_steps") == (3, 3)
+    assert envs.get_attr("g") == (1.6, 1.6)
+    assert make("CartPole").spec == gymnasium.spec("CartPole-v1")
+    assert make(FaultyEnv).spec is None
 
 
 def test_memory_that_an_env_attached_to_is_not_its_to_delete():
@@ -97,7 +102,8 @@ def test_it_ends_as_an_interpreter_does(make, transport, tmp_path):
 def test_a_close_that_misses_its_deadline_is_a_warning(make, transport, caplog):
     options = {"timeouts": vecenv.Timeouts(close=1), "transport": transport}
     make(FaultyEnv, env_kwargs=[{}, {"fault": "hang", "phase": "close"}], **options).close()
-    assert "Worker 1 was killed" in caplog.text and caplog.text.count("Timeouts(close=") == 1
+    assert "Worker 1 was killed" in caplog.text
+    assert caplog.text.count("Timeouts(close=") == 1
 
 
 @pytest.mark.parametrize("stop", ["breakpoint()", "import pdb; pdb.Pdb(nosigint=True).set_trace()\nlen('')"])

@@ -42,8 +42,10 @@ def test_a_recycling_keeps_every_sample(make, transport):
     envs = make("Pendulum-v1", restart=policy, **options)
     envs.reset()
     run(envs, 22)
-    assert kinds(envs) == ["recycle"] * 3 and envs.get_attr("episode_count") == (3,)
-    assert round(envs.get_attr("obs_rms")[0].count) == 22 + 4 and len(envs.get_attr("return_queue")[0]) == 3
+    assert kinds(envs) == ["recycle"] * 3
+    assert envs.get_attr("episode_count") == (3,)
+    assert round(envs.get_attr("obs_rms")[0].count) == 22 + 4
+    assert len(envs.get_attr("return_queue")[0]) == 3
     assert round(envs.get_attr("return_rms")[0].count) == 22
 
 
@@ -167,7 +169,9 @@ def test_a_snapshot_that_the_env_fails_on_is_dropped_and_the_wrappers_keep_their
     envs.reset()
     run(envs, 4)
     crash(envs)
-    assert envs.get_attr("level") == (0,) and len(envs.events) == 3 and "kept state is dropped" in caplog.text
+    assert envs.get_attr("level") == (0,)
+    assert len(envs.events) == 3
+    assert "kept state is dropped" in caplog.text
     assert round(envs.get_attr("return_rms")[0].count) == 4
 
 
@@ -179,7 +183,8 @@ def test_a_constructor_that_fails_costs_no_snapshot(make, tmp_path):
     envs.reset()
     run(envs, 4)
     crash(envs)
-    assert envs.get_attr("level") == (4,) and kinds(envs) == ["exit", "exception"]
+    assert envs.get_attr("level") == (4,)
+    assert kinds(envs) == ["exit", "exception"]
 
 
 def test_what_cannot_be_saved_or_loaded_gives_one_warning_and_costs_nothing_else(make, caplog):
@@ -200,7 +205,8 @@ def test_what_cannot_be_saved_or_loaded_gives_one_warning_and_costs_nothing_else
     envs.reset()
     run(envs, 4)
     crash(envs, 0), crash(envs, 1)
-    assert envs.get_attr("level")[1] >= 4 and kinds(envs) == ["exit"] * 2
+    assert envs.get_attr("level")[1] >= 4
+    assert kinds(envs) == ["exit"] * 2
     assert (
         caplog.text.count("save the lock of Awkward") == caplog.text.count("load the state of Awkward") == 1
     )
@@ -232,10 +238,13 @@ def test_a_monitor_keeps_its_rows(nothing_left, tmp_path, fault):
     envs.reset()
     envs.env_method("arm", fault, "step", 10)
     reported = sum("episode" in envs.step(zeros(1))[3][0] for _ in range(15))
-    assert len(envs.env_method("get_episode_rewards")[0]) >= 6 and len(envs.pool.events) == 1
+    assert len(envs.env_method("get_episode_rewards")[0]) >= 6
+    assert len(envs.pool.events) == 1
     envs.close()
     comment, header, *rows = (tmp_path / "0.monitor.csv").read_text().splitlines()
-    assert comment.startswith("#") and header == "r,l,t" and len(rows) == reported == 7
+    assert comment.startswith("#")
+    assert header == "r,l,t"
+    assert len(rows) == reported == 7
 
 
 def test_no_video_is_overwritten(make, tmp_path):
@@ -259,4 +268,5 @@ def test_no_video_is_overwritten(make, tmp_path):
     envs.reset()
     run(envs, 7)
     crash(envs)
-    assert envs.get_attr("episode_id") == (8,) and kinds(envs) == ["exit"]
+    assert envs.get_attr("episode_id") == (8,)
+    assert kinds(envs) == ["exit"]

@@ -158,7 +158,8 @@ class DropInPool(VectorEnv[np.ndarray]):
         return self._pool.receive(self._env_steps)
 
     def _env_steps(self, batch: Batch) -> EnvSteps:
-        records, last_steps = batch.records(), batch.last_steps()
+        records = batch.records()
+        last_steps = batch.last_steps()
         codes = set(records[REWARD_TYPE][~records["crashed"]].tolist()) or {0}
         dtype = np.result_type(*[chr(code) if code else "d" for code in codes])
         reset_infos = batch.info_dicts() if last_steps else []

@@ -22,7 +22,8 @@ class ShareEnv(gymnasium.Env):
 
     def __init__(self, factory: Callable[[], Any]) -> None:
         self.env = factory()
-        self.observation_space, self.action_space = gymnasium.Space(), gymnasium.Space()
+        self.observation_space = gymnasium.Space()
+        self.action_space = gymnasium.Space()
         self.game = SmacGame(self.env)
 
     def describe_team(self) -> tuple[Any, Any, Any, int]:

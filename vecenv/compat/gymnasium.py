@@ -87,9 +87,15 @@ class AsyncVectorEnv(DropInPool, gymnasium.vector.VectorEnv):
             isinstance(one, Space) for one in observation_mode
         ):
             raise TypeError(f"observation_mode must hold two spaces, not {observation_mode!r}")
-        self.env_fns, self.shared_memory, self.copy, self.worker = env_fns, shared_memory, copy, worker
-        self.context, self.daemon, self.observation_mode = context, daemon, observation_mode
-        self.max_concurrency, self._state = max_concurrency, AsyncState.DEFAULT
+        self.env_fns = env_fns
+        self.shared_memory = shared_memory
+        self.copy = copy
+        self.worker = worker
+        self.context = context
+        self.daemon = daemon
+        self.observation_mode = observation_mode
+        self.max_concurrency = max_concurrency
+        self._state = AsyncState.DEFAULT
         if max_concurrency is not None:
             if not isinstance(max_concurrency, int | np.integer) or max_concurrency < 1:
                 raise ValueError(

@@ -45,7 +45,9 @@ class ShareSubprocVecEnv:
             "env_kwargs": None,
         }
         self.pool = DropInPool(*pool_arguments("ShareSubprocVecEnv", factories, options, Share, **fixed))
-        self.num_envs, self.waiting, self.closed = self.pool.num_envs, False, False
+        self.num_envs = self.pool.num_envs
+        self.waiting = False
+        self.closed = False
         (team,) = self.pool.call("describe_team", env_ids=[0])
         self.observation_space, self.share_observation_space, self.action_space, self.n_agents = team
         # A crash row is shaped like the latest real step, and has its own env's latest infos.

@@ -49,7 +49,9 @@ class ParallelRunner:
     """
 
     def __init__(self, args: Any, logger: Any, **options: Any) -> None:
-        self.args, self.logger, self.batch_size = args, logger, args.batch_size_run
+        self.args = args
+        self.logger = logger
+        self.batch_size = args.batch_size_run
         envs = importlib.import_module("envs")
         if registrar := getattr(envs, _REGISTRARS.get(args.env, ""), None):
             registrar()
@@ -106,7 +108,8 @@ class ParallelRunner:
             again, self.t = self.new_batch(), 0
             step = self.pool.reset(options={"reset_mask": np.isin(np.arange(self.batch_size), crashed)})
             self._record_view(again, step, crashed)
-            replayed, crashed = crashed, self._play(again, crashed, test_mode, tally)
+            replayed = crashed
+            crashed = self._play(again, crashed, test_mode, tally)
             for part in ("transition_data", "episode_data"):
                 for key, values in getattr(self.batch.data, part).items():
                     values[replayed] = getattr(again.data, part)[key][replayed]
@@ -124,7 +127,9 @@ class ParallelRunner:
 
         self.mac.init_hidden(batch_size=self.batch_size)
         returns: dict[int, Any] = dict.fromkeys(running, 0.0)
-        choosing, crashed, steps = running, [], 0
+        choosing = running
+        crashed = []
+        steps = 0
         while choosing:
             # A last state gets an action too, as in the original: some critics bootstrap from it.
             with torch.no_grad():
@@ -143,7 +148,8 @@ class ParallelRunner:
             batch.update(_as_lists(outcome), bs=running, ts=self.t, mark_filled=False)
             self.t += 1
             self._record_view(batch, step, running)
-            choosing, running = [env for env, lost in zip(running, step.crashed) if not lost], []
+            choosing = [env for env, lost in zip(running, step.crashed) if not lost]
+            running = []
             for row, env in enumerate(step.env_ids.tolist()):
                 returns[env] = returns[env] + rewards[row]
                 if step.crashed[row]:

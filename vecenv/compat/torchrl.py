@@ -49,12 +49,11 @@ def _spec(space: Any, leading: tuple[int, ...], like: Any = None) -> Any:
     if isinstance(space, spaces.MultiBinary):
         return data.Binary(shape=shape, dtype=dtype)
     if isinstance(space, spaces.Box):
-        low, high = space.low, space.high
+        low = space.low
+        high = space.high
     elif np.any(space.start):
-        low, high = (
-            space.start,
-            space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1,
-        )
+        low = space.start
+        high = space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
     elif isinstance(space, spaces.Discrete):
         return data.Categorical(int(space.n), shape=shape, dtype=dtype)
     else:
@@ -108,7 +107,8 @@ class PoolEnv(EnvBase):
             raise ValueError("PoolEnv needs tensors: make the pool with a device, such as 'cpu'")
         super().__init__(device=pool.device, batch_size=[pool.num_envs])
         self.pool: Any = pool
-        self._several, self._seed = isinstance(pool, MultiAgentVectorEnv), None
+        self._several = isinstance(pool, MultiAgentVectorEnv)
+        self._seed = None
         self._same_step = pool.autoreset_mode == AutoresetMode.SAME_STEP
         # The pool's latest observations, and the envs in which they begin an episode that was not handed on.
         self._latest = self._reset_pool(None, None)
@@ -119,7 +119,8 @@ class PoolEnv(EnvBase):
         self.is_closed = False
 
     def _make_specs(self) -> None:
-        count, latest = self.pool.num_envs, self._latest
+        count = self.pool.num_envs
+        latest = self._latest
         seen, acts, rewards, ends = (data.Composite(shape=(count,)) for _ in range(4))
         seen["crashed"] = _flags(count)
         ends.update({name: _flags(count) for name in _ENDINGS})
@@ -170,12 +171,10 @@ class PoolEnv(EnvBase):
                 n: _unnamed(b.action_space, tensordict[n, "action"]) for n, b in self._behaviors.items()
             }
             self._latest = step = self.pool.step(actions)
-            last, terminated, truncated, crashed = (
-                step.final or step,
-                step.terminated,
-                step.truncated,
-                step.crashed,
-            )
+            last = step.final or step
+            terminated = step.terminated
+            truncated = step.truncated
+            crashed = step.crashed
             result = self._handed_on(last, crashed)
             for name, agents in last.behaviors.items():
                 result[name].update(_endings(agents.terminated, agents.truncated))

@@ -86,7 +86,8 @@ def _layout_of(info: Mapping[Any, Any], count: int, columns: list[bytes]) -> Lay
 def _reader(layout: Layout, count: int) -> Callable[[Iterator[bytearray]], dict[Any, Any]]:
     """A function from the layout's columns to its info, in which every key has a mask."""
     given = {key: None for key, _, _ in layout}
-    masks, everyone = [f"_{key}" for key, _, has in _entries(given) if has is True], np.ones(count, bool)
+    masks = [f"_{key}" for key, _, has in _entries(given) if has is True]
+    everyone = np.ones(count, bool)
     fields: list[tuple[str, Any, Any]] = [
         (key, (count, *rest), np.dtype(dtype)) if dtype else (key, None, _reader(rest, count))
         for key, dtype, rest in layout

@@ -105,14 +105,16 @@ class Buffers:
     """`arrays` has a row for each slot and env, and `actions` one for each env."""
 
     def __init__(self, columns: Columns, num_envs: int, shared: bool = False, fd: int | None = None) -> None:
-        self.columns, self.num_envs = columns, num_envs
+        self.columns = columns
+        self.num_envs = num_envs
         layout = _layout(columns, num_envs)
         entries: Layout = list(layout.values())
         self._block = Block(entries, shared=shared, fd=fd)
         numeric = dict(zip(layout, self._block.arrays))
         records = numeric[""]
         self.outcomes = records.view(np.uint8).reshape(len(records), -1)
-        self.outcome_type, self.flags = records.dtype, records["flags"].data
+        self.outcome_type = records.dtype
+        self.flags = records["flags"].data
         fields: Any = records.dtype.fields
         self.flag_bytes = slice(fields["flags"][1], None, records.itemsize)  # among those of some outcomes
         self.arrays: dict[str, np.ndarray] = {}

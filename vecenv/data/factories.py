@@ -36,7 +36,8 @@ class EnvFactory:
 
     def build(self, ctx: Any, num_envs: int | None = None) -> Any:
         """The env, before its wrappers. `num_envs` is for a batched one."""
-        factory, kwargs = self.factory.open(), self.kwargs.open()
+        factory = self.factory.open()
+        kwargs = self.kwargs.open()
         # The caller may have changed an id that is known here, or added a version of it.
         known = set(map(_without_version, gymnasium.registry))
         self._register(lambda name: _without_version(name) in known)

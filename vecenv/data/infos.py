@@ -40,7 +40,8 @@ class Record:
     """How a flat dict of numbers, with these keys and types, is laid out as bytes."""
 
     def __init__(self, keys: tuple[str, ...], types: tuple[type, ...]) -> None:
-        self.keys, self.types = keys, types
+        self.keys = keys
+        self.types = types
         self.signature = pickle.dumps((keys, types))
         # Every worker arrives at the same one, and it is never zero.
         self.number = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little") + 1
@@ -51,7 +52,8 @@ class Record:
 
     def columns(self, rows: np.ndarray) -> Columns:
         """Views of the values in `rows`, and masks that are true for all."""
-        arrays, everyone = [], np.ones(len(rows), bool)
+        arrays = []
+        everyone = np.ones(len(rows), bool)
         for place, code in enumerate(self.codes):
             arrays += [rows[:, place].view(code), everyone]
         return self._names, arrays, self._dtypes

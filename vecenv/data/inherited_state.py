@@ -24,7 +24,8 @@ class InheritedState:
     @classmethod
     def of_this_process(cls) -> InheritedState:
         # Not `spawn.get_preparation_data`, which would fix the caller's start method for good.
-        me, method = multiprocessing.current_process(), multiprocessing.get_start_method(allow_none=True)
+        me = multiprocessing.current_process()
+        method = multiprocessing.get_start_method(allow_none=True)
         level = util.get_logger().getEffectiveLevel() if vars(util)["_log_to_stderr"] else None
         return cls(list(sys.argv), bytes(me.authkey), (me.name, os.getpid()), method, level)
 
@@ -44,7 +45,8 @@ class InheritedState:
 
 def _leave_attached_memory_alone() -> None:
     """A true child shares its parent's resource tracker. A worker's own would delete what it only attached to."""
-    original, register = shared_memory.SharedMemory.__init__, resource_tracker.register
+    original = shared_memory.SharedMemory.__init__
+    register = resource_tracker.register
 
     @functools.wraps(original)
     def attach(self: Any, name: str | None = None, create: bool = False, *args: Any, **kwargs: Any) -> None:

@@ -57,7 +57,8 @@ class _SupervisorConnection(Connection):
     """Answers as a supervisor with nothing to report."""
 
     def __init__(self, poller: Poller, owner: Any) -> None:
-        self.owner, self._inbox = owner, poller.inbox
+        self.owner = owner
+        self._inbox = poller.inbox
 
     def send(self, message: Any, shared: Any = None) -> None:
         if type(message) in _ANSWERS:

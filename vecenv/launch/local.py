@@ -50,7 +50,8 @@ class LocalLauncher(Launcher):
     def __init__(self, settings: Settings) -> None:
         self.zeromq = settings.zeromq
         # A replacement supervisor must find the world as the first one did.
-        self.config, self.environ = supervisor_config(settings), dict(os.environ)
+        self.config = supervisor_config(settings)
+        self.environ = dict(os.environ)
         self._node: LocalNode | None = None
         if self.zeromq:
             from vecenv.transport.zeromq import ZmqPoller

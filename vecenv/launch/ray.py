@@ -71,7 +71,8 @@ class RayNode(Node):
 
     def __init__(self, launcher: RayLauncher, node_id: str, host: str) -> None:
         super().__init__(host)
-        self.node_id, self._launcher = node_id, launcher
+        self.node_id = node_id
+        self._launcher = launcher
         self.connection = ZmqConnection(launcher.poller, f"node-{secrets.token_hex(8)}".encode(), self)
         where = NodeAffinitySchedulingStrategy(node_id, soft=False)
         self._agent = launcher.agent.options(scheduling_strategy=where).remote()
@@ -129,7 +130,8 @@ class RayLauncher(Launcher):
         if not ray.is_initialized():
             _connect(cluster.address)
         self.poller = ZmqPoller(ray.util.get_node_ip_address())
-        self.config, self.agent = supervisor_config(settings), _agent_class()
+        self.config = supervisor_config(settings)
+        self.agent = _agent_class()
         self._resources = {k: float(v) for k, v in (cluster.resources_per_worker or {"CPU": 1}).items() if v}
         self._deadline = settings.timeouts.start or math.inf
         self._reservations: dict[int, _Reservation] = {}

@@ -37,7 +37,8 @@ def serve(sealed: bytes) -> None:
     # This machine's packages come first: the trainer's paths only add its own code, where that is shared.
     path = [*sys.path, *(entry for entry in config.path if entry not in sys.path)]
     supervisor = SupervisorProcess(replace(config, path=path, memory=ahead_of_ray(config.memory)), os.environ)
-    stream, trainer = Stream(supervisor.control, blocking=True), ZmqChannel(address, monitored=True)
+    stream = Stream(supervisor.control, blocking=True)
+    trainer = ZmqChannel(address, monitored=True)
     poller = zmq.Poller()
     for source in (trainer.sock, trainer.hangups, supervisor.control.fileno()):
         poller.register(source, zmq.POLLIN)

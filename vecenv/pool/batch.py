@@ -26,7 +26,8 @@ _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
 
 def _marked(marks: bytes) -> list[int]:
     """The positions that hold a one. Right after a wait, NumPy's search runs cold."""
-    positions, position = [], -1
+    positions = []
+    position = -1
     while (position := marks.find(1, position + 1)) >= 0:
         positions.append(position)
     return positions
@@ -40,8 +41,12 @@ class Batch:
     """
 
     def __init__(self, source: Rows, change: StateChange) -> None:
-        buffers, selection, rows = source.buffers, change.selection, change.rows
-        self.selection, self.rows, self.arrays = selection, rows, buffers.arrays
+        buffers = source.buffers
+        selection = change.selection
+        rows = change.rows
+        self.selection = selection
+        self.rows = rows
+        self.arrays = buffers.arrays
         self.cache: dict[Any, Any] = {}
         self._columns: dict[bytes, infos.Columns] = {}  # apart from `cache`, since this one is emptied
         self.outcome_type = buffers.outcome_type
@@ -55,8 +60,10 @@ class Batch:
         self._batches: list[tuple[int, dict[str, Any]]] = []  # those with a batched env's infos, by position
         self.outcome_bytes = buffers.outcomes[rows]
         self._scattered = None if isinstance(rows, slice) else buffers.outcomes
-        self._source, self._all_flags = source, self.arrays["flags"]
-        self._flag_bytes, self._first_final = buffers.flag_bytes, FINAL * buffers.num_envs
+        self._source = source
+        self._all_flags = self.arrays["flags"]
+        self._flag_bytes = buffers.flag_bytes
+        self._first_final = FINAL * buffers.num_envs
         self._final_flags = buffers.flags[self._first_final :]
         change.batch = self
 
@@ -110,7 +117,8 @@ class Batch:
 
     def final_rows_by_position(self) -> dict[int, int]:
         """For work that is done env by env anyway."""
-        positions, env_ids = _marked(self.ended) if self.has_finals else (), self.selection.env_ids
+        positions = _marked(self.ended) if self.has_finals else ()
+        env_ids = self.selection.env_ids
         return {position: self._first_final + env_ids[position] for position in positions}
 
     def records(self) -> np.ndarray:

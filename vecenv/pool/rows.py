@@ -61,12 +61,14 @@ class Rows:
 
     def grow(self, needs: Columns) -> bool:
         """Move to buffers that have these columns too. Returns whether that was needed."""
-        old, count = self.buffers, self.buffers.num_envs
+        old = self.buffers
+        count = self.buffers.num_envs
         if covers(old.columns, needs):
             return False
         columns = union(old.columns, needs)
         # Writing past a container's limit is fatal, not an error.
-        size, available = buffers_size(columns, count), system.memory()[1]
+        size = buffers_size(columns, count)
+        available = system.memory()[1]
         if size > available:
             fits = count * available // size
             raise InsufficientMemoryError(

@@ -89,7 +89,8 @@ class StreamConnection(Connection):
     def __init__(self, poller: Poller, sock: socket.socket, owner: Any) -> None:
         self.owner = owner
         self.stream = Stream(sock, blocking=False)
-        self._poller, self._fd = poller, sock.fileno()
+        self._poller = poller
+        self._fd = sock.fileno()
         self._writing = False
         poller.watch(self._fd, self._serve)
 

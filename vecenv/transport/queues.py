@@ -75,7 +75,8 @@ class Queues:
         self, num_envs: int, num_workers: int, shared: bool = False, descriptors: list[int] | None = None
     ) -> None:
         """`shared` queues can be opened by other processes, from their `descriptors`."""
-        self.num_envs, self.num_workers = num_envs, num_workers
+        self.num_envs = num_envs
+        self.num_workers = num_workers
         self.sequence = 0  # the trainer's count of commands and messages
         self.payload_size = 4096 if num_envs <= 4096 else 256
         self.wakeup = descriptors[1] if descriptors else None
@@ -86,7 +87,8 @@ class Queues:
             self.descriptors = [self._block.fd, self.wakeup]
 
     def _map(self, shared: bool, fd: int | None) -> None:
-        envs, workers = (self.num_envs,), (self.num_workers,)
+        envs = (self.num_envs,)
+        workers = (self.num_workers,)
         layout: Layout = [
             (np.int64, (2,)), (np.float64, (2,)), (np.int64, envs), (np.int64, workers), (np.uint8, (1,)),
             (np.int64, envs), (np.float64, envs), (np.uint8, workers), (np.float64, (*workers, STEP_TIMES)),

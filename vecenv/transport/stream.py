@@ -78,7 +78,8 @@ class Stream:
             raise EOFError from None
         if not data:
             raise EOFError
-        buffer, messages = self.partial, []
+        buffer = self.partial
+        messages = []
         buffer += data
         while len(buffer) >= _HEADER.size:
             end = _HEADER.size + _HEADER.unpack_from(buffer)[0]

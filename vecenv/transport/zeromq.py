@@ -143,14 +143,17 @@ class ZmqChannel:
         self.sock = sock = _socket(self._context, zmq.DEALER)
         sock.routing_id = address.name
         sock.curve_serverkey = address.server_key
-        sock.curve_publickey, sock.curve_secretkey = address.public_key, address.secret_key
+        sock.curve_publickey = address.public_key
+        sock.curve_secretkey = address.secret_key
         sock.ipv6 = "[" in address.endpoint
         # A second connection could have lost messages, so there is none.
         sock.reconnect_ivl = -1
         if monitored:
             # The trainer's kernel answers these probes even while the trainer is stopped or busy.
-            sock.tcp_keepalive, sock.tcp_keepalive_idle = 1, 2
-            sock.tcp_keepalive_intvl, sock.tcp_keepalive_cnt = 1, 5
+            sock.tcp_keepalive = 1
+            sock.tcp_keepalive_idle = 2
+            sock.tcp_keepalive_intvl = 1
+            sock.tcp_keepalive_cnt = 5
             sock.tcp_maxrt = sock.connect_timeout = 7000
             self.hangups = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
         sock.connect(address.endpoint)

@@ -68,7 +68,8 @@ class SingleAgentActions:
 
     def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
         """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        index, count = selection.index, selection.count
+        index = selection.index
+        count = selection.count
         if type(actions) is not ndarray:
             actions = to_numpy(actions)
         if type(actions) is ndarray and actions.shape == (count,) + self._shape:  # noqa: RUF005

@@ -146,7 +146,8 @@ class BaseVectorEnv(Generic[ArrayT]):
 
     def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> list[int]:
         """Returns the envs that are being reset."""
-        seeds, env_ids = self._seeds(seed), self._everyone.env_ids
+        seeds = self._seeds(seed)
+        env_ids = self._everyone.env_ids
         if options is not None:
             if not isinstance(options, Mapping):
                 raise TypeError(f"options must be a dict, not {options!r}")
@@ -310,7 +311,8 @@ class BaseVectorEnv(Generic[ArrayT]):
             pickled = [self._pickled(values, "the value")] * len(ids)
         elif len(values) == len(ids):
             pickled = [self._pickled(value, "the value") for value in values]
-            by_env, peers = dict(zip(ids, values)), self._pool.units.peers
+            by_env = dict(zip(ids, values))
+            peers = self._pool.units.peers
             for env, value in by_env.items():
                 if not (value is (first := by_env[peers(env).start]) or data_equivalence(value, first, True)):
                     raise ValueError("with batched=True the envs of one worker must all get the same value")

@@ -20,7 +20,8 @@ class Link:
     def __init__(self, device: Any) -> None:
         import torch
 
-        self._torch, self._device = torch, device
+        self._torch = torch
+        self._device = device
 
     def pin(self, memory: np.ndarray) -> None:
         pass

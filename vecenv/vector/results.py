@@ -35,7 +35,8 @@ class Results:
     def __init__(self, obs: Tree, output: Output, same_step: bool, final_info: dict[str, Any]) -> None:
         """`final_info` is a sample of what every episode's last info is known to have."""
         self._final_keys = infos.batch([infos.pack(final_info)]) if final_info else {}
-        self.obs, self._output = obs, output
+        self.obs = obs
+        self._output = output
         self._same_step = same_step
         self._on_device = output.device is not None
         # Columns, each with the dtype that it is delivered in.
@@ -78,7 +79,8 @@ class Results:
 
     def _leaf_readers(self, batch: Batch, copy: bool) -> list[partial[np.ndarray]]:
         """Functions that give the rows as they are when called. Without `copy` they may give views."""
-        arrays, rows = batch.arrays, batch.rows
+        arrays = batch.arrays
+        rows = batch.rows
         if isinstance(rows, slice):
             return [_cast(arrays[name][rows], dtype, copy) for name, dtype in self._leaves]
         return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self._leaves]
@@ -133,7 +135,8 @@ class Results:
 
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
-        given, leaves = iter(numeric), []
+        given = iter(numeric)
+        leaves = []
         for i, leaf in enumerate(self.obs.leaves):
             if leaf.dtype is OBJECT:
                 pickles = batch.arrays[f"obs{i}"][batch.rows_before_resets() if last else batch.rows]

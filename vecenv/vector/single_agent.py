@@ -289,11 +289,13 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             >>> [episode.env_id for episode in played]
             [0, 0, 1]
         """
-        observe, write = self._results.own_observations, self._actions.write
+        observe = self._results.own_observations
+        write = self._actions.write
         return self._evaluate(self._policy(policy, inputs), episodes, seed, max_steps, observe, write)
 
     def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
-        output, rows = self._output, self._pool.rows
+        output = self._output
+        rows = self._pool.rows
         sources: dict[str, Source] = {
             "env_ids": self._env_ids,
             "first": lambda batch, _: output.deliver([begins_episode(batch.records(), rows.same_step)])[0],
@@ -316,7 +318,8 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         sample = self.action_space.sample()
         if self.device is None:
             return sample
-        tree, values = self._action_tree, self._action_tree.split(sample)
+        tree = self._action_tree
+        values = self._action_tree.split(sample)
         tensors = iter(
             self._output.deliver([v for leaf, v in zip(tree.leaves, values) if leaf.dtype is not OBJECT])
         )

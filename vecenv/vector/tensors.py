@@ -168,7 +168,8 @@ def make_output(device: Any, obs_dtype: Any, copy: bool) -> Output:
             f"device {device!r} is not available to torch {torch.__version__} ({reason}). Use device='cpu', "
             "or install a build of torch for that device."
         ) from None
-    kind, floats = CpuOutput if place.type == "cpu" else DeviceOutput, _float_dtype(obs_dtype)
+    kind = CpuOutput if place.type == "cpu" else DeviceOutput
+    floats = _float_dtype(obs_dtype)
     if place.type == "mps" and floats is torch.float64:
         raise ValueError("MPS has no float64: leave obs_dtype out, or use device='cpu'")
     return kind(bool(copy), place, floats)

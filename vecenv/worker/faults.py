@@ -29,7 +29,8 @@ def describe_fault(
     kind = _OWN_KINDS.get(type(error))
     text = str(error) if kind else "".join(traceback.format_exception_only(error)).strip()
     if isinstance(error, BdbQuit) and not live:
-        kind, text = "fatal", "it reached a breakpoint, but a worker has no terminal: pass num_workers=0"
+        kind = "fatal"
+        text = "it reached a breakpoint, but a worker has no terminal: pass num_workers=0"
     summary = plain_text(text, LINE_LIMIT)
     stack = plain_text("".join(traceback.format_exception(error)), TRACEBACK_LIMIT)
     error_class = pickled = None

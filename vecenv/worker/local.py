@@ -65,7 +65,9 @@ class LocalServer:
 
     def _wait(self) -> bool:
         """Returns true when the trainer has published more, and false when the socket is readable."""
-        queues, latest, done = self._queues, self._queues.latest, self._done
+        queues = self._queues
+        latest = self._queues.latest
+        done = self._done
         if spin := queues.times[SPIN]:
             # Outside lock-step the trainer works meanwhile, and the kernel must be free to share that load.
             if self._return_to_core is not None and self._stepped == self._stepped_before + 1:
@@ -88,7 +90,8 @@ class LocalServer:
     def _run_steps(self, limit: int) -> None:
         """Take the steps of our envs that were ordered since the last look, up to a sequence number."""
         done, self._done = self._done, limit
-        worker, data = self._worker, self._commands.tobytes()
+        worker = self._worker
+        data = self._commands.tobytes()
         if data == data[:8] * len(self._env_ids):
             command = self._commands[0]
             sequence = command >> SEQUENCE_SHIFT

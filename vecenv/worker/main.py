@@ -27,7 +27,8 @@ from vecenv.worker.loop import WorkerLoop
 
 def main(heartbeat_path: str, connection: Any) -> NoReturn:
     """`connection` is a socket's descriptor or a ZeroMQ address."""
-    code, pid = 0, os.getpid()
+    code = 0
+    pid = os.getpid()
     try:
         _serve(heartbeat_path, connection)
     except SystemExit as request:

@@ -48,8 +48,10 @@ class StepPlan:
         writer: RowWriter,
         queues: Queues | None,
     ) -> None:
-        each, buffers = [codes] * len(env_ids) if isinstance(codes, int) else codes, writer.attached
-        self.env_ids, self.count = env_ids, len(env_ids)
+        each = [codes] * len(env_ids) if isinstance(codes, int) else codes
+        buffers = writer.attached
+        self.env_ids = env_ids
+        self.count = len(env_ids)
         self.rows = [(code & SLOT_MASK) * buffers.num_envs + env for env, code in zip(env_ids, each)]
         self.members: list[Member] = [
             (runners[env].adapter, env, row, phase_word(env - writer.env_ids.start), runners[env].resident)
@@ -57,7 +59,8 @@ class StepPlan:
         ]
         self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
         self._sources = [buffers.actions[name] for name in self._columns]
-        self._envs, self._rows = index_of(env_ids), index_of(self.rows)
+        self._envs = index_of(env_ids)
+        self._rows = index_of(self.rows)
         self.refusals: dict[int, BadData] = {}  # by env, from `begin`, until they are taken
         self._code_of = dict(zip(env_ids, each))
         self._codes = codes if isinstance(codes, int) else np.array(codes)

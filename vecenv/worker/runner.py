@@ -41,7 +41,8 @@ class EnvRunner:
         generators: GlobalGenerators,
         own_process: bool,
     ) -> None:
-        self.index, self.progress = index, progress
+        self.index = index
+        self.progress = progress
         self._ctx: WorkerContext | None = None
         if request.factory.takes_ctx:
             log_dir = None if setup.log_dir is None else Path(setup.log_dir)
@@ -54,7 +55,8 @@ class EnvRunner:
         self.playing = False  # it has begun an episode that the trainer knows of
         self.unchanged = False  # no attribute, option or method has come between its latest reset and now
         self._has_begun = False  # a reset, which may have failed
-        self._request, self._setup = request, setup
+        self._request = request
+        self._setup = setup
         self._generators = generators
         self._ctx_seed = request.ctx_seed
         self._next_seed = request.first_seed  # for a reset that brings none
@@ -65,7 +67,8 @@ class EnvRunner:
         progress[STEPS] = progress[EPISODES] = 0
 
     def build(self, writer: RowWriter) -> None:
-        request, setup = self._request, self._setup
+        request = self._request
+        setup = self._setup
         surroundings.start_timeout = setup.start_timeout
         surroundings.appends = request.appends
         self._generators.enter_with_all(self.resident.streams)

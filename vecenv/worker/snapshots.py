@@ -62,7 +62,8 @@ class SnapshotSchedule:
             self.take([runner])
 
     def after_step(self, env_ids: Iterable[int]) -> None:
-        now, runners = perf_counter(), []
+        now = perf_counter()
+        runners = []
         for due in filter(None, map(self._dues.get, env_ids)):
             if due.runner.steps >= due.step or now >= due.time:
                 runners.append(due.runner)
@@ -80,7 +81,9 @@ class SnapshotSchedule:
 
     def take(self, runners: Iterable[EnvRunner]) -> None:
         """Whatever it costs. This also reports what could not be saved or loaded."""
-        began, parts, problems = perf_counter(), {}, {}
+        began = perf_counter()
+        parts = {}
+        problems = {}
         for runner in runners:
             self._reporter.enter(self._reporter.phase, runner.index)
             if runner.state:

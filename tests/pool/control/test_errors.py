@@ -35,8 +35,10 @@ def test_an_error_has_its_env_its_phase_and_the_envs_exception(make, workers, ph
         envs.reset()
         envs.step(zeros(2))
     error = caught.value
-    assert (error.env_ids, error.phase) == ((1,), named) and not isinstance(error, ValueError)
-    assert repr(error.__cause__) == "ValueError('a planted bug')" and "faulty.py" in shown(error.__cause__)
+    assert (error.env_ids, error.phase) == ((1,), named)
+    assert not isinstance(error, ValueError)
+    assert repr(error.__cause__) == "ValueError('a planted bug')"
+    assert "faulty.py" in shown(error.__cause__)
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), copy.env_ids, copy.phase, str(copy)) == (type(error), (1,), named, str(error))
 
@@ -49,9 +51,8 @@ def test_an_exception_that_cannot_travel_has_a_stand_in(make):
     with pytest.raises(TwoPartError) as caught:
         envs.call("run", fail, env_ids=[1])
     assert (caught.value.env_ids, caught.value.phase) == ((1,), "call")
-    assert "in fail" in str(caught.value.__cause__) and "TwoPartError: the cause" in str(
-        caught.value.__cause__
-    )
+    assert "in fail" in str(caught.value.__cause__)
+    assert "TwoPartError: the cause" in str(caught.value.__cause__)
 
 
 def test_a_spent_budget_names_all_the_envs_of_the_worker(make):
@@ -60,9 +61,8 @@ def test_a_spent_budget_names_all_the_envs_of_the_worker(make):
     envs.call("arm", "segfault", env_ids=[3])
     with pytest.raises(vecenv.RestartLimitError) as caught:
         envs.step(zeros(4))
-    assert (caught.value.env_ids, caught.value.phase) == ((2, 3), "step") and "faulty.py" in shown(
-        caught.value.__cause__
-    )
+    assert (caught.value.env_ids, caught.value.phase) == ((2, 3), "step")
+    assert "faulty.py" in shown(caught.value.__cause__)
     assert (vecenv.EnvError("made by hand").env_ids, vecenv.EnvError().phase) == ((), None)
 
 
@@ -75,8 +75,10 @@ def test_an_event_says_where_in_its_life_the_env_failed(make, transport, fault):
         for _ in range(8):
             envs.step(zeros(2))
     first, second = envs.events
-    assert (first.seed, first.episode, first.step) == (41, 2, 7) and (second.episode, second.step) == (2, 7)
-    assert second.seed not in (41, None) and first.run == second.run
+    assert (first.seed, first.episode, first.step) == (41, 2, 7)
+    assert (second.episode, second.step) == (2, 7)
+    assert second.seed not in (41, None)
+    assert first.run == second.run
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -184,8 +186,11 @@ def test_a_huge_text_with_escapes_is_shortened_and_escaped_everywhere(make, tmp_
         text = "".join(str(value) for value in vars(envs.events[0]).values()) + caplog.text
     except vecenv.EnvError as error:
         text = shown(error)
-    assert "\\x1b[2J\\rfirst" in text and "\\ud800last" in text and "\\x1b]0;title\\x07" in text
-    assert len(text) < 100_000 and not {"\x1b", "\r", "\x07"} & set(text)
+    assert "\\x1b[2J\\rfirst" in text
+    assert "\\ud800last" in text
+    assert "\\x1b]0;title\\x07" in text
+    assert len(text) < 100_000
+    assert not {"\x1b", "\r", "\x07"} & set(text)
     assert (tmp_path / "events.jsonl").stat().st_size < 100_000
 
 

@@ -15,7 +15,8 @@ def with_a_step_held(make, length, **options):
     envs.reset(seed=0)
     envs.send([2], [1])
     obs, info = envs.reset(options=FIRST)
-    assert obs[0, [1, 3]].tolist() == [0, 2] and info == {}
+    assert obs[0, [1, 3]].tolist() == [0, 2]
+    assert info == {}
     return envs, obs
 
 
@@ -24,8 +25,11 @@ def test_another_envs_last_step_stays_for_recv(make, transport, mode):
     envs.reset(options=FIRST)
     envs.get_attr("resets")
     obs, reward, terminated, truncated, info, ids = envs.recv()
-    assert ids.tolist() == [1] and reward.tolist() == [1.5] and (terminated | truncated).all()
-    assert (obs == shown[1]).all() and info.get("final_obs", obs)[0][1:3].tolist() == [1, 2]
+    assert ids.tolist() == [1]
+    assert reward.tolist() == [1.5]
+    assert (terminated | truncated).all()
+    assert (obs == shown[1]).all()
+    assert info.get("final_obs", obs)[0][1:3].tolist() == [1, 2]
     assert envs.stats()["episodes"] == 1
 
 
@@ -43,7 +47,8 @@ def test_several_agents_get_the_reward_once(make_multi, transport):
     envs.reset(seed=0)
     envs.send({"agent": [[2]]}, [1])
     shown = envs.reset(options=FIRST).behaviors["agent"]
-    assert shown.obs[:, 0, 1].tolist() == [0, 1] and not shown.reward.any()
+    assert shown.obs[:, 0, 1].tolist() == [0, 1]
+    assert not shown.reward.any()
     assert envs.recv().behaviors["agent"].reward.tolist() == [[1.5]]
 
 

@@ -69,7 +69,8 @@ def test_options_and_restart_counts_are_saved_and_torch_loads_it_all(make):
     new.load_state_dict(torch.load(file, weights_only=True))
     new.reset()
     assert new.get_attr("options") == ([None], [{"hard": True}])
-    assert [worker.restarts for worker in new.workers] == [0, 1] and new.stats()["restarts"] == 1
+    assert [worker.restarts for worker in new.workers] == [0, 1]
+    assert new.stats()["restarts"] == 1
 
 
 def test_a_seed_for_reset_wins_and_an_unused_one_is_saved(make):
@@ -149,7 +150,8 @@ def test_format_1_still_loads(make):
     )
     envs.load_state_dict(json.loads((ROOT / "tests/stored/checkpoint-small-00bc3e7.json").read_text()))
     assert [round(rms.count) for rms in envs.get_attr("return_rms")] == [5, 5]
-    assert envs.get_attr("gravity") == (1.6, 3.7) and envs.stats()["steps"] == 10
+    assert envs.get_attr("gravity") == (1.6, 3.7)
+    assert envs.stats()["steps"] == 10
 
 
 def test_a_signal_handler_can_take_one_in_the_middle_of_a_step(make, transport, tmp_path):
@@ -163,7 +165,8 @@ def test_a_signal_handler_can_take_one_in_the_middle_of_a_step(make, transport, 
             assert envs.step(zeros(2))[1].tolist() == [1, 1]
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert states[0]["stats"]["steps"] == 2 and envs.step(zeros(2))[1].tolist() == [2, 2]
+    assert states[0]["stats"]["steps"] == 2
+    assert envs.step(zeros(2))[1].tolist() == [2, 2]
 
 
 @linux_only
@@ -187,7 +190,9 @@ def test_a_job_that_is_signalled_as_a_whole_checkpoints_and_resumes(make, transp
     for process in [*pool, psutil.Process(trainer.pid)]:
         process.send_signal(signal.Signals[name])
     state, events = json.loads(trainer.communicate("\n", timeout=60)[0])
-    assert not events and len(pool) == 4 and not any(is_alive(process.pid) for process in pool)
+    assert not events
+    assert len(pool) == 4
+    assert not any(is_alive(process.pid) for process in pool)
     envs = make("CartPole-v1", 2, wrappers=[wrappers.NormalizeReward], seed=0)
     envs.load_state_dict(state)
     assert envs.reset()[0].tolist() != first

@@ -28,8 +28,10 @@ def test_a_retry_that_fails_gets_a_fresh_worker(make, transport):
     envs.reset()
     old = envs.workers[0].pid
     envs.call("arm", "raise")
-    assert envs.step([0])[4]["crashed"][0] and envs.step([0])[1][0] == 1
-    assert kinds(envs) == ["exception"] * 2 and envs.workers[0].pid != old
+    assert envs.step([0])[4]["crashed"][0]
+    assert envs.step([0])[1][0] == 1
+    assert kinds(envs) == ["exception"] * 2
+    assert envs.workers[0].pid != old
 
 
 def test_its_neighbours_then_lose_their_episodes_and_the_event_says_so(make, transport, mode):
@@ -42,7 +44,8 @@ def test_its_neighbours_then_lose_their_episodes_and_the_event_says_so(make, tra
         crashes += info.get("crashed", False)
         if mode == "disabled" and truncated.any():
             envs.reset(options={"reset_mask": truncated})
-    assert crashes.tolist() == [1, 1] and reward.all()
+    assert crashes.tolist() == [1, 1]
+    assert reward.all()
     assert [event.env_ids for event in envs.events] == [(0,), (0, 1)]
 
 
@@ -88,7 +91,8 @@ def test_a_crash_row_has_the_keys_that_final_infos_have_had(make, device):
     envs.step(zeros(2))
     final = crash()
     assert not any(mask.any() for mask in (final["_won"], final["_more"], final["episode"]["_r"]))
-    assert final["more"]["path"].shape == (2, 3) and final["more"]["text"].tolist() == [None, None]
+    assert final["more"]["path"].shape == (2, 3)
+    assert final["more"]["text"].tolist() == [None, None]
     envs.set_attr("result", {"over": True})
     assert "won" not in envs.step(zeros(2))[4]["final_info"]
 
@@ -108,7 +112,8 @@ def test_a_signal_to_one_worker_alone_ends_it(make, transport, number):
     envs.reset()
     os.kill(envs.workers[1].pid, number)
     wait_until(lambda: envs.events)
-    assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True] and envs.events[0].exit_code == -number
+    assert envs.step(zeros(2))[4]["crashed"].tolist() == [False, True]
+    assert envs.events[0].exit_code == -number
 
 
 def test_nothing_is_left_of_a_killed_supervisor_though_the_trainer_ignores_sigchld():

@@ -59,16 +59,17 @@ def test_separate_simulators_get_a_process_each(make, transport, factory):
     envs = make(factory, 9, wrappers=[Runner], env_vars=lambda i: {"RANK": i}, seed=3, transport=transport)
     envs.set_attr("level", list(range(9)))
     assert envs.reset()[0][:, 0].tolist() == [FaultyEnv().reset(seed=3 + i)[0][0] for i in range(9)]
-    assert [worker.env_ids for worker in envs.workers] == [(i,) for i in range(9)] and not envs.events
-    assert envs.get_attr("level") == tuple(range(9)) and envs.get_attr("resets") == (1,) * 9
+    assert [worker.env_ids for worker in envs.workers] == [(i,) for i in range(9)]
+    assert not envs.events
+    assert envs.get_attr("level") == tuple(range(9))
+    assert envs.get_attr("resets") == (1,) * 9
     assert envs.call("run", lambda env: (os.environ["RANK"], env.ctx.restarts)) == tuple(
         (str(i), 0) for i in range(9)
     )
     envs.step(zeros(9))
     kill(envs.workers[1].pid)
-    assert (
-        envs.step(zeros(9))[4]["crashed"].tolist() == [i == 1 for i in range(9)] and envs.events[0].step == 1
-    )
+    assert envs.step(zeros(9))[4]["crashed"].tolist() == [i == 1 for i in range(9)]
+    assert envs.events[0].step == 1
 
 
 def test_so_do_smac_like_games(make_multi):

@@ -71,14 +71,18 @@ def test_a_failure_gives_a_crash_row_and_leaves_other_episodes_untouched(
     obs, reward, terminated, truncated, info = rows[2]
     assert [step for step, row in enumerate(rows) if "crashed" in row[4]] == [2]
     assert np.flatnonzero(info["crashed"]).tolist() == np.flatnonzero(truncated).tolist() == cut
-    assert not terminated.any() and not reward[cut].any()
+    assert not terminated.any()
+    assert not reward[cut].any()
     assert_same(np.stack(info["final_obs"][cut]) if mode == "same_step" else obs[cut], rows[1][0][cut])
     fresh = obs if mode == "same_step" else rows[3][0]
-    assert fresh[3, 1] == (mode == "disabled") and fresh[3, 3] == 1 and fresh[3, 0] != rows[1][0][3, 0]
+    assert fresh[3, 1] == (mode == "disabled")
+    assert fresh[3, 3] == 1
+    assert fresh[3, 0] != rows[1][0][3, 0]
 
     (event,) = envs.events
     assert (event.kind, event.worker, event.env_ids, event.exit_code) == (kind, 1, tuple(cut), code)
-    assert "Env 3 " in event.message and words in event.message
+    assert "Env 3 " in event.message
+    assert words in event.message
     assert fault in ("exit", "kill") or "faulty.py" in event.traceback
     assert [worker.restarts for worker in envs.workers] == [0, 1]
 
@@ -91,7 +95,8 @@ def test_a_read_of_a_bad_address_is_named_with_its_stack(make):
     assert envs.step([0])[4]["crashed"][0]
     (event,) = envs.events
     assert ("0xc0000005" if WINDOWS else "SIGSEGV") in event.message
-    assert "test_restarts.py" in event.traceback and "\r" not in event.traceback
+    assert "test_restarts.py" in event.traceback
+    assert "\r" not in event.traceback
 
 
 @pytest.mark.windows
@@ -116,10 +121,12 @@ def test_a_last_step_with_no_info_survives_a_kill_in_its_autoreset(make, transpo
         keys = envs.reset(seed=0)[0][:, 0]
         envs.call("arm", "kill", "reset", env_ids=[1])
         _, reward, _, _, info = envs.step([1, 2])
-        assert reward.tolist() == [1.25, 1.5] and "crashed" not in info
+        assert reward.tolist() == [1.25, 1.5]
+        assert "crashed" not in info
         assert [final[:2].tolist() for final in info["final_obs"]] == [[key, 1] for key in keys]
         envs.step([0, 0])
-    assert envs.stats()["episodes"] == 20 and kinds(envs) == ["exit"] * 5
+    assert envs.stats()["episodes"] == 20
+    assert kinds(envs) == ["exit"] * 5
 
 
 @pytest.mark.parametrize("fault", ["segfault", "raise"])
@@ -139,7 +146,8 @@ def test_a_failure_in_the_autoreset_cuts_no_episode(make, transport, mode, fault
     assert (reward[0], terminated[0], truncated[0]) == (2.25, key % 2 == 0, key % 2 == 1)
     assert (info["final_obs"][0] if mode == "same_step" else obs[0])[:2].tolist() == [key, 2]
     assert info.get("final_info", info)["episode"]["r"][0] == 3.25
-    assert not any("crashed" in row[4] for row in rows) and len(envs.events) == 1
+    assert not any("crashed" in row[4] for row in rows)
+    assert len(envs.events) == 1
 
 
 def test_a_death_between_episodes_cuts_none(make, transport):
@@ -172,7 +180,8 @@ def test_a_death_during_the_restart_still_gives_one_crash_row(make, transport, m
     envs.reset(seed=0)
     rows = play(envs, mode, 4)
     assert ["crashed" in row[4] for row in rows] == [True, False, False, False]
-    assert [event.exit_code for event in envs.events] == [3, KILL[0], SEGFAULT[0]] and rows[-1][0][0, 3] == 1
+    assert [event.exit_code for event in envs.events] == [3, KILL[0], SEGFAULT[0]]
+    assert rows[-1][0][0, 3] == 1
 
 
 @pytest.mark.parametrize("victim", ["workers", "supervisor"])
@@ -185,8 +194,10 @@ def test_all_workers_are_replaced_when_all_go(make, transport, victim):
         kill(pid)
     wait_until(lambda: len(envs.events) == 4)
     info = envs.step(zeros(4))[4]
-    assert info["crashed"].all() and (np.stack(info["final_obs"]) == first).all()
-    assert set(kinds(envs)) == {"exit" if victim == "workers" else "lost"} and not any(map(is_alive, pids))
+    assert info["crashed"].all()
+    assert (np.stack(info["final_obs"]) == first).all()
+    assert set(kinds(envs)) == {"exit" if victim == "workers" else "lost"}
+    assert not any(map(is_alive, pids))
     assert envs.step(zeros(4))[1].tolist() == [1] * 4
 
 
@@ -219,7 +230,8 @@ def test_a_rebuilt_env_gets_a_new_repeatable_seed_its_attributes_and_its_options
         envs.set_reset_options({"level": 2})
         kill(envs.workers[1].pid)
         obs = envs.step(zeros(2))[0]
-        assert envs.get_attr("difficulty") == (3, 4) and envs.get_attr("options")[1] == [{"level": 2}]
+        assert envs.get_attr("difficulty") == (3, 4)
+        assert envs.get_attr("options")[1] == [{"level": 2}]
         assert obs[1].tolist() not in first.tolist()
         return obs[1].tolist()
 
@@ -232,7 +244,8 @@ def test_a_call_after_an_unseen_death_reaches_an_env_that_is_reset_once(make, tr
     kill(envs.workers[0].pid)
     assert envs.get_attr("resets") == envs.get_attr("resets") == (1,)
     obs, *_, info = envs.step([0])
-    assert info["crashed"][0] and obs[0, 3] == 1
+    assert info["crashed"][0]
+    assert obs[0, 3] == 1
 
 
 def test_a_masked_reset_takes_over_the_reset_that_a_call_needed(make):

@@ -50,9 +50,11 @@ def test_rows_equal_those_after_a_rebuild_and_another_spare_follows(make, transp
     gate.touch()
     assert_same(play(envs), play(plain))
     assert (envs.workers[1].pid, envs.workers[1].restarts, envs.get_attr("ctx")[1].index) == (spare, 1, 1)
-    assert kinds(envs) == kinds(plain) and envs.get_attr("episode_length") == (4, 4)
+    assert kinds(envs) == kinds(plain)
+    assert envs.get_attr("episode_length") == (4, 4)
     gate.unlink()
-    assert wait_for_spares(envs) != [spare] and not is_alive(old)
+    assert wait_for_spares(envs) != [spare]
+    assert not is_alive(old)
 
 
 def test_it_gets_the_rows_options_and_log(make, tmp_path):
@@ -80,8 +82,12 @@ def test_a_recycling_waits_neither_for_a_start_nor_for_the_old_env_to_close(make
     gate.touch()
     envs.call("arm", "hang", "close")
     obs, *_, info = [envs.step([0]) for _ in range(3)][-1]
-    assert obs[0, 1] == 0 and info["final_obs"][0][1] == 3 and "crashed" not in info
-    assert kinds(envs) == ["recycle"] and envs.workers[0].pid == spare and envs.get_attr("level") == (3,)
+    assert obs[0, 1] == 0
+    assert info["final_obs"][0][1] == 3
+    assert "crashed" not in info
+    assert kinds(envs) == ["recycle"]
+    assert envs.workers[0].pid == spare
+    assert envs.get_attr("level") == (3,)
     kill(old)
 
 
@@ -131,8 +137,10 @@ def test_a_worker_that_raises_and_then_dies_costs_one_spare(make):
     kill(worker)
     wait_until(lambda: Exited in unheard(envs))
     envs._pool._launcher.poller.inbox.reverse()  # as when the supervisor's socket is read first
-    assert envs.recv()[4]["crashed"][0] and envs.workers[0].pid == spare
-    assert wait_for_spares(envs) != [spare] and kinds(envs) == ["exception"]
+    assert envs.recv()[4]["crashed"][0]
+    assert envs.workers[0].pid == spare
+    assert wait_for_spares(envs) != [spare]
+    assert kinds(envs) == ["exception"]
 
 
 def test_more_failures_than_spares_and_the_death_of_a_spare(make, transport):
@@ -144,8 +152,10 @@ def test_more_failures_than_spares_and_the_death_of_a_spare(make, transport):
     assert not envs.events
     for worker in envs.workers:
         kill(worker.pid)
-    assert envs.step(zeros(3))[4]["crashed"].all() and envs.step(zeros(3))[1].tolist() == [1] * 3
-    assert kinds(envs) == ["exit"] * 3 and spare in [worker.pid for worker in envs.workers]
+    assert envs.step(zeros(3))[4]["crashed"].all()
+    assert envs.step(zeros(3))[1].tolist() == [1] * 3
+    assert kinds(envs) == ["exit"] * 3
+    assert spare in [worker.pid for worker in envs.workers]
 
 
 def test_one_that_dies_in_its_takeover_costs_no_further_row(make, transport):
@@ -156,7 +166,9 @@ def test_one_that_dies_in_its_takeover_costs_no_further_row(make, transport):
     envs.reset()
     wait_for_spares(envs)
     kill(envs.workers[0].pid)
-    assert envs.step([0])[4]["crashed"][0] and envs.step([0])[1][0] == 1 and kinds(envs) == ["exit"] * 2
+    assert envs.step([0])[4]["crashed"][0]
+    assert envs.step([0])[1][0] == 1
+    assert kinds(envs) == ["exit"] * 2
 
 
 @pytest.mark.parametrize(("fault", "phase"), [("bug", "init"), ("exit", "reset")])
@@ -164,7 +176,8 @@ def test_one_that_keeps_failing_is_given_up_with_a_warning(make, fault, phase, c
     envs = make(lambda ctx: FaultyEnv(fault if quietly(ctx, "index") else None, phase), restart=with_spares())
     envs.reset()
     wait_until(lambda: envs.step([0]) and "given up" in caplog.text)
-    assert caplog.text.count("A spare keeps failing") == 1 and not envs.events
+    assert caplog.text.count("A spare keeps failing") == 1
+    assert not envs.events
     kill(envs.workers[0].pid)
     assert envs.step([0])[4]["crashed"][0]
 
@@ -196,7 +209,8 @@ def test_they_wait_for_memory_and_are_the_first_to_go(make, caplog):
     (spare,) = wait_for_spares(envs)
     envs.call("run", lambda env: env._simulate(150_000_000))
     wait_until(lambda: envs.step([0]) and not is_alive(spare))
-    assert not envs.events and not tight.events
+    assert not envs.events
+    assert not tight.events
 
 
 def test_what_spares_cannot_serve_is_refused(make):

@@ -56,9 +56,11 @@ def test_a_week_of_samples_stays_small_and_keeps_its_peak():
             samples = thin(samples, 512)
             assert len(samples) <= 512
     times = [sample["time"] for sample in samples]
-    assert times == sorted(times) and (times[0], times[-1]) == (0, week[-1])
+    assert times == sorted(times)
+    assert (times[0], times[-1]) == (0, week[-1])
     assert max(later - earlier for earlier, later in zip(times, times[1:])) < week[-1] / 150
-    assert max(max(s["memory"]) for s in samples) == 999 and min(s["available"] for s in samples) == 1
+    assert max(max(s["memory"]) for s in samples) == 999
+    assert min(s["available"] for s in samples) == 1
 
 
 def test_the_file_is_bounded_and_comes_back_after_failed_writes(make, tmp_path, monkeypatch, caplog):

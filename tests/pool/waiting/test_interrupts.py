@@ -69,7 +69,8 @@ def works_again(envs, seed):
     assert envs.get_attr("level") == (0, 0, 0)
     assert observed(envs.reset(seed=seed))[:, KEY].tolist() == [seed, seed + 1, seed + 2]
     after = observed(envs.step(ones(envs)))
-    assert after[:, [KEY, STEPS]].tolist() == [[seed + i, 1] for i in range(3)] and after[:, TOTAL].all()
+    assert after[:, [KEY, STEPS]].tolist() == [[seed + i, 1] for i in range(3)]
+    assert after[:, TOTAL].all()
 
 
 @pytest.mark.parametrize("use", USES)
@@ -91,7 +92,9 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
         works_again(envs, at)
         if not struck:
             break
-    assert at > 5 and not envs.events and [worker.pid for worker in envs.workers] == pids
+    assert at > 5
+    assert not envs.events
+    assert [worker.pid for worker in envs.workers] == pids
 
 
 def test_a_behavior_that_appears_in_an_interrupted_step_is_not_lost(make_multi):
@@ -102,7 +105,8 @@ def test_a_behavior_that_appears_in_an_interrupted_step_is_not_lost(make_multi):
             struck = interrupted(lambda envs=envs, actions=actions: envs.step(actions), at)
             works_again(envs, 3)
             step = envs.step(ones(envs))
-            assert step.behaviors["late"].present[:, 0].tolist() == [True, False, False] and not envs.events
+            assert step.behaviors["late"].present[:, 0].tolist() == [True, False, False]
+            assert not envs.events
         if not struck:
             break
 
@@ -114,7 +118,8 @@ def test_at_any_point_of_a_step_that_restarts_a_worker(make, transport):
         kill(envs.workers[1].pid)
         struck = interrupted(lambda: envs.step(ones(envs)), at)
         works_again(envs, at)
-        assert kinds(envs) == ["exit"] * kills and envs.get_attr("where")[1][0] == kills
+        assert kinds(envs) == ["exit"] * kills
+        assert envs.get_attr("where")[1][0] == kills
         if not struck:
             break
 

@@ -39,7 +39,8 @@ def assert_row(stacked, t, step):
             theirs = getattr(step.behaviors.get(name), field, None)
             if value is not None:
                 assert_padded(value[t], theirs, PADDING.get(field, 0), f"{name}.{field} at {t}")
-    assert step.behaviors.keys() <= stacked.behaviors.keys() and stacked.final is None
+    assert step.behaviors.keys() <= stacked.behaviors.keys()
+    assert stacked.final is None
     for field in ("state", "team_reward", "first", "terminated", "truncated", "crashed", "env_ids"):
         ours = map_leaves(lambda _, leaf: to_numpy(leaf[t]), getattr(stacked, field))
         assert_same(ours, to_numpy(getattr(step, field)), f"{field} at {t}")
@@ -67,9 +68,8 @@ def assert_equals_step_loop(make_multi, env, chosen, steps=11, **options):
         for name, agents in step.behaviors.items():
             assert_same(to_numpy(batch.last.behaviors[name].obs), to_numpy(agents.obs))
     ended = [episode for batch in batches for episode in batch.episodes]
-    assert ended and sorted(ended, key=lambda e: e.env_id) == sorted(
-        stepped.pop_episodes(), key=lambda e: e.env_id
-    )
+    assert ended
+    assert sorted(ended, key=lambda e: e.env_id) == sorted(stepped.pop_episodes(), key=lambda e: e.env_id)
     return envs, batches
 
 
@@ -86,7 +86,8 @@ def test_smac_like_envs_through_a_crash_and_recyclings(make_multi, transport, mo
     restart = vecenv.RestartPolicy(recycle_episodes=3)
     options = {"num_envs": 3, "autoreset_mode": mode, "transport": transport, "restart": restart}
     envs, batches = assert_equals_step_loop(make_multi, factory, chosen, **options)
-    assert set(kinds(envs)) == {"exception", "recycle"} and batches[0].result.crashed[2].tolist() == [0, 1, 0]
+    assert set(kinds(envs)) == {"exception", "recycle"}
+    assert batches[0].result.crashed[2].tolist() == [0, 1, 0]
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])

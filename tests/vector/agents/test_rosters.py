@@ -29,19 +29,22 @@ def test_one_agent_dies_and_one_joins(make_multi, transport, fixed):
         *[["farmer_0", "farmer_1"]] * 2, *[["farmer_1"]] * 2,
         *[["farmer_1", "farmer_2"] if fixed else ["farmer_2", "farmer_1"]] * 2, [],
     ]  # fmt: skip
-    assert batches[2].present[0, 0] and batches[2].terminated[0, 0] and not batches[3].present[0, 0]
+    assert batches[2].present[0, 0]
+    assert batches[2].terminated[0, 0]
+    assert not batches[3].present[0, 0]
     assert [batch.reward[0, 0] for batch in batches[:4]] == [0, 1.25, 2.25, 0]
-    assert (
-        not batches[3].obs[0, 0].any()
-        and batches[3].agent_id[0, 0] == -1
-        and batches[2].action_mask[0, 1].tolist() == [1, 1, 0]
-    )
+    assert not batches[3].obs[0, 0].any()
+    assert batches[3].agent_id[0, 0] == -1
+    assert batches[2].action_mask[0, 1].tolist() == [1, 1, 0]
     assert [list(heard) for heard in envs.get_attr("heard")[0]][2] == ["farmer_1"]
     assert envs.behavior_specs["farmer"].max_agents == (3 if fixed else 2)
 
     last = steps[-1]
-    assert [step.first[0] for step in steps] == [True] + [False] * 5 + [True] and not last.final.first.any()
-    assert last.truncated.all() and not last.terminated.any() and last.state is last.team_reward is None
+    assert [step.first[0] for step in steps] == [True] + [False] * 5 + [True]
+    assert not last.final.first.any()
+    assert last.truncated.all()
+    assert not last.terminated.any()
+    assert last.state is last.team_reward is None
     assert_same(last.behaviors["farmer"].reward, last.final.behaviors["farmer"].reward)
     assert_same(last.behaviors["farmer"].obs, steps[0].behaviors["farmer"].obs)
     assert [step.new_behaviors for step in steps[:2]] == [("farmer",), ()]
@@ -61,10 +64,12 @@ def test_a_late_behavior_and_more_slots_arrive_with_their_step(make_multi, trans
         assert list(envs.behavior_specs) == list(step.behaviors) == ["farmer", "wolf"][: 1 + (t >= 3)]
         farmers = step.behaviors["farmer"]
         assert farmers.present.sum(axis=1).tolist() == [1, 6 if t >= 4 else 1, 1]
-        assert (farmers.obs[farmers.present] == t + 1).all() and (farmers.reward[:, 0] == t + 0.25).all()
+        assert (farmers.obs[farmers.present] == t + 1).all()
+        assert (farmers.reward[:, 0] == t + 0.25).all()
     assert step.behaviors["wolf"].reward.tolist() == [[0], [5.25], [0]]
     step = envs.step(ones(step))
-    assert step.final.behaviors["wolf"].truncated[1, 0] and not step.behaviors["wolf"].present.any()
+    assert step.final.behaviors["wolf"].truncated[1, 0]
+    assert not step.behaviors["wolf"].present.any()
     assert envs.step({"farmer": ones(step)["farmer"]}).behaviors["farmer"].reward[:, 0].tolist() == [1.25] * 3
 
 
@@ -166,17 +171,20 @@ def test_a_crash_makes_every_live_agent_present_and_truncated(make_multi, transp
     kill(envs.workers[1].pid)
     step = envs.step(ones(before))
     batch = (step.final or step).behaviors["farmer"]
-    assert step.crashed.tolist() == step.truncated.tolist() == [False, True] and not step.terminated.any()
+    assert step.crashed.tolist() == step.truncated.tolist() == [False, True]
+    assert not step.terminated.any()
     assert batch.present[1].tolist() == batch.truncated[1].tolist() == [False, True, False]
     assert not (batch.active[1].any() or batch.reward[1].any() or batch.terminated[1].any())
-    assert batch.obs[1, :, 0].tolist() == [0, 3, 0] and batch.reward[0, 1] == 3.25
+    assert batch.obs[1, :, 0].tolist() == [0, 3, 0]
+    assert batch.reward[0, 1] == 3.25
     if mode != "same_step":
         step = (
             envs.step(ones(step))
             if mode == "next_step"
             else envs.reset(options={"reset_mask": step.truncated})
         )
-    assert step.first.tolist() == [False, True] and names(envs, step, "farmer", 1) == ["farmer_0", "farmer_1"]
+    assert step.first.tolist() == [False, True]
+    assert names(envs, step, "farmer", 1) == ["farmer_0", "farmer_1"]
 
 
 def test_with_autoreset_disabled_finished_envs_are_skipped(make_multi, transport):
@@ -186,18 +194,22 @@ def test_with_autoreset_disabled_finished_envs_are_skipped(make_multi, transport
     for _ in range(2):
         step = envs.step({"x": [[2], [0]]})
         batch = step.behaviors["x"]
-        assert step.terminated.tolist() == [True, False] and batch.present.tolist() == [[False], [True]]
+        assert step.terminated.tolist() == [True, False]
+        assert batch.present.tolist() == [[False], [True]]
         assert not (batch.reward[0].any() or batch.terminated.any() or batch.obs[0].any())
     step = envs.reset(options={"reset_mask": step.terminated})
-    assert step.first.tolist() == [True, False] and not step.terminated.any()
-    assert step.behaviors["x"].obs[:, 0, 0].tolist() == [1, 4] and not step.behaviors["x"].reward.any()
+    assert step.first.tolist() == [True, False]
+    assert not step.terminated.any()
+    assert step.behaviors["x"].obs[:, 0, 0].tolist() == [1, 4]
+    assert not step.behaviors["x"].reward.any()
 
 
 def test_a_plain_gymnasium_env_is_one_agent(make_multi):
     envs = make_multi(FaultyEnv, 2, wrappers=[Gated])
     envs.reset(seed=0)
     step = envs.step({"agent": [[1], [2]]})
-    assert step.behaviors["agent"].reward.tolist() == [[1.25], [1.5]] and step.team_reward is None
+    assert step.behaviors["agent"].reward.tolist() == [[1.25], [1.5]]
+    assert step.team_reward is None
     assert make_multi("Pendulum-v1").reset().behaviors["agent"].action_mask is None
 
 
@@ -215,7 +227,8 @@ def test_a_last_step_keeps_its_agents_though_the_rebuilt_env_has_others(make_mul
     envs.step({"p": [[0, 0]]})
     envs.call("arm", how)
     step = envs.step({"p": [[1, 2]]})
-    assert names(envs, step.final, "p", 0) == ["p_0", "p_1"] and names(envs, step, "p", 0) == ["p_1", "p_2"]
+    assert names(envs, step.final, "p", 0) == ["p_0", "p_1"]
+    assert names(envs, step, "p", 0) == ["p_1", "p_2"]
     assert step.final.behaviors["p"].obs[0, :, AGENT].tolist() == [0, 1, 0]
     assert step.behaviors["p"].obs[0, :, AGENT].tolist() == [0, 1, 2]
     rewards = [0, 0, 0] if how == "die in step" else [2.25, 3.5, 0]
@@ -227,4 +240,5 @@ def test_a_large_roster_takes_a_few_comparisons_for_each_agent(make_multi, monke
     compared, equal = [], Box.__eq__
     monkeypatch.setattr(Box, "__eq__", lambda one, other: compared.append(1) or equal(one, other))
     envs = make_multi(lambda: Village({f"a_{i}": (0, 9) for i in range(400)}, fixed), num_workers=0)
-    assert envs.reset().behaviors["a"].active.sum() == 400 and len(compared) < 3 * 400
+    assert envs.reset().behaviors["a"].active.sum() == 400
+    assert len(compared) < 3 * 400

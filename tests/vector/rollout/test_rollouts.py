@@ -89,7 +89,8 @@ def assert_equals_step_loop(make, env, steps=20, keys=(), device=None, chosen=No
             compare(getattr(batch, name), part, f"{name} of rollout {i}")
     compare((batches[-1].last_obs, batches[-1].last_first), (last_obs, last_first), "last")
     ended = [episode for batch in batches for episode in batch.episodes]
-    assert ended == envs.pop_episodes() and len(ended) == (want["terminated"] | want["truncated"]).sum() > 0
+    assert ended == envs.pop_episodes()
+    assert len(ended) == (want["terminated"] | want["truncated"]).sum() > 0
     assert sorted(ended, key=lambda e: e.env_id) == sorted(stepped.pop_episodes(), key=lambda e: e.env_id)
     assert envs.stats()["steps"] == stepped.stats()["steps"]
     return envs
@@ -148,7 +149,8 @@ def test_a_worker_that_is_killed_meanwhile_gives_one_crash_row_for_each_env(make
     batch = envs.rollout(
         lambda obs: (next(calls) == 9 and kill(victim), zeros(len(obs)))[1], 50, batch_size=2
     )
-    assert batch.crashed.sum(axis=0).tolist() == [1, 1, 1, 0, 0, 0] and not batch.reward[batch.crashed].any()
+    assert batch.crashed.sum(axis=0).tolist() == [1, 1, 1, 0, 0, 0]
+    assert not batch.reward[batch.crashed].any()
     assert (batch.next_obs[..., 1] == batch.obs[..., 1] + batch.valid).all()
     lost = {episode.env_id: episode.length for episode in batch.episodes if episode.crashed}
     assert lost == dict(enumerate(batch.crashed.argmax(axis=0)[:3]))
@@ -230,7 +232,8 @@ def test_an_envs_own_crashed_is_kept_under_the_name_that_step_gives_it(make):
     envs.set_attr("result", {"info": {"crashed": True}})
     envs.reset()
     batch = envs.rollout(lambda obs: [0], 2, infos=("env_crashed",))
-    assert batch.infos["env_crashed"].all() and batch.valid.all()
+    assert batch.infos["env_crashed"].all()
+    assert batch.valid.all()
 
 
 def test_a_slow_env_holds_up_nobody(make, transport, tmp_path):
@@ -247,7 +250,8 @@ def test_a_slow_env_holds_up_nobody(make, transport, tmp_path):
             gate.unlink()
         return zeros(len(obs))
 
-    assert envs.rollout(policy, 30, inputs=("env_ids",)).valid.all() and calls.tolist() == [30] * 4
+    assert envs.rollout(policy, 30, inputs=("env_ids",)).valid.all()
+    assert calls.tolist() == [30] * 4
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
@@ -334,12 +338,14 @@ def test_everything_is_the_callers_own(make, device):
     batch = envs.rollout(policy, 5, batch_size=2)
     before = pickle.loads(pickle.dumps(batch))
     envs.rollout(lambda obs: obs.zero_()[:, 0], 5)
-    assert all(torch.equal(*pair) for pair in given) and not batch.extras["weight"].requires_grad
+    assert all(torch.equal(*pair) for pair in given)
+    assert not batch.extras["weight"].requires_grad
     assert batch.extras["reused"][:, 0].tolist() == batch.extras["half"][:, 1].tolist() == [1, 2, 3, 4, 5]
     for name in ("obs", "next_obs", "last_obs", "reward", "actions"):
         assert torch.equal(getattr(batch, name), getattr(before, name))
     assert envs.rollout(lambda obs: obs.zero_()[:, 0], 2).obs[..., 0].all()
-    assert b"vecenv.vector" not in pickle.dumps(batch) and torch.is_grad_enabled()
+    assert b"vecenv.vector" not in pickle.dumps(batch)
+    assert torch.is_grad_enabled()
 
 
 @pytest.mark.parametrize("on", [None, "cpu"])
@@ -359,7 +365,9 @@ def test_a_large_table_is_used_again_only_once_nothing_shows_it(make, on):
     assert [int(row[1]) for row in rows] == [3, 7, 11]
     free = address(rows.pop())
     other = np.ones(5 * 2 * 20_004, np.int64)  # which would get that memory, had it been freed
-    assert address(row := one_row()) == free and row[1] == 15 and other.all()
+    assert address(row := one_row()) == free
+    assert row[1] == 15
+    assert other.all()
 
 
 def test_dtypes_that_numpy_or_torchs_indexing_lack(make, device):
@@ -372,7 +380,8 @@ def test_dtypes_that_numpy_or_torchs_indexing_lack(make, device):
     envs.reset(), stepped.reset()
     batch = envs.rollout(lambda obs: zeros(len(obs["real"])), 20, batch_size=1)
     finals = [stepped.step(zeros(3))[4]["final_obs"] for _ in range(20)]
-    assert batch.obs["real"].dtype == torch.bfloat16 and batch.terminated.any()
+    assert batch.obs["real"].dtype == torch.bfloat16
+    assert batch.terminated.any()
     for key in space:
         assert batch.next_obs[key].tolist() == [final[key].tolist() for final in finals]
 
@@ -419,7 +428,8 @@ def test_the_policys_error_is_the_callers_and_reset_mends_the_pool(make, transpo
     with pytest.raises(ZeroDivisionError):
         envs.rollout(lambda obs: next(outputs, None) + 1 if obs[0, 1] < 2 else 1 / 0, 9, batch_size=1)
     envs.reset()
-    assert envs.rollout(lambda obs: zeros(len(obs)), 3).obs[:, 0, 1].tolist() == [0, 1, 2] and not envs.events
+    assert envs.rollout(lambda obs: zeros(len(obs)), 3).obs[:, 0, 1].tolist() == [0, 1, 2]
+    assert not envs.events
 
 
 def test_a_policy_may_call_its_envs_but_not_step_them(make):

@@ -20,7 +20,8 @@ def wave_size(needs: Sequence[float], room: int) -> int:
     """
     if sum(needs) > room:
         return 0
-    count, taken = 1, needs[0]
+    count = 1
+    taken = needs[0]
     while count < len(needs) and (taken := taken + needs[count]) <= room / 2:
         count += 1
     return count

@@ -183,7 +183,9 @@ class RestartBudget:
 
     def charge(self, failure: Failure, now: float, ever_ran: bool) -> float | VecEnvError:
         """Seconds to wait before restarting, or the error to raise instead."""
-        policy, recent, streak = self._policy, self._recent, self._streak
+        policy = self._policy
+        recent = self._recent
+        streak = self._streak
         recent.append((now, failure))
         streak.append(failure)
         while recent[0][0] < now - policy.window:

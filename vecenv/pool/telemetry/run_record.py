@@ -127,7 +127,9 @@ class RunRecord:
 def thin(samples: list[Line], count: int) -> list[Line]:
     """At most `count`. The first and the latest stay, and the others are merged over equal spans of time."""
     kept = count // 4
-    first, older, latest = samples[0], samples[1:-kept], samples[-kept:]
+    first = samples[0]
+    older = samples[1:-kept]
+    latest = samples[-kept:]
     spans = count - kept - 1
     # A power of two, so that each span is made of whole spans of the last time.
     width = 2 ** math.ceil(math.log2(max((older[-1]["time"] - first["time"]) / (spans - 1), 1e-3)))

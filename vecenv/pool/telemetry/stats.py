@@ -43,7 +43,8 @@ class Counters:
 
     def stats(self) -> Stats:
         episodes, recent = self.episodes.summary()
-        seconds, times = self._seconds(), self.step_times()
+        seconds = self._seconds()
+        times = self.step_times()
         p50, p90, p99 = np.percentile(times, (50, 90, 99)).tolist() if times.size else [None] * 3
         return {
             "steps": self.steps,

@@ -24,7 +24,8 @@ class _Job:
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self.result: Any = None
         self.error: BaseException | None = None
-        self._function, self._arguments = function, arguments
+        self._function = function
+        self._arguments = arguments
         self._claims: dict[str, int] = {}
         self.ran = self._finished = False
         self._lock = threading.Lock()
@@ -91,7 +92,8 @@ class Shield:
 
         With `repair`, so do the jobs themselves, and it is called after one that did not get through.
         """
-        self._afterwards, self._repair = afterwards, repair
+        self._afterwards = afterwards
+        self._repair = repair
         self.forget()
 
     def forget(self) -> None:

@@ -18,7 +18,9 @@ class ActingAgents:
     """Who must act in some envs, and what they may do, according to their last delivered rows."""
 
     def __init__(self, roster: Roster, env_ids: Sequence[int], rows: AgentRows) -> None:
-        self.roster, self.env_ids, self._rows = roster, env_ids, rows
+        self.roster = roster
+        self.env_ids = env_ids
+        self._rows = rows
         self.active = rows.read("active")
 
     def who(self, row: int, slot: int) -> str:
@@ -32,7 +34,9 @@ class ActingAgents:
 
     def encode(self, actions: Any) -> dict[str, np.ndarray]:
         """The values for each action column. Raises `ValueError` for a batch that must not be sent."""
-        roster, columns, offset = self.roster, {}, 0
+        roster = self.roster
+        columns = {}
+        offset = 0
         try:
             values = roster.actions.split(actions)
             for i, (leaf, value, choices) in enumerate(zip(roster.actions.leaves, values, roster.choices)):

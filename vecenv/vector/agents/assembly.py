@@ -27,7 +27,8 @@ class Assembly:
         self.state: Tree | None = None
         self.team_reward = False
         self.info_keys = InfoKeys()
-        self._output, self._same_step = output, same_step
+        self._output = output
+        self._same_step = same_step
 
     def step(self, batch: Batch, new: tuple[str, ...], untouched: Sequence[int] = ()) -> MultiAgentStep[Any]:
         """`untouched` are the positions of envs that a partial reset left alone."""
@@ -35,7 +36,8 @@ class Assembly:
         if not batch.has_finals:
             fields = self._fields(batch.arrays, batch.rows, batch.rows, list(untouched))
             return self._build(self._deliver(fields), batch, new, infos, None)
-        last, last_infos = batch.rows_before_resets(), batch.info_dicts(before_resets=True)
+        last = batch.rows_before_resets()
+        last_infos = batch.info_dicts(before_resets=True)
         fields = self._fields(batch.arrays, last, last, []) + self._fields(batch.arrays, batch.rows, last, [])
         values = self._deliver(fields)
         return self._build(values, batch, new, infos, self._build(values, batch, new, last_infos, None))
@@ -76,9 +78,11 @@ class Assembly:
         self, roster: Roster, views: AgentRows, outcomes: AgentRows, untouched: list[int]
     ) -> list[Any]:
         output = self._output
-        present, active = views.read("present"), views.read("active")
+        present = views.read("present")
+        active = views.read("active")
         reward = outcomes.read("reward", output.reward_dtype)
-        terminated, truncated = outcomes.read("terminated"), outcomes.read("truncated")
+        terminated = outcomes.read("terminated")
+        truncated = outcomes.read("truncated")
         group_reward = outcomes.read("group_reward", output.reward_dtype) if roster.groups else None
         if untouched:
             present[untouched] = active[untouched]

@@ -55,7 +55,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
 
     def _merge(self) -> None:
         """Take in what envs have said of themselves since the last time. An interrupt only makes it repeat."""
-        changes, assembly = self._pool.descriptions.changes, self._assembly
+        changes = self._pool.descriptions.changes
+        assembly = self._assembly
         if not changes:
             return
         taken = changes[:]
@@ -309,7 +310,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             raise ValueError(
                 f"actions must be a dict from behavior name to batch, not a {type(actions).__name__}"
             )
-        turns, columns = self._turns(selection), {}
+        turns = self._turns(selection)
+        columns = {}
         for name in actions:
             if name not in turns:
                 close = difflib.get_close_matches(str(name), list(turns), 1)
@@ -330,7 +332,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
 
     def _turns(self, selection: Selection) -> dict[str, ActingAgents]:
         self._merge()
-        arrays, rows = self._pool.rows.buffers.arrays, self._pool.states.received_rows(selection)
+        arrays = self._pool.rows.buffers.arrays
+        rows = self._pool.states.received_rows(selection)
         return {
             name: ActingAgents(roster, selection.env_ids, AgentRows(roster, arrays, rows))
             for name, roster in self._rosters.items()

@@ -46,20 +46,24 @@ class MultiAgentRecorder(Recorder):
         *common: Any,
     ) -> None:
         super().__init__(*common)
-        self._assembly, self._step_of, self._write = assembly, step_of, write
+        self._assembly = assembly
+        self._step_of = step_of
+        self._write = write
         self._new: tuple[str, ...] = ()
         self._slots: dict[str, int] = {}
         self._check_spaces()
 
     def _check_spaces(self) -> None:
-        state, rosters = self._assembly.state, self._assembly.rosters.values()
+        state = self._assembly.state
+        rosters = self._assembly.rosters.values()
         require_fixed_shapes(*filter(None, [state]), *(tree for r in rosters for tree in (r.obs, r.actions)))
 
     def slots(self) -> Mapping[str, int]:
         return self._slots
 
     def record(self, batch: Batch) -> MultiAgentStep[Any]:
-        step, places = self._step_of(batch), self.places
+        step = self._step_of(batch)
+        places = self.places
         if step.new_behaviors:
             self._check_spaces()
             self._new += step.new_behaviors
@@ -102,10 +106,8 @@ class MultiAgentRecorder(Recorder):
         return columns
 
     def _result(self, last: MultiAgentStep[Any], episodes: list[np.ndarray]) -> MultiAgentRollout[Any]:
-        seen, result = (
-            self._stacked("seen", last, slice(-1)),
-            self._stacked("result", last, slice(1, None)),
-        )
+        seen = self._stacked("seen", last, slice(-1))
+        result = self._stacked("result", last, slice(1, None))
         valid = ~result.crashed
         if not self._same_step:  # a step from an episode's last observation is a reset
             valid &= ~(seen.terminated | seen.truncated)
@@ -124,7 +126,8 @@ class MultiAgentRecorder(Recorder):
         return replace(last, **fields, new_behaviors=self._new, infos=all_infos, final=None)
 
     def _actions_of(self, name: str, slots: int) -> Any:
-        tree, leaves = self._assembly.rosters[name].actions, []
+        tree = self._assembly.rosters[name].actions
+        leaves = []
         for i, leaf in enumerate(tree.leaves):
             key = f"{name}/action{i}"
             given = [column for column in self._actions if column.rpartition("#")[0] == key]

@@ -63,7 +63,9 @@ class AgentRows:
     """One behavior's part of some rows, with the merged slots in place of each env's own."""
 
     def __init__(self, roster: Roster, arrays: Mapping[str, np.ndarray], rows: Index) -> None:
-        self._roster, self._arrays, self._rows = roster, arrays, rows
+        self._roster = roster
+        self._arrays = arrays
+        self._rows = rows
         # For each row, its places if it has any; or nothing, if no row can have.
         self.places = (
             [roster.places.get(key) for key in arrays["roster_key"][rows].tolist()] if roster.places else []

@@ -30,7 +30,8 @@ class BatchSizer:
     """It keeps what it has learnt from one rollout to the next. Sizes count units."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self._count = pool, pool.units.count
+        self._pool = pool
+        self._count = pool.units.count
         # With no workers there is nothing to overlap.
         self._sizes = [self._count] if pool.settings.inline else halvings(self._count)
         self.size = self._sizes[:2][-1]
@@ -43,7 +44,8 @@ class BatchSizer:
 
     def add_call(self, began: tuple[float, float], num_envs: int) -> None:
         """`began` is from `perf_counter` and `thread_time`."""
-        now, size = time.perf_counter(), round(num_envs * self._count / self._pool.settings.num_envs)
+        now = time.perf_counter()
+        size = round(num_envs * self._count / self._pool.settings.num_envs)
         self._calls[size].append((now - began[0], time.thread_time() - began[1]))
         self._timed += 1
         if self._timed % _SAMPLES == 0 and (times := self._pool.step_times()).size:
@@ -53,9 +55,11 @@ class BatchSizer:
 
     def _review(self, step_times: np.ndarray, latest: int) -> None:
         shares = self._pool.shares
-        workers, share = len(shares), len(shares[0])
+        workers = len(shares)
+        share = len(shares[0])
         busy = np.sort(step_times) * share  # for a worker to step all of its envs
-        usual, slowest = busy.mean(), busy[-max(1, len(busy) // workers) :].mean()
+        usual = busy.mean()
+        slowest = busy[-max(1, len(busy) // workers) :].mean()
         # With a worker to a core, the one beside the trainer bears all of its work. More can move, and share it.
         crowded = workers >= self._cores and self._pool.settings.cluster is None
         burden = max(self._cores / workers, 1 / self._cores) if crowded else 0.0

@@ -22,8 +22,10 @@ class Collector:
     """It keeps what one rollout can use of those before."""
 
     def __init__(self, pool: Pool, output: Output) -> None:
-        self._pool, self._output = pool, output
-        self._sizer, self._used_tables = BatchSizer(pool), UsedTables()
+        self._pool = pool
+        self._output = output
+        self._sizer = BatchSizer(pool)
+        self._used_tables = UsedTables()
 
     def release(self) -> None:
         self._used_tables = UsedTables()
@@ -37,7 +39,9 @@ class Collector:
         batch_size: int | None,
         reproducible: bool,
     ) -> Any:
-        pool, num_envs, steps = self._pool, self._pool.settings.num_envs, check_count("steps", steps, 1)
+        pool = self._pool
+        num_envs = self._pool.settings.num_envs
+        steps = check_count("steps", steps, 1)
         if batch_size is not None and (batch_size := check_count("batch_size", batch_size, 1)) > num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are only {num_envs} envs")
         if pool.mode == AutoresetMode.DISABLED:
@@ -52,8 +56,12 @@ class Collector:
 
     def _play(self, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:
         """Returns what the policy would see next."""
-        pool, sizer, extras = self._pool, schedule.sizer, recorder.extras
-        observe, act, write = policy.observing(recorder.record), policy.act, recorder.write_actions
+        pool = self._pool
+        sizer = schedule.sizer
+        extras = recorder.extras
+        observe = policy.observing(recorder.record)
+        act = policy.act
+        write = recorder.write_actions
         for selection, recorder.places, recorder.stepped in schedule:
             began = sizer and (now := perf_counter()) >= sizer.review_at and (now, thread_time())
             actions, given = act((pool.take if recorder.stepped else pool.reread)(selection, observe))

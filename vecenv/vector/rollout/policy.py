@@ -33,7 +33,8 @@ class Policy:
         names = names_in(inputs, "inputs")
         if unknown := [name for name in names if name not in sources]:
             raise ValueError(f"inputs may name {', '.join(map(repr, sources))}; not {unknown[0]!r}")
-        self._function, self._pool = function, pool
+        self._function = function
+        self._pool = pool
         self._sources = [(name, sources[name]) for name in names]
 
     def observing(self, observe: Callable[[Batch], Any]) -> Callable[[Batch], Any]:

@@ -25,9 +25,13 @@ class Schedule:
     def __init__(
         self, pool: Pool, steps: int, sizer: BatchSizer, batch_size: int | None, reproducible: bool
     ) -> None:
-        self._pool, self._states, self._steps = pool, pool.states, steps
+        self._pool = pool
+        self._states = pool.states
+        self._steps = steps
         self._units = units = pool.units
-        self._count, self._num_envs, self._reproducible = units.count, pool.settings.num_envs, reproducible
+        self._count = units.count
+        self._num_envs = pool.settings.num_envs
+        self._reproducible = reproducible
         if batch_size is not None:
             batch_size = -(-batch_size * units.count // self._num_envs)
         elif reproducible:
@@ -51,7 +55,9 @@ class Schedule:
 
     def __iter__(self) -> Iterator[Turn]:
         """Groups take turns for as long as that is wanted, or there is only one, and no env is late."""
-        sizer, wait, count = self.sizer, self._pool.wait, self._count
+        sizer = self.sizer
+        wait = self._pool.wait
+        count = self._count
         groups = [(group, self._states.have_finished(group)) for group in self._groups()]
         for step in range(self._steps):
             if step and not self._reproducible and (len(groups) > 1 or (sizer and sizer.size < count)):
@@ -75,8 +81,12 @@ class Schedule:
             left = left[size:]
 
     def _as_ready(self, step: int) -> Iterator[Turn]:
-        pool, sizer, states, count = self._pool, self.sizer, self._states, self._count
-        units, sent = self._units, np.full(count, step)
+        pool = self._pool
+        sizer = self.sizer
+        states = self._states
+        count = self._count
+        units = self._units
+        sent = np.full(count, step)
         late: np.ndarray | None = None  # envs that are not waited for, since they have taken too long
 
         def finished() -> np.ndarray:
@@ -91,7 +101,8 @@ class Schedule:
         while left := (unfinished := sent < self._steps).tobytes().count(1):
             if late is not None:
                 late &= ~finished()
-                left, late = left - late.tobytes().count(1), late if late.any() else None
+                left = left - late.tobytes().count(1)
+                late = late if late.any() else None
             if sizer is not None and sizer.size != self._size:
                 self._resize(sizer.size)
             # The last envs would otherwise be left to wait for each other.
@@ -103,7 +114,8 @@ class Schedule:
             if len(chosen) > (size := self._fit(len(chosen))):
                 # The rollout ends with its last env, so those that are behind go first.
                 chosen = np.sort(chosen[sent[chosen].argsort(kind="stable")[:size]])
-            selection, own = states.select(units.env_ids(chosen)), sent[chosen]
+            selection = states.select(units.env_ids(chosen))
+            own = sent[chosen]
             places = units.for_each_env(own, chosen) * self._num_envs + selection.array
             yield selection, index_of(places), True
             sent[chosen] = own + 1

@@ -29,14 +29,18 @@ class SingleAgentRecorder(Recorder):
     def __init__(self, results: Results, actions: SingleAgentActions, *common: Any) -> None:
         super().__init__(*common)
         require_fixed_shapes(results.obs, actions.tree)
-        self._results, self._writer, self._flat = results, actions, results.obs.flat
+        self._results = results
+        self._writer = actions
+        self._flat = results.obs.flat
         self._obs: list[Field] = []
         self._next_obs: list[Field] = []  # filled at the end, but they must fit before anything is sent
         # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
         self._finals: list[list[np.ndarray]] = []
 
     def record(self, batch: Batch) -> Any:
-        leaves, places, stepped = self._results.own_leaves(batch), self.places, self.stepped
+        leaves = self._results.own_leaves(batch)
+        places = self.places
+        stepped = self.stepped
         if not stepped and not hasattr(self, "_outcomes"):
             add = self._trajectory.add
             self._obs = [add("obs", i, leaf, padding=None) for i, leaf in enumerate(leaves)]
@@ -80,9 +84,12 @@ class SingleAgentRecorder(Recorder):
         return columns
 
     def _result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
-        output, tree, actions = self._output, self._results.obs, self._writer.tree
+        output = self._output
+        tree = self._results.obs
+        actions = self._writer.tree
         outcomes = self._outcomes.by_step().view(self._outcome_type)[..., 0]
-        first, after = begins_episode(outcomes, self._same_step), outcomes[1:]
+        first = begins_episode(outcomes, self._same_step)
+        after = outcomes[1:]
         # In next-step mode, a step from an episode's last observation is a reset.
         ignored = (outcomes["flags"][:-1] & ENDED).astype(bool) & (not self._same_step)
         fields = {
