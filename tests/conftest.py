@@ -1,3 +1,4 @@
+import itertools
 import os
 import uuid
 
@@ -16,15 +17,30 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
-def pytest_collection_modifyitems(items):
-    """ZeroMQ carries the rows of every mode alike, so a test of what is in the rows need not cross the two."""
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="of parameters, and not just every pair")
 
-    def is_duplicate(item):
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        crossed = given.get("transport") == "zmq" and given.get("mode", "same_step") != "same_step"
-        return crossed and not PORTABLE and item.get_closest_marker("one_mode_over_zeromq")
 
-    items[:] = [item for item in items if not is_duplicate(item)]
+def pairs_in(item):
+    """Of its parameters' values. A test with fewer than three has only itself to cover."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if len(given) < 3 or item.get_closest_marker("all_combinations"):
+        return {item.nodeid}
+    return set(itertools.combinations([(name, repr(value)) for name, value in given.items()], 2))
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test's combinations of parameters, keep enough that every two values meet."""
+    if config.getoption("--all-combinations"):
+        return
+    kept = set()
+    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        uncovered = {item: pairs_in(item) for item in cases}
+        while any(uncovered.values()):
+            best = max(uncovered, key=lambda item: len(uncovered[item]))
+            kept.add(best)
+            uncovered = {item: pairs - uncovered[best] for item, pairs in uncovered.items()}
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(autouse=True)

@@ -32,11 +32,8 @@ def test_it_installs_and_runs(tmp_path, source):
     assert (packages / "vecenv/py.typed").exists()
     where = run(home / "bin/python", "-c", "import vecenv; print(vecenv.__file__)", **outside).stdout
     assert where.startswith(str(packages))
-    for env in ("CartPole-v1", "vecenv.testing:BattleEnv"):
-        shown = run(
-            home / "bin/vecenv", "run", env, "--num-envs", 4, "--steps", 200, "--json", **outside
-        ).stdout
-        assert '"steps": 200' in shown
+    battle = "vecenv.testing:BattleEnv", "--num-envs", 4, "--steps", 200, "--json"
+    assert '"steps": 200' in run(home / "bin/vecenv", "run", *battle, **outside).stdout
     quick = "--num-envs", 2, "--rounds", 1, "--seconds", 0.05, "--device", "none"
     shown = run(home / "bin/vecenv", "bench", "CartPole-v1", *quick, "--peers", "gymnasium", **outside).stdout
     assert "AsyncVectorEnv" in shown

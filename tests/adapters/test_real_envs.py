@@ -41,7 +41,6 @@ def assert_equal(ours, theirs):
         ("pettingzoo.butterfly.knights_archers_zombies_v11", {"spawn_delay": 2}, ["archer", "knight"], 260),
     ],
 )
-@pytest.mark.one_mode_over_zeromq
 def test_parallel_envs(make_multi, transport, mode, module, kwargs, behaviors, steps):
     factory = factory_of(module, "parallel_env", **kwargs)
     envs = make_multi(factory, 2, autoreset_mode=mode, transport=transport, seed=0)

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support import linux_only
-from vecenv.cli.stress import Sample, growth_of
+from vecenv.cli.stress import Measurement, growth_of
 
 OWN_EVENTS = {"kill": "exit", "freeze": "timeout", "bloat": "memory"}
 AWKWARD = """
@@ -115,7 +115,7 @@ def test_a_process_that_the_env_does_not_need_is_not_counted(chaos):
 
 
 def curve(points):
-    return [Sample(i, steps, 0, int((45 + mib) * 2**20)) for i, (steps, mib) in enumerate(points)]
+    return [Measurement(i, steps, 0, int((45 + mib) * 2**20)) for i, (steps, mib) in enumerate(points)]
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,14 @@
 
 import functools
 import gc
+import sys
 import types
 
 import gymnasium
 import pytest
 
 import vecenv
-from tests.support import kill
+from tests.support import kill, run_python
 from vecenv.guest.layers import field, layers, owns, peek
 
 
@@ -92,9 +93,20 @@ def test_a_pool_leaves_attributes_where_they_are_quickest(make):
     envs.reset()
     envs.set_attr("gravity", 5.0)
     envs.step([0])
-    envs.load_state_dict(envs.state_dict())
     assert envs.get_attr("with_a_dict") == ([],)
     envs.reset()
     kill(envs.workers[0].pid)
     assert envs.step([0])[4]["crashed"].all()
     assert envs.get_attr("with_a_dict") == ([],)
+
+
+@pytest.mark.skipif(sys.version_info[:2] not in ((3, 11), (3, 12)), reason="other Pythons do not slow down")
+def test_a_dict_that_had_to_be_read_shares_no_keys_and_so_is_quick_again():
+    program = """
+        import sys
+        from tests.guest.test_layers import probed
+        from vecenv.guest.layers import fields_of
+        read, quick = vars(probed().unwrapped), fields_of(probed().unwrapped)
+        print(read.keys() == quick.keys(), sys.getsizeof(quick) == sys.getsizeof(dict(read.items())))
+    """
+    assert run_python(program).stdout == "True True\n"

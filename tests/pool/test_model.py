@@ -5,7 +5,7 @@ import pytest
 from scripts.model import machine
 
 
-@pytest.mark.parametrize("several", [False, True], ids=["one agent", "several agents"])
+@pytest.mark.parametrize(("transport", "several"), [("auto", False), ("auto", True), ("zmq", False)])
 def test_no_sequence_of_uses_and_faults_gives_a_wrong_row(transport, several):
     tally = machine.run(several, [transport], examples=8, first_seed=0)
     assert tally["rows"] > 150

@@ -131,6 +131,7 @@ def test_total_limit_raises_where_a_replacement_would_free_little(make):
     with pytest.raises(vecenv.InsufficientMemoryError, match="total_limit") as caught:
         envs.reset()
         step_until_event(envs)
+        envs.step(zeros(2))  # the event is that of the error
     assert caught.value.fits == 1
 
 

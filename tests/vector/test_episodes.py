@@ -31,7 +31,6 @@ def test_episodes_come_once_and_oldest_first(make, transport):
 
 
 @pytest.mark.parametrize("before", [0, 2, 3, 4])
-@pytest.mark.one_mode_over_zeromq
 def test_a_crash_ends_an_episode_with_what_it_had_earned(make, transport, mode, before):
     envs = make(FaultyEnv, env_kwargs={"episode_length": 3}, autoreset_mode=mode, transport=transport)
     envs.reset()

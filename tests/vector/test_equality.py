@@ -46,7 +46,6 @@ def without_prob(results):
     ],
 )
 @pytest.mark.windows
-@pytest.mark.one_mode_over_zeromq
 def test_real_envs_equal_sync_vector_env(make, transport, mode, name, needs):
     pytest.importorskip(needs)
     kwargs = {"max_episode_steps": 25}

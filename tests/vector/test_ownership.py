@@ -80,7 +80,8 @@ def test_no_two_parts_of_a_multi_agent_rollout_share_memory(make_multi, mode, de
 
     def policy(step):
         given.append(step)
-        return vecenv.PolicyOutput({"agent": np.ones((len(step.env_ids), 3), int)}, state=step.state)
+        legal = (1 * step.behaviors["agent"].action_mask).argmax(-1)
+        return vecenv.PolicyOutput({"agent": legal}, state=step.state)
 
     options = {"num_workers": workers, "autoreset_mode": mode, "device": device, "copy": False}
     envs = make_multi(Reporting, 2, env_kwargs={"episode_limit": 3}, **options)

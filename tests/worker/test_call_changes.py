@@ -86,7 +86,9 @@ def test_so_they_do_in_this_process_and_with_several_agents(make, make_multi):
 
 
 def test_so_they_do_in_sb3s_drop_in(nothing_left):
-    sb3 = pytest.importorskip("vecenv.compat.sb3")
+    pytest.importorskip("stable_baselines3")
+    from vecenv.compat import sb3
+
     envs = sb3.SubprocVecEnv([Course])
     with envs.pool:
         envs.reset()

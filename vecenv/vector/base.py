@@ -24,7 +24,7 @@ from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
 from vecenv.vector.rollout.collecting import Collector
-from vecenv.vector.rollout.evaluation import Evaluation
+from vecenv.vector.rollout.evaluation import Evaluation, unused_seed
 from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.tensors import Output
 from vecenv.vector.threads import one_thread_at_a_time
@@ -100,7 +100,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
         given = self._seeds(seed)
         self._warn_of_seed([env for env, one in enumerate(given) if one is not None])
-        unused = self._pool.unused_seed()
+        unused = unused_seed(self._pool)
         seeds = [unused + env if one is None else one for env, one in enumerate(given)]
         return Evaluation(self._pool, count, seeds, max_steps).run(policy, observe, write)
 

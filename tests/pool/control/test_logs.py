@@ -62,6 +62,7 @@ def test_a_log_equals_single_steps_and_stops_at_an_episodes_end(make, transport,
 
 @pytest.mark.parametrize("wrappers", [[], [Talking]], ids=["commits", "messages"])
 @pytest.mark.parametrize("fault", ["kill", "raise"])
+@pytest.mark.all_combinations
 def test_a_failure_at_each_point_leaves_the_count_and_the_last_good_row(make, transport, fault, wrappers):
     options = {"num_workers": 1, "transport": transport, "wrappers": wrappers, "restart": PATIENT}
     envs = make(FaultyEnv, 2, env_kwargs={"episode_length": 99}, **options)

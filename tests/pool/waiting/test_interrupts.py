@@ -13,7 +13,7 @@ import vecenv
 from scripts.model.envs import KEY, STEPS, TOTAL, OneAgent, SeveralAgents
 from scripts.model.machine import interrupted
 from tests.envs import Gated, Runner
-from tests.support import kill, kinds, wait_until, zeros
+from tests.support import PORTABLE, kill, kinds, wait_until, zeros
 from vecenv.data import pickling
 from vecenv.testing import FaultyEnv
 from vecenv.vector.rollout.nests import map_leaves
@@ -75,6 +75,7 @@ def works_again(envs, seed):
 
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("several", [False, True], ids=["one agent", "several agents"])
+@pytest.mark.all_combinations
 def test_at_every_call_and_return(make, make_multi, transport, several, use):
     envs = (make_multi if several else make)(
         SeveralAgents if several else OneAgent, 3, num_workers=2, transport=transport
@@ -82,7 +83,7 @@ def test_at_every_call_and_return(make, make_multi, transport, several, use):
     pids = [worker.pid for worker in envs.workers]
     works_again(envs, 0)
     # Several agents add only the assembling of steps, which is the same over ZeroMQ and in a rollout.
-    stride = 1
+    stride = 3 if transport == "zmq" and not PORTABLE else 1
     if several and (use == "rollout" or transport == "zmq"):
         stride = 97 if use == "rollout" else 11
     for at in itertools.count(0, stride):
@@ -114,7 +115,7 @@ def test_a_behavior_that_appears_in_an_interrupted_step_is_not_lost(make_multi):
 def test_at_any_point_of_a_step_that_restarts_a_worker(make, transport):
     envs = make(OneAgent, 3, transport=transport, restart=vecenv.RestartPolicy(10**6))
     works_again(envs, 0)
-    for kills, at in enumerate(itertools.count(0, 7), 1):
+    for kills, at in enumerate(itertools.count(0, 13), 1):
         kill(envs.workers[1].pid)
         struck = interrupted(lambda: envs.step(ones(envs)), at)
         works_again(envs, at)

@@ -75,7 +75,6 @@ def assert_equals_step_loop(make_multi, env, chosen, steps=11, **options):
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 @pytest.mark.parametrize("chosen", [{}, {"batch_size": 1}, {"reproducible": True}], ids=str)
-@pytest.mark.one_mode_over_zeromq
 def test_smac_like_envs_through_a_crash_and_recyclings(make_multi, transport, mode, chosen):
     def factory(ctx):
         env = BattleEnv(episode_limit=4, ctx=ctx)

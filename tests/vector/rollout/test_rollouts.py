@@ -113,7 +113,6 @@ def leaves_of(value):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:No step has given")
-@pytest.mark.one_mode_over_zeromq
 def test_it_equals_a_step_loop(make, transport, mode, workers, chosen):
     options = {"num_envs": 7, "num_workers": workers, "autoreset_mode": mode, "transport": transport}
     assert_equals_step_loop(

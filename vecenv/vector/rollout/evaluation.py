@@ -14,7 +14,7 @@ from vecenv.data import batched_infos, infos
 from vecenv.errors import EnvError
 from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
-from vecenv.pool.members import ResetRequest
+from vecenv.pool.members import EnvRecord, ResetRequest, derived_seed
 from vecenv.pool.pool import ActionWriter, Pool
 from vecenv.rollouts import Episode
 from vecenv.vector.rollout.policy import Policy
@@ -38,7 +38,7 @@ class _Game:
 class _Player:
     """An env object: one env, or a batched env, whose rows can only be reset together."""
 
-    env_ids: range
+    env: EnvRecord
     first_seed: int
     games: dict[int, _Game] = field(default_factory=dict)  # by env: those of this round that have yet to end
     round: int = -1
@@ -56,8 +56,7 @@ class Evaluation:
         self._count = count
         self._max_steps = max_steps
         self._num_envs = pool.settings.num_envs
-        leaders = pool.units.leaders_of(range(self._num_envs))
-        self._players = {env: _Player(pool.units.peers(env), seeds[env]) for env in leaders}
+        self._players = {env.index: _Player(env, seeds[env.index]) for env in pool.facts.objects}
         self._played: list[Episode] = []
 
     def run(self, policy: Policy, observe: Callable[[Batch], Any], write: ActionWriter) -> list[Episode]:
@@ -68,7 +67,7 @@ class Evaluation:
                 self._next_round(player)
             # Those with no episode to play are reset too: a pool's first reset is of all its envs.
             self._begin_games(list(self._players.values()))
-            while env_ids := [env for one in self._players.values() if one.games for env in one.env_ids]:
+            while env_ids := [env for one in self._players.values() if one.games for env in one.env.env_ids]:
                 selection = pool.states.select(env_ids)
                 with without_gradients():
                     pool.send(selection, write, policy.act(pool.reread(selection, observe))[0])
@@ -79,19 +78,20 @@ class Evaluation:
         player.round += 1
         player.tries = 0
         first = player.round * self._num_envs
-        player.games = {env: _Game() for env in player.env_ids if first + env < self._count}
+        player.games = {env: _Game() for env in player.env.env_ids if first + env < self._count}
 
     def _begin_games(self, players: list[_Player]) -> None:
         self._reset({one: one.first_seed + one.round * self._num_envs for one in players})
         for player in players:
-            player.failures, player.restarts = self._pool.failures_of(player.env_ids.start)
+            player.failures = player.env.failures
+            player.restarts = player.env.restarts
 
     def _reset(self, seeds: dict[_Player, int | None]) -> list[int]:
         """Returns the envs that have begun a new game, although they got no seed."""
         if not seeds:
             return []
         self._pool.begin_own_reset(
-            {env: ResetRequest(seed) for one, seed in seeds.items() for env in one.env_ids}
+            {env: ResetRequest(seed) for one, seed in seeds.items() for env in one.env.env_ids}
         )
         return self._pool.receive(_new_games)
 
@@ -130,7 +130,7 @@ class Evaluation:
         return [infos.summary(each[i]) for i in positions]
 
     def _player_of(self, env: int) -> _Player:
-        return self._players[self._pool.units.peers(env).start]
+        return self._players[self._pool.facts.envs[env].index]
 
     def _go_on_from(self, outcomes: dict[int, Any], endings: dict[int, infos.Ending]) -> None:
         cut: dict[_Player, None] = {}
@@ -154,8 +154,8 @@ class Evaluation:
                 lives[player] = None
         new_games = self._reset(lives)
         for player in lives:
-            env = player.env_ids.start
-            if self._pool.failures_of(env)[1] != player.restarts:  # it was lost between two lives
+            env = player.env.index
+            if player.env.restarts != player.restarts:  # it was lost between two lives
                 cut[player] = None
             elif env in new_games:  # so an outer wrapper has ended the game
                 self._finish(player, env)
@@ -177,19 +177,29 @@ class Evaluation:
 
     def _take_cut(self, player: _Player) -> None:
         """Its games begin again, unless its own failures have now cut them twice."""
-        leader = player.env_ids.start
+        leader = player.env.index
         if self._pool.descriptions.of_env[leader].takes_seed:
-            player.tries += self._pool.failures_of(leader)[0] != player.failures
+            player.tries += player.env.failures != player.failures
         if player.tries < _TRIES:
             player.games = {env: _Game() for env in player.games}
             return
         for env in list(player.games):
             self._finish(player, env, crashed=True)
-        self._pool.forgive(leader, _TRIES)
+        # The caller gets these failures as a result, so they do not count towards the restart limit.
+        for budget in (player.env.budget, self._pool.facts.workers[player.env.worker].budget):
+            self._pool.apply(budget.forgive, leader, _TRIES)
 
     def _finish(self, player: _Player, env: int, crashed: bool = False) -> None:
         game = player.games.pop(env)
         self._played.append(Episode(env, game.total_reward, game.length, crashed, game.info, game.score))
+
+
+def unused_seed(pool: Pool) -> int:
+    """`make`'s, until a reset has used it, and then one that depends on how far the run has come."""
+    first = pool.facts.envs[0]
+    if not pool.was_reset and first.first_seed is not None:
+        return first.first_seed
+    return derived_seed(first.latest_seed, pool.counters.steps, 0, 0, 1)
 
 
 def _new_games(batch: Batch) -> list[int]:
