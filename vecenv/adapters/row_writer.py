@@ -72,7 +72,6 @@ class RowWriter:
             slots = self.cells[INFO_DATA].cast("B")
             self.cells.update(d=slots.cast("d"), q=slots.cast("q"))
         self.vectors: dict[int, memoryview] = {}  # for adapters: by row, where a 1-D observation goes
-        self._cleared: dict[tuple[int, tuple[str, ...]], list[tuple[memoryview, bytes]]] = {}
 
     def declare(self, env: int, description: Description) -> None:
         """Tell the trainer what an env is, or has become, and make room for it."""
@@ -93,11 +92,9 @@ class RowWriter:
 
     def clear(self, row: int, endings: tuple[str, ...]) -> None:
         """Zero a row in each column whose name ends in one of these ways."""
-        if (row, endings) not in self._cleared:
-            arrays = [array[row : row + 1] for name, array in self.arrays.items() if name.endswith(endings)]
-            self._cleared[row, endings] = [(a.reshape(-1).view("B").data, bytes(a.nbytes)) for a in arrays]
-        for view, zeros in self._cleared[row, endings]:
-            view[:] = zeros
+        for name, array in self.arrays.items():
+            if name.endswith(endings):
+                array[row] = 0
 
     def keep_final(self, row: int) -> None:
         """Move an episode's last step out of its autoreset's way. The outcome also stays where it is."""

@@ -130,7 +130,6 @@ class EnvStates:
         self._selections: dict[bytes, Selection] = {}
         self._sends: dict[tuple[bytes, Selection], StateChange | None] = {}
         self._receives: dict[tuple[bytes, Selection | None], StateChange] = {}
-        self._seen: dict[tuple[bytes, Selection], Index] = {}
         self._most_cached = max(4, min(512, _CACHE_BYTES // count))
         self.everyone = self.select(np.arange(count))
 
@@ -243,13 +242,8 @@ class EnvStates:
 
     def received_rows(self, selection: Selection) -> Index:
         """The rows that the caller has last seen."""
-        key = self._key or bytes(self._all), selection
-        if key not in self._seen:
-            slots = self._table[_SLOT] ^ self._pending()
-            self._remember(
-                self._seen, key, StateChange(selection, slots[selection.index], key[0], self._count).rows
-            )
-        return self._seen[key]
+        slots = self._table[_SLOT] ^ self._pending()
+        return StateChange(selection, slots[selection.index], b"", self._count).rows
 
     def _pending(self) -> np.ndarray:
         return np.frombuffer(bytes(self.of_env).translate(_IS_PENDING), bool)

@@ -87,7 +87,7 @@ def test_an_event_says_where_in_its_life_the_env_failed(make, transport, fault):
     [lambda: {}["a bug"], {"obs": "no array"}, lambda: {"info": {"bad": TwoPartError(1, "x")}}],
     ids=["a bug", "bad data", "unreadable"],
 )
-def test_an_error_that_ends_the_run_is_an_event(make, tmp_path, workers, result):
+def test_an_error_that_ends_the_run_is_an_event(make, tmp_path, caplog, workers, result):
     envs = make(Scripted, 2, num_workers=workers, log_dir=tmp_path)
     envs.reset(seed=40)
     envs.set_attr("result", {"over": True})
@@ -98,6 +98,7 @@ def test_an_error_that_ends_the_run_is_an_event(make, tmp_path, workers, result)
     (line,) = map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines())
     assert (line["env_ids"], line["seed"], line["episode"]) == ([1], 41, 1)
     assert line["step"] in (1, 2)  # an unreadable step has been taken
+    assert not caplog.records
 
 
 def test_a_mismatch_at_the_start_is_an_event(make, tmp_path):

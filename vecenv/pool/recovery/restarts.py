@@ -94,7 +94,7 @@ class Restarts:
             if _is_hopeless(env, fault, found):
                 if fault.phase in (m.Phase.BUILD, m.Phase.RESTORE):
                     self._take_down([env])
-                self._record(failure.event(), env, failure.progress)
+                self._record(failure.event(), env, failure.progress, is_raised=True)
                 self._facts.fail(env.env_ids, fatal_error(failure, fault.kind))
             elif fault.kind == "relaunched":
                 self._states.move_instance(env.env_ids, Instance.FRESH)
@@ -210,9 +210,13 @@ class Restarts:
         culprit = envs[0] if len(envs) == 1 else None
         worker = envs[-1].worker if envs else 0
         message = plain_text(str(error), LINE_LIMIT)
-        self._record(Event(time.time(), kind, worker, error.env_ids, message), culprit, progress)
+        self._record(
+            Event(time.time(), kind, worker, error.env_ids, message), culprit, progress, is_raised=True
+        )
 
-    def _record(self, event: Event, culprit: EnvRecord | None, progress: m.Progress | None) -> None:
+    def _record(
+        self, event: Event, culprit: EnvRecord | None, progress: m.Progress | None, is_raised: bool = False
+    ) -> None:
         step, episode = progress or (None, None)
         seed = None if culprit is None else culprit.given_seed
         message = event.message + self._files.changes()
@@ -220,7 +224,8 @@ class Restarts:
         if unkept:
             message += f". Its next instance {lacks_effects(unkept)}"
         run = self._event_log.run
-        self._event_log.add(replace(event, message=message, run=run, seed=seed, episode=episode, step=step))
+        event = replace(event, message=message, run=run, seed=seed, episode=episode, step=step)
+        self._event_log.add(event, is_raised)
         summary = {"time": event.time, "kind": event.kind, "worker": event.worker, "message": message[:500]}
         self._processes.broadcast(m.Publish(summary))
 

@@ -23,9 +23,11 @@ class EventLog:
         self._unlogged: deque[tuple[int, str]] = deque()
         self._warned_of: set[str] = set()
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, is_raised: bool) -> None:
+        """One that `is_raised` reaches the caller as an error, and so needs no warning."""
         self.events.append(event)
-        self._unlogged.append((logging.INFO if event.kind == "recycle" else logging.WARNING, event.message))
+        level = logging.INFO if is_raised or event.kind == "recycle" else logging.WARNING
+        self._unlogged.append((level, event.message))
         if self._file is not None:
             try:
                 with self._file.open("a", encoding="utf-8") as file:
