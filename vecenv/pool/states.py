@@ -124,9 +124,8 @@ class EnvStates:
         self.of_env = self._all[:count]  # others only read these two
         self.instances = self._all[count : 2 * count]
         self._slots = self._all[2 * count :]
-        self.log_lengths = np.zeros(
-            count, np.int64
-        )  # the steps of each env's latest log that are or will be taken
+        # The steps of each env's latest log that are or will be taken.
+        self.log_lengths = np.zeros(count, np.int64)
         self._selections: dict[bytes, Selection] = {}
         self._sends: dict[tuple[bytes, Selection], StateChange | None] = {}
         self._receives: dict[tuple[bytes, Selection | None], StateChange] = {}

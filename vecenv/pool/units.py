@@ -25,12 +25,8 @@ class Units:
     def peers(self, env: int) -> range:
         return self._peers[env] if self._shares else range(env, env + 1)
 
-    def leaders_of(self, env_ids: Iterable[int]) -> list[int]:
-        return list(dict.fromkeys(self._peers[env].start for env in env_ids) if self._shares else env_ids)
-
     def with_peers(self, env_ids: Iterable[int]) -> list[int]:
-        leaders = self.leaders_of(env_ids)
-        return [env for leader in leaders for env in self._peers[leader]] if self._shares else leaders
+        return [env for peers in dict.fromkeys(map(self.peers, env_ids)) for env in peers]
 
     def env_ids(self, units: np.ndarray) -> np.ndarray:
         return np.concatenate([self._arrays[unit] for unit in units.tolist()]) if self._shares else units

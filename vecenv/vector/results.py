@@ -91,11 +91,11 @@ class Results:
         reward, *flags = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
         blanks = [partial(np.zeros(len(records), bool).copy)] * len(flags)
         leaves = self._leaf_readers(batch, self._output.copy)
-        finals = self._leaf_readers(batch, copy=True)
-        return {
-            False: [reward, *blanks, *leaves, *leaves * self._reads_twice],
-            True: [reward, *flags, *leaves, *finals * self._reads_twice],
-        }
+        readers = {False: [reward, *blanks, *leaves], True: [reward, *flags, *leaves]}
+        if self._reads_twice:
+            readers[False] += leaves
+            readers[True] += self._leaf_readers(batch, copy=True)
+        return readers
 
     def of_step(self, batch: Batch) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self not in batch.cache:
