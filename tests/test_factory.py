@@ -44,7 +44,6 @@ def test_a_constructor_that_fails_names_its_env_and_leaves_nothing(fault, words)
     assert not marked_processes()
 
 
-@pytest.mark.windows
 def test_a_first_reset_that_fails_once_is_retried_on_a_new_port_with_its_seed(make, tmp_path):
     def factory(ctx):
         (tmp_path / str(ctx.port)).touch()

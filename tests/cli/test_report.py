@@ -188,14 +188,14 @@ def test_a_line_may_be_cut_anywhere_and_the_next_run_writes_on(make, tmp_path):
         play(envs, 5)
     (record,), events = tmp_path.glob("runs/*.jsonl"), tmp_path / "events.jsonl"
     first, second = events.read_bytes().splitlines(keepends=True)
-    for cut in range(1, len(second) - 1, 7):
+    for cut in range(1, len(second.rstrip()), 7):
         for rest in (b"", first, b"\0" * 9 + first):
             events.write_bytes(first + second[:cut] + rest)
             found = report(tmp_path)
             assert found["runs"][0]["failures"][0]["count"] == 1 + bool(rest)
             assert found["skipped"] == ["Skipped 1 line of events.jsonl: cut off, damaged, or not in UTF-8."]
     whole = record.read_bytes()
-    for cut in range(0, len(whole) - 1, 11):
+    for cut in range(0, len(whole.rstrip()), 11):  # on Windows a line ends in two bytes
         record.write_bytes(whole[:cut])
         show(found := report(tmp_path))
         assert found["runs"][0]["ending"] in ("unknown", "running")

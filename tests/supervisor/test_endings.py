@@ -97,7 +97,6 @@ def test_close_returns_though_an_envs_close_hangs_and_ignores_sigterm(make, tran
     assert not marked_processes()
 
 
-@pytest.mark.windows
 def test_a_pool_that_is_dropped_closes_itself():
     envs = vecenv.make(FaultyEnv, 2, device=None)
     envs.reset()

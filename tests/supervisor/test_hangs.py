@@ -49,7 +49,6 @@ def test_an_env_that_always_hangs_at_its_start_is_an_error(make, phase):
         make(FaultyEnv, env_kwargs=kwargs, timeouts=vecenv.Timeouts(start=1), restart=policy).reset()
 
 
-@pytest.mark.windows
 def test_deadlines_count_each_call_and_only_while_it_runs(make):
     envs = make(
         FaultyEnv, 10, env_kwargs={"step_time": 0.25}, num_workers=1, timeouts=vecenv.Timeouts(step=1.5)
@@ -204,7 +203,6 @@ def test_what_looks_like_a_bug_is_restarted_if_the_simulator_has_just_died(make)
         envs.step([0])
 
 
-@pytest.mark.windows
 def test_a_failed_envs_simulator_goes_and_its_neighbours_stays(make):
     envs = make(SimulatorEnv, 2, num_workers=1, wrappers=[Runner])
     envs.reset()

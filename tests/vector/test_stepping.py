@@ -38,7 +38,6 @@ def test_first_ready_stepping_goes_on_past_a_straggler(make, transport, tmp_path
     assert obs[:, 1].tolist() == [served.count(0) + 1, 1, served.count(2) + 1]
 
 
-@pytest.mark.windows
 def test_results_come_oldest_first_and_call_keeps_them(make, transport):
     envs = make(FaultyEnv, 4, num_workers=2, transport=transport)
     envs.reset(seed=0)
@@ -101,7 +100,6 @@ def test_misuse_is_refused_and_changes_nothing(make):
         envs.step(zeros(3))
 
 
-@pytest.mark.windows
 def test_reset_discards_running_steps(make, transport):
     envs = make(FaultyEnv, 3, num_workers=2, transport=transport)
     first, _ = envs.reset(seed=0)
@@ -111,7 +109,6 @@ def test_reset_discards_running_steps(make, transport):
     assert envs.step(zeros(3))[0][:, 1].tolist() == [1, 1, 1]
 
 
-@pytest.mark.windows
 def test_partial_reset_returns_all_rows_and_leaves_the_callers_dict(make):
     envs = make(FaultyEnv, 3, env_kwargs={"episode_length": 1}, autoreset_mode="disabled")
     envs.reset(seed=0)
@@ -173,7 +170,6 @@ def test_render_gives_each_envs_frame(make):
     assert_same(envs.render()[1], alone.render())
 
 
-@pytest.mark.windows
 def test_stats_count_steps_episodes_and_restarts(make):
     envs = make(FaultyEnv, 2, env_kwargs={"episode_length": 3, "step_time": 0.002})
     envs.reset()

@@ -29,7 +29,8 @@ ONE_THREAD = dict.fromkeys(
 _PROGRAM = (
     "import sys; sys.path[:] = filter(None, sys.path); "  # not the working directory
     "import pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    "function, arguments = pickle.load(sys.stdin.buffer); function(*arguments)"
+    "import gc; gc.disable(); "  # imports make no garbage, and a tenth of their time would go to looking for it
+    "function, arguments = pickle.load(sys.stdin.buffer); gc.freeze(); gc.enable(); function(*arguments)"
 )
 _NO_ERROR_DIALOGS = 0x3
 

@@ -99,7 +99,6 @@ def test_a_read_of_a_bad_address_is_named_with_its_stack(make):
     assert "\r" not in event.traceback
 
 
-@pytest.mark.windows
 def test_a_row_that_was_being_written_is_never_seen(make, transport):
     class Mine:
         def __array__(self, *args, **kwargs):
@@ -185,7 +184,6 @@ def test_a_death_during_the_restart_still_gives_one_crash_row(make, transport, m
 
 
 @pytest.mark.parametrize("victim", ["workers", "supervisor"])
-@pytest.mark.windows
 def test_all_workers_are_replaced_when_all_go(make, transport, victim):
     envs = make(FaultyEnv, 4, transport=transport)
     first, _ = envs.reset(seed=0)
@@ -201,7 +199,6 @@ def test_all_workers_are_replaced_when_all_go(make, transport, victim):
     assert envs.step(zeros(4))[1].tolist() == [1] * 4
 
 
-@pytest.mark.windows
 def test_the_others_keep_stepping_while_one_restarts(make, transport, tmp_path):
     gate = tmp_path / "gate"
 
@@ -287,7 +284,6 @@ def test_exceptions_restart_an_env_in_the_callers_process_too(make):
 
 
 @pytest.mark.parametrize("fault", ["raise", "exit"])
-@pytest.mark.windows
 def test_an_env_that_always_fails_ends_in_an_error_with_the_first_cause(make, fault):
     def factory(ctx):
         return FaultyEnv("segfault" if fault == "exit" and ctx.restarts else fault)
