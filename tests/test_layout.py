@@ -10,9 +10,10 @@ import pytest
 from tests.support import ROOT
 
 LAYERS = [
-    {"__main__"}, {"cli", "compat"}, {"config"}, {"factory"}, {"vector", "unity"}, {"external", "pool"}, {"launch"},
-    {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"}, {"guest"}, {"system"}, {"testing"},
-    {"rollouts"}, {"options", "records", "specs", "steps"}, {"errors", "log_folder", "sizes", "version"},
+    {"__main__"}, {"cli"}, {"crashes"}, {"compat"}, {"config"}, {"factory"}, {"vector", "unity"},
+    {"external", "pool"}, {"launch"}, {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"},
+    {"guest"}, {"system"}, {"testing"}, {"rollouts"}, {"options", "records", "specs", "steps"},
+    {"errors", "log_folder", "sizes", "version"},
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

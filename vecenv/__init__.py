@@ -9,6 +9,7 @@ from vecenv.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vecenv.config import make_from_config
+    from vecenv.crashes import replay
     from vecenv.errors import (
         PROGRAMMING_ERRORS,
         EnvError,
@@ -57,6 +58,7 @@ __all__ = [
     "make",
     "make_from_config",
     "make_multi_agent",
+    "replay",
     "unity_player",
 ]
 
@@ -72,6 +74,7 @@ _HOMES = (
     "external",
     "unity",
     "config",
+    "crashes",
 )
 
 if not TYPE_CHECKING:

@@ -9,6 +9,7 @@ from typing import Any
 
 EVENTS, EVENTS_FORMAT = "events.jsonl", 1
 RUNS, RUN_FORMAT = "runs", 1  # a folder with a `<run>.jsonl` for each
+CRASHES = "crashes"  # a folder with a `<run>-<env>-<n>.npz` for each failure
 
 
 class LogFolder:

@@ -48,6 +48,8 @@ class RestartPolicy:
             the plain attributes that a `call` has changed.
         spares: How many more envs to keep ready, each to take over a failed or recycled one at once. It needs
             one env per worker, one factory and one `env_kwargs`.
+        replay: After a failure, the new instance plays the episode so far again, and then goes on with it. With
+            `False`, or where its results differ, the episode ends in a crash row.
 
     Raises:
         ValueError: A number is out of range.
@@ -67,6 +69,7 @@ class RestartPolicy:
     keep_attrs: tuple[str, ...] = ()
     keep_state: bool = True
     spares: int = 0
+    replay: bool = True
 
     def __post_init__(self) -> None:
         check_count("max_restarts", self.max_restarts, 0)
@@ -83,8 +86,9 @@ class RestartPolicy:
         if not all(isinstance(name, str) for name in names):
             raise TypeError(f"keep_attrs must hold names of attributes, not {self.keep_attrs!r}")
         object.__setattr__(self, "keep_attrs", names)
-        if not isinstance(self.keep_state, bool):
-            raise TypeError(f"keep_state must be True or False, not {self.keep_state!r}")
+        for name in ("keep_state", "replay"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         check_count("spares", self.spares, 0)
 
 
@@ -98,6 +102,7 @@ class Timeouts:
         step: For a step, and for `call`.
         close: For closing an env, and for the pool's `close` as a whole.
         dead_simulator: For a call that goes nowhere after a child of the env has died, until that is blamed.
+        replay: For playing one env's episode again after a failure. One that would take longer is not begun.
 
     Raises:
         ValueError: A deadline is not above zero.
@@ -112,6 +117,7 @@ class Timeouts:
     step: float | None = 120.0
     close: float | None = 10.0
     dead_simulator: float | None = 1.5
+    replay: float | None = 60.0
 
     def __post_init__(self) -> None:
         for field in fields(self):

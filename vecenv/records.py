@@ -13,7 +13,8 @@ class EnvContext:
 
     Attributes:
         index: The env's number in its pool.
-        seed: `make`'s seed plus `index`, or from entropy. It is different after each restart.
+        seed: `make`'s seed plus `index`, or from entropy. It is different after each restart, unless
+            the episode is replayed.
         port: A free TCP port, new at each launch.
         restarts: How often this env has been rebuilt or recycled.
         log_dir: The pool's log folder, if it has one.
@@ -66,6 +67,9 @@ class Event:
         seed: The last seed that the env at fault was given, or `None` where that is unknown.
         episode: The episodes that it had finished since it was built, likewise.
         step: The steps that it had finished since it was built, likewise.
+        resumed: Those of `env_ids` whose episodes were replayed, and went on.
+        crash_file: The path of a file for `vecenv.replay`, if the pool has a `log_dir`.
+        not_resumed: Why the others of `env_ids` were not resumed.
     """
 
     time: float
@@ -80,6 +84,9 @@ class Event:
     seed: int | None = None
     episode: int | None = None
     step: int | None = None
+    resumed: tuple[int, ...] = ()
+    crash_file: str | None = None
+    not_resumed: str | None = None
 
 
 class StepTime(TypedDict):
@@ -103,6 +110,7 @@ class Stats(TypedDict):
         restarts: After failures.
         recycles: Planned replacements.
         step_time: How long steps take inside the workers.
+        resumed: How often an env went on with its episode after a failure.
     """
 
     steps: int
@@ -114,3 +122,4 @@ class Stats(TypedDict):
     restarts: int
     recycles: int
     step_time: StepTime
+    resumed: int

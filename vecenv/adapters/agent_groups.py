@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vecenv.adapters import base
-from vecenv.data.buffers import OUTCOME, VIEW, Column, Columns
+from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column, Columns
 from vecenv.data.descriptions import Behavior
 from vecenv.data.spaces import Tree, mask_width
 from vecenv.errors import BadData
@@ -17,6 +17,13 @@ _FIELDS = (
     "live", "present", "active", "id", "name", "group", "forbidden",
     "reward", "terminated", "truncated", "group_reward",
 )  # fmt: skip
+_LABELS = {
+    "live": "present",
+    "id": "agent_id",
+    "name": "agent_id",
+    "group": "group_id",
+    "forbidden": "action_mask",
+}
 
 
 class AgentGroup:
@@ -81,7 +88,17 @@ class AgentGroup:
         if self.behavior.groups:
             columns[f"{name}/group"] = Column(VIEW, "int64", each)
             columns[f"{name}/group_reward"] = Column(OUTCOME, "float64", each, on_crash=0, on_skip=0)
-        return columns
+        return {key: self._labelled(key, column) for key, column in columns.items()}
+
+    def _labelled(self, key: str, column: Column) -> Column:
+        if column.role == ACTION:
+            return column
+        field = key.removeprefix(f"{self.name}/")
+        label = f"{column.label or _LABELS.get(field, field)} of behavior {self.name!r}"
+        # The slot of an agent that has left keeps what it showed last.
+        is_left_over = column.role == VIEW and field not in ("live", "present", "active")
+        shown_by = (self.column["live"], self.column["present"]) if is_left_over else ()
+        return replace(column, label=label, shown_by=shown_by)
 
 
 @dataclass(slots=True)

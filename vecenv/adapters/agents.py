@@ -147,7 +147,7 @@ class AgentsAdapter(base.Adapter):
             columns.update(state_columns := base.view_columns("state", self._state))
             self._state_names = list(state_columns)
         if described.team_reward:
-            columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0)
+            columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0, label="team_reward")
         for group in self.groups.values():
             columns.update(group.columns())
         described.columns = columns

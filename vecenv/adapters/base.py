@@ -34,6 +34,7 @@ class Adapter(abc.ABC):
     KIND: ClassVar[str]
     METHODS: ClassVar[tuple[str, ...]]
     READ_ONLY: ClassVar[tuple[str, ...]] = ("render",)  # methods that are known to change nothing
+    REPLAYABLE: ClassVar[bool] = True
     starts_as_built = False  # it has a first observation that no reset gave
     keeps_spares_episode = False  # a reset is too slow for a takeover
 
@@ -50,6 +51,7 @@ class Adapter(abc.ABC):
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
             render_mode=getattr(env, "render_mode", None),
             name=_name_of(env),
+            replayable=self.REPLAYABLE and all(map(_is_replayable, layers(env))),
             final_info=known_wrappers.expected_final_info(layers(env)),
         )
 
@@ -182,6 +184,13 @@ def _name_of(env: Any) -> str:
     return name if isinstance(name, str) else type(innermost).__name__
 
 
+def _is_replayable(layer: Any) -> bool:
+    """`_vecenv_replayable` is for the envs of `vecenv.testing`."""
+    if getattr(field(layer, "spec"), "nondeterministic", False):
+        return False
+    return not owns(layer, "_vecenv_replayable") or bool(layer._vecenv_replayable)
+
+
 def _has(env: Any, name: str) -> bool:
     # On the class first: a property may refuse to run before the first reset.
     return hasattr(type(env), name) or hasattr(env, name)
@@ -200,7 +209,7 @@ def _picklable(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def view_columns(prefix: str, tree: Tree, slots: tuple[int, ...] = ()) -> Columns:
     return {
-        f"{prefix}{i}": Column(VIEW, leaf.dtype.name, slots + leaf.shape)
+        f"{prefix}{i}": Column(VIEW, leaf.dtype.name, slots + leaf.shape, label=leaf.label)
         for i, leaf in enumerate(tree.leaves)
     }
 

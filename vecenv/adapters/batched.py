@@ -30,6 +30,7 @@ class Batched(base.Adapter):
 
     KIND = "a vector env"
     METHODS = ("reset", "step", "num_envs", "single_observation_space", "single_action_space")
+    REPLAYABLE = False
 
     def __init__(
         self, env: Any, index: int, writer: RowWriter, progress: memoryview, mode: AutoresetMode | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import time
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.guest.layers import field
+from vecenv.guest.layers import field, owns
 
 _LIBRARIES = "gymnasium", "gym", "stable_baselines3"
 # By class name, which the vector wrappers and old Gym's share. A version may lack some of the attributes.
@@ -52,9 +53,11 @@ def statistics_of(layer: Any) -> dict[str, Any] | None:
     return values
 
 
-def restore_statistics(layer: Any, values: dict[str, Any]) -> None:
+def restore_statistics(layer: Any, values: dict[str, Any], for_replay: bool) -> None:
     if kind_of(layer) == "RecordVideo":
-        _skip_videos(layer, values)
+        saved_at = values.pop("time")
+        if not for_replay:  # which makes the same videos again
+            _skip_videos(layer, values, saved_at)
     for name, value in values.items():
         if name.endswith("_rms"):
             moments = getattr(layer, name)
@@ -65,13 +68,32 @@ def restore_statistics(layer: Any, values: dict[str, Any]) -> None:
         setattr(layer, name, value)
 
 
-def _skip_videos(layer: Any, values: dict[str, Any]) -> None:
+def _skip_videos(layer: Any, values: dict[str, Any], saved_at: float) -> None:
     """Count on from the videos that were written after the snapshot."""
-    since = values.pop("time") - _COARSEST_CLOCK
+    since = saved_at - _COARSEST_CLOCK
     for path in Path(layer.video_folder).glob("*.mp4"):
         found = re.fullmatch(rf"{re.escape(layer.name_prefix)}-(episode|step)-(\d+)", path.stem)
         if found and path.stat().st_mtime >= since:
             values[f"{found[1]}_id"] = max(values[f"{found[1]}_id"], int(found[2]))
+
+
+def spans_resets(layer: Any) -> bool:
+    """Whether it is a wrapper that may be in the middle of something at a reset."""
+    return kind_of(layer) == "RecordVideo" or owns(layer, "was_real_done")
+
+
+def is_in_the_middle(layer: Any) -> bool:
+    """Of a video of a fixed length, or of a game whose lives are episodes, as under `EpisodicLifeEnv`."""
+    if kind_of(layer) == "RecordVideo":
+        return bool(layer.recording) and 0 < layer.video_length < math.inf
+    return not layer.was_real_done
+
+
+def drop_video(layer: Any) -> None:
+    """So that its `close` writes none."""
+    if kind_of(layer) == "RecordVideo":
+        layer.recording = False
+        layer.recorded_frames = []
 
 
 def expected_final_info(layers: Iterable[Any]) -> dict[str, Any]:

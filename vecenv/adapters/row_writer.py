@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import marshal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vecenv.data import descriptions
@@ -30,8 +31,8 @@ class RowWriter:
 
     Over ZeroMQ, or when an env outgrows those buffers in the middle of a step, it writes in private
     ones, and the rows go in a message. What has no fixed size is a row's payload: a dict with any of
-    "info", "obs", "episodes", "endings", "new_game", "objects" and a batched env's "infos" and "final_infos".
-    An adapter may add keys of its own.
+    "info", "obs", "episodes", "endings", "new_game", "objects", "start" and a batched env's "infos" and
+    "final_infos". An adapter may add keys of its own.
     """
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
@@ -57,6 +58,20 @@ class RowWriter:
         self._shared = message.shared is not None
         self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
         self._choose_buffers()
+
+    @contextlib.contextmanager
+    def in_private(self) -> Iterator[None]:
+        """In this block rows go where the trainer does not look."""
+        attached = self.attached, self._shared
+        self.attached = Buffers(self.attached.columns, self._num_envs)
+        self._shared = False
+        self._choose_buffers()
+        try:
+            yield
+        finally:
+            self.attached, self._shared = attached
+            self.payloads.clear()
+            self._choose_buffers()
 
     def _choose_buffers(self) -> None:
         buffers = self.attached

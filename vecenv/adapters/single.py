@@ -56,7 +56,7 @@ class SingleAgent(base.Adapter):
         }
         self.description.columns = {
             **base.view_columns("obs", self._obs),
-            "reward": Column(OUTCOME, "float64", on_crash=0),
+            "reward": Column(OUTCOME, "float64", on_crash=0, label="reward"),
             **info_row.COLUMNS,
             **COMMON_COLUMNS,
             **base.action_columns("action", self._actions),

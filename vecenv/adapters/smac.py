@@ -20,6 +20,7 @@ class Smac(AgentsAdapter):
     KIND = "a SMAC-like env"
     METHODS = ("reset", "step", "get_obs", "get_state", "get_avail_actions", "get_env_info")
     READ_ONLY = ("render", "save_replay", "get_stats", *METHODS[2:])
+    REPLAYABLE = False
     keeps_spares_episode = True
 
     def describe(self) -> None:

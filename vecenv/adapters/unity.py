@@ -20,6 +20,7 @@ class Unity(AgentsAdapter):
 
     KIND = "an ML-Agents BaseEnv"
     METHODS = unity.METHODS
+    REPLAYABLE = False
 
     def describe(self) -> None:
         self.description.takes_seed = False

@@ -170,6 +170,27 @@ def report(
         plots.runs([(command.title(run), run) for run in found["runs"]], plot)
 
 
+@app.command()
+def replay(
+    file: Annotated[Path, typer.Argument(help="One from crashes/ in a log_dir.", show_default=False)],
+    target: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ENV_OR_CONFIG]", help="The env as the run had it. One of Gymnasium's is known."
+        ),
+    ] = None,
+    debugs: Annotated[bool, typer.Option("--pdb", help="Open a debugger where the env raises.")] = False,
+    trust: Annotated[bool, typer.Option("--trust", help="Also load objects that could run code.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Play a crash file's episode again, and say whether the crash came again."""
+    from vecenv.cli import replay as command
+
+    with screen.reporting(as_json, command.show) as found:
+        found.update(command.replay(file, target, debugs, trust))
+    raise typer.Exit(1 if found["came_again"] else 0)
+
+
 def _fail(problem: Any, status: int) -> None:
     screen.note(f"Error: {problem}")
     sys.exit(status)

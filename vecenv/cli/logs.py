@@ -35,6 +35,9 @@ class EventLine(BaseModel):
     seed: int | None = None
     episode: int | None = None
     step: int | None = None
+    resumed: list[int] = []
+    crash_file: str | None = None
+    not_resumed: str | None = None
 
 
 class Start(BaseModel):

@@ -112,15 +112,30 @@ def _causes(heading: str, groups: list[screen.Report], with_evidence: bool) -> l
 
 def _evidence(group: screen.Report) -> list[str]:
     events = group["events"]
-    lines = [f"The latest {_MOST_EVENTS}:"] if len(events) > _MOST_EVENTS else []
+    lines = [f"{_count_resumed(events)} The latest {_MOST_EVENTS}:"] if len(events) > _MOST_EVENTS else []
     for event in events[-_MOST_EVENTS:]:
         known = [f"{key} {event[key]}" for key in ("seed", "episode", "step") if event[key] is not None]
         where = ", ".join([f"worker {event['worker']}", name_envs(event["env_ids"]), *known])
         lines.append(f"{_clock(event['time'])}  {where}")
+        lines += [_line(f"  {text}") for text in _aftermath(event)]
     if group["traceback"]:
         lines.append(_quote(group["traceback"]))
     if group["log_tail"]:
         lines += ["The worker's last output:", _quote(group["log_tail"])]
+    return lines
+
+
+def _count_resumed(events: list[screen.Report]) -> str:
+    resumed = sum(len(event["resumed"]) for event in events)
+    return f"Envs that were resumed: {resumed:,} of {sum(len(event['env_ids']) for event in events):,}."
+
+
+def _aftermath(event: screen.Report) -> list[str]:
+    lines = [f"Resumed: {name_envs(event['resumed'])}."] if event["resumed"] else []
+    if event["not_resumed"]:
+        lines.append(f"Not resumed: {event['not_resumed']}.")
+    if event["crash_file"]:
+        lines.append(f"Crash file: {event['crash_file']}")
     return lines
 
 

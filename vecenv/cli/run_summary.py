@@ -83,7 +83,18 @@ def _cause(event: EventLine) -> str:
 
 def _group(events: list[EventLine]) -> Report:
     example = next((event for event in events if event.traceback), events[0])
-    own = {"time", "worker", "env_ids", "message", "seed", "episode", "step"}
+    own = {
+        "time",
+        "worker",
+        "env_ids",
+        "message",
+        "seed",
+        "episode",
+        "step",
+        "resumed",
+        "crash_file",
+        "not_resumed",
+    }
     return {
         "kind": example.kind,
         "cause": _cause(example),

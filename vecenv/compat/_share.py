@@ -65,6 +65,11 @@ class Share(Passing):
         self._game: SmacGame = self.env.unwrapped.game
         self.keeps_spares_episode = bool(self._game)
 
+    def _describe(self) -> None:
+        super()._describe()
+        if self.env.unwrapped.game:
+            self.description.replayable = False
+
     @property
     def must_finish_episode(self) -> bool:
         return self._game.must_finish_episode

@@ -77,6 +77,7 @@ class _Restart(_Section):
     keep_attrs: list[str] | str = []
     keep_state: bool = True
     spares: Whole = 0
+    replay: bool = True
 
 
 class _Timeouts(_Section):
@@ -87,6 +88,7 @@ class _Timeouts(_Section):
     step: Seconds = None
     close: Seconds = None
     dead_simulator: Seconds = None
+    replay: Seconds = None
 
 
 class _Memory(_Section):

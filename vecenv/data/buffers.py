@@ -25,6 +25,9 @@ HAS_RECORD = 2  # its info is in the info columns
 HAS_PAYLOAD = 4  # there is more, in its payload area
 PAYLOAD_SENT = 8  # or in a message instead
 
+STEP_TIME_UNIT = 250e-6  # seconds
+LONGEST_STEP_TIME = 0xFFFF  # units
+
 
 @dataclass(frozen=True)
 class Column:
@@ -37,6 +40,8 @@ class Column:
     # another column, or (None) the last good value.
     on_crash: int | str | None = None
     on_skip: int | None = None
+    label: str = ""  # what users call it; a replay is checked by the columns that have one
+    shown_by: tuple[str, ...] = ()  # an agent's slot counts only where one of these columns is true
 
     def holds(self, other: Column) -> bool:
         same = self.dtype == other.dtype and len(self.shape) == len(other.shape)
@@ -48,13 +53,14 @@ Index = slice | np.ndarray
 
 COMMON_COLUMNS: Columns = {
     "flags": Column(OUTCOME, "uint8", on_crash=ENDED, on_skip=ENDED),
-    "terminated": Column(OUTCOME, "bool", on_crash=0),
-    "truncated": Column(OUTCOME, "bool", on_crash=1),
+    "terminated": Column(OUTCOME, "bool", on_crash=0, label="terminated"),
+    "truncated": Column(OUTCOME, "bool", on_crash=1, label="truncated"),
     "crashed": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
     "episode_over": Column(OUTCOME, "bool", on_crash=1, on_skip=0),
+    "step_time": Column(OUTCOME, "uint16"),  # of the env's own step; zero for a quick one
     # So far, so that a crash row can tell what was lost.
     "episode_return": Column(OUTCOME, "float64"),
-    "episode_length": Column(OUTCOME, "int64"),
+    "episode_length": Column(OUTCOME, "int64", label="the episode's length"),
 }
 
 

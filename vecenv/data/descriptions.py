@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,7 +15,10 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
 from vecenv.data.plain_spaces import is_plain, plain_space
+from vecenv.data.spaces import Tree
 from vecenv.errors import SpecMismatchError, StartupError, blamed
+
+_BETWEEN_LEAVES = re.compile(", (?=obs|action)")  # in shapes, whose leaves may come in any order
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Description:
     keeps_options: bool = False  # reset options stay in force until they are changed
     name: str = ""  # its id, or else its class
     final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
+    replayable: bool = True  # nothing says that the same actions would give other results
     steps_past_end: bool = False  # once it has ended, a step is a step like any other
     # By "observation" or "action": what all envs must agree on, where that is less than the whole space.
     compared: dict[str, Any] = field(default_factory=dict)
@@ -77,6 +82,30 @@ def pack(description: Description) -> bytes:
         "render_mode": _Either(description.render_mode, None),
     }
     return cloudpickle.dumps(replace(description, **parts))
+
+
+def unpack(data: bytes) -> Description:
+    return pickle.loads(data)
+
+
+def shapes_of(description: Description) -> dict[str, str]:
+    """Of each behavior's observations and actions."""
+    shapes = {}
+    for name, behavior in description.behaviors.items():
+        trees = Tree(behavior.observation_space, "obs"), Tree(behavior.action_space, "action")
+        shapes[name] = ", ".join(f"{leaf.label} {leaf.shape}" for tree in trees for leaf in tree.leaves)
+    return shapes
+
+
+def mismatch(name: str, shapes: dict[str, str], description: Description) -> str | None:
+    """How the env that a file names differs from this one."""
+    if name != description.name:
+        return f"its env is {name}, but this one is {description.name}"
+    for behavior, ours in shapes_of(description).items():
+        theirs = shapes.get(behavior, ours)
+        if set(_BETWEEN_LEAVES.split(theirs)) != set(_BETWEEN_LEAVES.split(ours)):
+            return f"its {name} has the shapes {theirs}, but this one has {ours}"
+    return None
 
 
 def _or_plain(space: spaces.Space | None) -> Any:

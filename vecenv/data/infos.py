@@ -33,6 +33,7 @@ _NUMBERS = (int, float, np.number, np.bool_)
 _DEEPEST = 8  # an info may contain itself
 _MOST_KEYS = 1024
 _LARGEST_ARRAY = 256  # entries, in a summary
+_COUNT_BITS = 5
 _astype = np.ndarray.astype
 
 
@@ -43,8 +44,9 @@ class Record:
         self.keys = keys
         self.types = types
         self.signature = pickle.dumps((keys, types))
-        # Every worker arrives at the same one, and it is never zero.
-        self.number = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little") + 1
+        # Every worker arrives at the same one, and it is never zero. Its lowest bits count the keys.
+        digest = int.from_bytes(hashlib.sha256(repr((keys, types)).encode()).digest()[:7], "little")
+        self.number = (digest + 1 << _COUNT_BITS) + min(len(keys), INFO_SLOTS)
         self.codes = "".join(_CODES[kind] for kind in types)
         self.struct = struct.Struct("<" + self.codes)
         self._names = [name for key in keys for name in (key, f"_{key}")]
@@ -57,6 +59,11 @@ class Record:
         for place, code in enumerate(self.codes):
             arrays += [rows[:, place].view(code), everyone]
         return self._names, arrays, self._dtypes
+
+
+def count_of_keys(numbers: Any) -> Any:
+    """Of the records with these numbers."""
+    return numbers & (1 << _COUNT_BITS) - 1
 
 
 @functools.lru_cache(maxsize=256)

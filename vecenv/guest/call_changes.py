@@ -135,10 +135,14 @@ class CallWatch:
                 if type(value) not in (int, float, bool, str, type(None)):
                     self._sums[id(value)] = self._fingerprint.of(value)
 
-    def changes(self, kept_anyway: Collection[str]) -> tuple[list[tuple[int, str]], bool]:
-        """The plain attributes that have changed, each with its layer's place; and whether that is all."""
+    def changes(self, kept_anyway: Collection[str]) -> tuple[list[tuple[int, str]], bool, bool]:
+        """The plain attributes that have changed, each with its layer's place, and whether that is all.
+
+        The last value says whether any other changes are in layers that have a `state_dict`.
+        """
         plain = []
-        whole = True
+        is_all = True
+        is_covered = True
         for place, (layer, before) in enumerate(zip(self._layers, self._before)):
             after = _watched_fields(layer)
             for name in {**before, **after}:
@@ -147,9 +151,10 @@ class CallWatch:
                     continue
                 if is_plain(value):
                     plain.append((place, name))
-                elif not has_state_dict(layer):  # else it says for itself what its state is
-                    whole = False
-        return plain, whole
+                else:
+                    is_all = False
+                    is_covered = is_covered and has_state_dict(layer)
+        return plain, is_all, is_covered
 
     def _differs(self, old: Any, new: Any) -> bool:
         if isinstance(new, _IGNORED):

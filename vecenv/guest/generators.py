@@ -33,6 +33,10 @@ class Streams:
         self.seed = seed
         self.saved = dict(saved or {})  # from a checkpoint, until each is first used
         self.held: dict[str, Any] = {}  # of those that it has used, while another env has the generator
+        # For `GlobalGenerators.save`, each by a generator's name.
+        self.unsaved: set[str] = set()  # it has had these since
+        self.moved: dict[str, Any] = {}  # the saved states of those that it has drawn from
+        self.as_seeded: dict[str, int] = {}  # checksums of the others' states
 
 
 class GlobalGenerator(abc.ABC):
@@ -212,7 +216,7 @@ class TorchGenerator(GlobalGenerator):
         self._generator.set_state(held)
 
     def save(self) -> Any:
-        return bytes(self.take().tolist())
+        return self.take().numpy().tobytes()
 
     def load(self, saved: Any) -> None:
         self.put(self._torch.tensor(list(saved), dtype=self._torch.uint8, device="cpu"))
@@ -285,6 +289,7 @@ class GlobalGenerators:
         streams = self._holder = self.owner
         generator.is_lent = True
         self.lent.append(generator)
+        streams.unsaved.add(generator.name)
         if generator.name in streams.held:
             generator.put(streams.held[generator.name])
         elif generator.name in streams.saved:
@@ -350,15 +355,28 @@ class GlobalGenerators:
 
     def save(self, streams: Streams) -> dict[str, Any]:
         """As plain data: the seed, and the state of each generator that has moved on from it."""
-        self.enter_with_all(Streams(streams.seed))
-        unused = [pickle.dumps(generator.save()) for generator in self._all]
-        self.enter_with_all(streams)
-        saved = dict(streams.saved)
-        for generator, start in zip(self._all, unused):
-            state = generator.save()
-            if pickle.dumps(state) != start:
-                saved[generator.name] = state
-        return {"seed": streams.seed, "states": saved}
+        self.enter(streams)
+        for generator in self._all:
+            if generator.name in streams.unsaved:
+                self._save_one(generator, streams)
+        return {"seed": streams.seed, "states": {**streams.saved, **streams.moved}}
+
+    def _save_one(self, generator: GlobalGenerator, streams: Streams) -> None:
+        name = generator.name
+        self._claim(generator)
+        if name not in streams.as_seeded:
+            held = generator.take()
+            generator.seed(streams.seed)
+            streams.as_seeded[name] = hash(pickle.dumps(generator.save()))
+            generator.put(held)
+        state = generator.save()
+        if name in streams.moved or hash(pickle.dumps(state)) != streams.as_seeded[name]:
+            streams.moved[name] = state
+        if generator not in self._unnoticed:  # it is taken back, so that the next draw shows
+            streams.held[name] = generator.take()
+            generator.is_lent = False
+            self.lent.remove(generator)
+            streams.unsaved.remove(name)
 
 
 def name_of_global(value: Any) -> tuple[str, str] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -62,9 +63,44 @@ def _open_file(writer: Any, original: Any, appends: bool, *args: Any, **kwargs: 
     original(**given)
 
 
+def _file_of(monitor: Any) -> Any:
+    return getattr(field(monitor, "results_writer"), "file_handler", None)
+
+
+def file_size(monitor: Any) -> int:
+    file = _file_of(monitor)
+    return 0 if file is None else os.fstat(file.fileno()).st_size
+
+
+class MutedMonitor:
+    """In a replay it writes nothing. Afterwards it leaves out the rows that the earlier instance got to write."""
+
+    def __init__(self, monitor: Any, size_at_start: int) -> None:
+        self._is_muted = True
+        self._written: collections.deque[list[str]] = collections.deque()  # each return and length
+        file = _file_of(monitor)
+        if file is None:
+            return
+        with open(file.name, "rb") as same:
+            same.seek(size_at_start)
+            self._written.extend(line.decode(errors="replace").split(",")[:2] for line in same)
+        self._write_row = monitor.results_writer.write_row
+        monitor.results_writer.write_row = self._write_if_new
+
+    def unmute(self) -> None:
+        self._is_muted = False
+
+    def _write_if_new(self, row: dict[str, Any]) -> None:
+        if self._written and self._written.popleft() == [str(row["r"]), str(row["l"])]:
+            return
+        self._written.clear()
+        if not self._is_muted:
+            self._write_row(row)
+
+
 def recover_rows(monitor: Any) -> None:
     """Put back the rows that were set aside, if they are of the run whose statistics it has been given."""
-    file = getattr(field(monitor, "results_writer"), "file_handler", None)
+    file = _file_of(monitor)
     if file is None or not file.name.endswith(_ENDING):
         return
     earlier = Path(file.name + _SET_ASIDE)

@@ -22,6 +22,8 @@ from vecenv.pool.control.handlers import Handlers
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.control.reconcile import Reconciler
 from vecenv.pool.facts import Facts
+from vecenv.pool.recovery.incidents import Incidents
+from vecenv.pool.recovery.journal import NO_EPISODE
 from vecenv.pool.recovery.restarts import Restarts
 from vecenv.pool.recovery.spares import Spares
 from vecenv.pool.states import Instance
@@ -73,6 +75,7 @@ class BasePool:
         self.descriptions = facts.descriptions
         self.episodes = self.counters.episodes
         self._queues = facts.queues
+        self._journal = facts.journal
         self._errors = facts.errors
         # With num_workers=0 the envs run inside the bookkeeping, and they belong in the caller's thread.
         repair = functools.partial(_start_afresh, facts, self._processes) if settings.inline else None
@@ -95,7 +98,9 @@ class BasePool:
         self.calls = Calls(facts, processes)
         self._commands = Commands(facts, processes)
         self._handlers = Handlers(facts, processes, log, files, record)
-        self._restarts = Restarts(facts, processes, spares, log, self.counters, files, record.downtime)
+        self._incidents = incidents = Incidents(facts, processes, log, self.counters, files)
+        self._restarts = Restarts(facts, processes, spares, log, self.counters, incidents, record.downtime)
+        self.replays = self._restarts.replays
         self._reconciler = Reconciler(
             facts, processes, self._commands, self._handlers, self._restarts, spares, record
         )
@@ -190,6 +195,7 @@ class BasePool:
         self.closed = True
         self.facts.break_down(VecEnvError("this pool is closed"))
         self.counters.ended = perf_counter()
+        self._incidents.close()
         interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
         grace = self.settings.timeouts.close
         try:
@@ -202,6 +208,7 @@ class BasePool:
             self._launcher.close()
             self.rows.release()
             self._queues.release()
+            self._journal.release()
             self.settings.large_arrays.close()
             self._record.close()
             self.settings.log_folder.close()
@@ -222,4 +229,7 @@ def _start_afresh(facts: Facts, processes: Processes) -> None:
     for env in facts.objects:
         facts.states.move_instance(env.env_ids, Instance.DOWN)
         facts.states.withdraw(env.env_ids)
-        env.count_restart()
+        facts.journal.lose(env.index, NO_EPISODE)
+        env.end_resumption("the pool was interrupted")
+        env.restarts += 1
+        env.reseed()

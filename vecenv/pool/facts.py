@@ -11,14 +11,16 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.data.descriptions import Descriptions
 from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import SET_OPTIONS, Change
 from vecenv.errors import VecEnvError
 from vecenv.pool.members import NEVER, EnvRecord, ResetRequest, WorkerRecord
 from vecenv.pool.recovery.failures import RestartBudget
+from vecenv.pool.recovery.journal import NO_EPISODE, Journal
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import EnvStates, Instance
 from vecenv.settings import Settings
 from vecenv.system.trees import system
-from vecenv.transport.queues import Queues
+from vecenv.transport.queues import ORDERED_RESET, UNPLAYED, Queues
 
 
 class Sharing(enum.Enum):
@@ -42,6 +44,8 @@ class Facts:
         self.descriptions = Descriptions()
         self.objects = _env_records(settings)
         self.envs = [env for env in self.objects for _ in env.env_ids]  # by row
+        self.journal = Journal(self.queues, self.states, self.rows, self.envs)
+        self.is_loaded = False  # from a checkpoint, and neither reset nor resumed since
         self.workers: list[WorkerRecord] = []
         self.unsettled: set[WorkerRecord] = set()  # something has changed for them since `reconcile` last ran
         self.assign(settings.shares)
@@ -49,9 +53,6 @@ class Facts:
         self.spares = [WorkerRecord(i, RestartBudget(settings.restart), i, launch_at=NEVER) for i in places]
         self.sharing = Sharing.PROBING if settings.most_workers > len(self.workers) else Sharing.DECIDED
         self.evaluating = False
-        self.formats: tuple[
-            tuple[str, ...], ...
-        ] = ()  # the action columns that each format number stands for
         self.sources: dict[str, tuple[str, bytes]] = {}  # the user's modules, as the run first imported them
         self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
         self.unlogged_errors: list[VecEnvError] = []  # they end the run, and have no event yet
@@ -83,6 +84,17 @@ class Facts:
             groups.setdefault(self.workers[self.envs[env].worker], []).append(env)
         return groups
 
+    def is_at_work(self, env: int) -> bool:
+        """On something that a reset cannot take the place of."""
+        record = self.envs[env]
+        is_owed = record.resumption is not None and (
+            record.resumption.is_of_checkpoint or record.request.resumes
+        )
+        return self.states.is_with_worker(env) or (is_owed and self.states.is_running(env))
+
+    def has_resumptions(self, worker: WorkerRecord) -> bool:
+        return any(env.resumption is not None for env in worker.envs)
+
     def unsettle_all(self) -> None:
         self.unsettled.update(self.workers, self.spares)
 
@@ -91,6 +103,11 @@ class Facts:
     def request_resets(self, requests: dict[int, ResetRequest]) -> None:
         """These also bring back envs that were given up."""
         self.rows.in_use = True
+        if self.is_loaded:
+            self.is_loaded = False
+            for env in self.objects:
+                if env.resumption is None:
+                    self.journal.lose(env.index, NO_EPISODE)
         for index in requests:
             self.errors.pop(index, None)
         for env in self.objects_of(requests):
@@ -99,7 +116,8 @@ class Facts:
             env.request = requests[env.index]
             if env.request.seed is not None:
                 env.latest_seed = env.request.seed
-            self.states.queue_reset(env.env_ids)
+            is_resumed = env.resumption is not None and env.resumption.is_of_checkpoint
+            self.states.queue_reset(env.env_ids, UNPLAYED if is_resumed else ORDERED_RESET)
             self.unsettled.add(self.workers[env.worker])
 
     def request_rebuilds(self, env_ids: Iterable[int]) -> None:
@@ -112,6 +130,7 @@ class Facts:
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         for env in self.objects_of(options):
             env.options = options[env.index]
+            self.journal.note_change(env.index, Change(self.queues.sequence, SET_OPTIONS, "", env.options))
             self.unsettled.add(self.workers[env.worker])
 
     def set_evaluating(self, under_way: bool) -> None:
@@ -127,6 +146,8 @@ class Facts:
         """Take envs out of use until the caller, who gets `error`, resets them."""
         for env in self.objects_of(env_ids):
             self.states.withdraw(env.env_ids)
+            if not self.is_loaded:
+                self.journal.lose(env.index, NO_EPISODE)
             for index in env.env_ids:
                 self.errors.setdefault(index, error)
             self.unsettled.add(self.workers[env.worker])

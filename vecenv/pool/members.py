@@ -12,10 +12,12 @@ import numpy as np
 
 from vecenv.data.factories import EnvFactory
 from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import Recording
 from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, STATE, WRAPPER, SavedState
 from vecenv.launch.base import Node
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.recovery.failures import RestartBudget
+from vecenv.pool.telemetry.event_log import OpenEvent
 from vecenv.records import WorkerStatus
 from vecenv.transport import messages as m
 from vecenv.transport.poller import Connection
@@ -34,6 +36,30 @@ class ResetRequest(NamedTuple):
     seed: int | None = None
     options: Pickled | None = None
     resumes: bool = False  # it stands in for an autoreset, so the outcome of the last step stays
+
+
+class ReplayStage(enum.Enum):
+    """How far an env has got with catching up."""
+
+    UNBUILT = enum.auto()
+    DUE = enum.auto()  # an instance for it is built, or being built
+    PLAYING = enum.auto()
+    RETAKING = enum.auto()  # it has caught up, and takes the step or reset that was lost
+
+
+@dataclass(eq=False)
+class Resumption:
+    """An env on its way back into its episode."""
+
+    recording: Recording
+    is_of_checkpoint: bool = False  # then the caller waits for its last row
+    stage: ReplayStage = ReplayStage.UNBUILT
+    events: list[OpenEvent] = field(default_factory=list)  # that wait for its outcome
+    cause: tuple[str, int | None] | None = None  # the kind and exit code of its own failure in that step
+    kills: int = 0  # since the first failure
+    weighs: bool = False  # its worker was too large
+    has_new_process: bool = False
+    has_caught_up: bool = False
 
 
 class Stage(enum.Enum):
@@ -60,6 +86,7 @@ class WorkerProcess:
         default_factory=deque
     )  # unanswered, by the envs asked
     backoff: float = 0.0  # seconds from the exit of a leaving process to the next launch
+    event: OpenEvent | None = None  # for which it is leaving, if other envs go with it
     # What has been heard from it or about it, and not yet acted on.
     reports: deque[Any] = field(default_factory=deque)
     exit: m.Exited | None = None
@@ -80,6 +107,10 @@ class EnvRecord:
     given_seed: int | None = None  # the last that its current instance was given
     build_at: float = 0.0
     restarts: int = 0
+    reseeds: int = 0  # the restarts after which it did not go on
+    resumption: Resumption | None = None
+    differences: int = 0  # replays in a row that gave other results
+    first_difference: str = ""
     ran: bool = False
     request: ResetRequest = field(default_factory=ResetRequest)  # while it is queued or resetting
     kept: SavedState = field(default_factory=SavedState)
@@ -89,18 +120,33 @@ class EnvRecord:
     unkept_calls: set[str] = field(default_factory=set)  # whose effects its next instance will lack
     options: Pickled | None = None
 
-    def count_restart(self) -> None:
-        """Its next instance must not replay the episodes of this one."""
-        self.restarts += 1
+    @property
+    def is_replaying(self) -> bool:
+        return self.resumption is not None and self.resumption.stage is ReplayStage.PLAYING
+
+    def reseed(self) -> None:
+        """Its next instance must not repeat the episodes of this one."""
+        self.reseeds += 1
         # A checkpoint's generators that are yet to be used go on, whatever has happened since the load.
         if self.ran and GENERATOR not in self.kept.kinds:
-            self.ctx_seed = derived_seed(self.latest_seed, self.index, self.restarts)
+            self.ctx_seed = derived_seed(self.latest_seed, self.index, self.reseeds)
             self.first_seed = self.ctx_seed
 
+    def end_resumption(self, reason: str | None) -> None:
+        """With a `reason`, it has not gone on."""
+        for event in self.resumption.events if self.resumption else ():
+            event.conclude(self.index, reason)
+        self.resumption = None
+
     def begin_instance(self, appends: bool) -> m.BuildRequest:
+        self.unkept_calls.clear()
+        if self.resumption is not None:  # its recording has its state
+            self.resumption.stage = ReplayStage.DUE
+            self.on_trial = False
+            seed = self.resumption.recording.start.ctx_seed
+            return m.BuildRequest(self.factory, seed, None, self.restarts, True, SavedState(), appends)
         self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
         self.on_trial = not self.kept.kinds.isdisjoint((WRAPPER, ATTRIBUTE, STATE))
-        self.unkept_calls.clear()
         return m.BuildRequest(
             self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, self.kept, appends
         )

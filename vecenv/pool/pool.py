@@ -66,8 +66,11 @@ class Pool(BasePool):
         self.counters.steps += count
         self.uses += 1
         self._sent_at.append(now)
-        if now >= self._waiter.look_at:  # now, while the workers are busy
+        # These are for now, while the workers are busy.
+        if now >= self._waiter.look_at:
             self._waiter.look(now, self.counters.steps)
+        if self._journal.room < 0:
+            self._shield.run(self._journal.digest)
 
     def play_log(
         self, selection: Selection, write: ActionWriter, log: Sequence[Any], build: Callable[[Batch], Result]
@@ -77,6 +80,7 @@ class Pool(BasePool):
         An env stops early at its episode's end, or with a crash row. Returns what `build` makes of the rows at
         which they have stopped, and how many steps each took, that one included.
         """
+        self._waiter.for_messages(lambda: not any(map(self.facts.has_resumptions, self.facts.workers)))
         self.check_sendable(selection)
         actions = self.rows.buffers.actions
         formats = set()
@@ -168,6 +172,8 @@ class Pool(BasePool):
             result = build(batch)
         except Unreadable as error:
             self._refuse_unreadable(batch, error, "reset" if of_reset else "step")
+        if self._journal.is_on or batch.payloads:
+            self._journal.note(change, batch.payloads)
         self.states.receive(change, batch.ended if self._manual and not self.facts.evaluating else b"")
         self.uses += 1
         endings = self._take_payloads(batch) if batch.payloads else {}
@@ -226,13 +232,17 @@ class Pool(BasePool):
     def was_reset(self) -> bool:
         return self.counters.began is not None
 
-    def begin_reset(self, requests: dict[int, ResetRequest]) -> None:
-        """Start these resets, in place of whatever those envs were doing."""
+    def begin_reset(
+        self, requests: dict[int, ResetRequest], prepare: Callable[[], None] | None = None
+    ) -> None:
+        """Start these resets, in place of whatever those envs were doing. `prepare` runs just before, shielded."""
         self.check_open()
         self.end_evaluation()
-        self.begin_own_reset(requests)
+        self.begin_own_reset(requests, prepare)
 
-    def begin_own_reset(self, requests: dict[int, ResetRequest]) -> None:
+    def begin_own_reset(
+        self, requests: dict[int, ResetRequest], prepare: Callable[[], None] | None = None
+    ) -> None:
         """One that may be part of an evaluation."""
         self.uses += 1
         self.episodes.unwatch()
@@ -240,21 +250,25 @@ class Pool(BasePool):
         unseen = [index for index, env in enumerate(self.facts.envs) if not env.ran and index not in requests]
         if unseen:
             raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
-        while not self._waiter.for_messages(lambda: self._try_resets(requests), despite_errors=True):
+        while not self._waiter.for_messages(lambda: self._try_resets(requests, prepare), despite_errors=True):
             self.check_open()
 
-    def _try_resets(self, requests: dict[int, ResetRequest]) -> bool:
+    def _try_resets(self, requests: dict[int, ResetRequest], prepare: Callable[[], None] | None) -> bool:
         """Queue the resets, unless a worker is still at work on one of those envs."""
         states = self.states
-        if any(map(states.is_with_worker, requests)):
+        if any(map(self.facts.is_at_work, requests)):
             return False
         self._reconciler.pump()
-        if self.facts.broken or any(map(states.is_with_worker, requests)):
+        if self.facts.broken or any(map(self.facts.is_at_work, requests)):
             return False
         self.counters.began = self.counters.began or perf_counter()
         finished = [env for env in requests if states.is_pending(env) and not states.is_running(env)]
         if finished:
             self.take(states.select(finished), lambda batch: None)
+        if self._journal.room < 0:
+            self._journal.digest()
+        if prepare is not None:
+            prepare()
         self._reconciler.apply(self.facts.request_resets, requests)
         return True
 

@@ -16,14 +16,18 @@ import numpy as np
 from vecenv.data.buffers import FINAL, Index, index_of
 from vecenv.transport.queues import (
     BY_MESSAGE,
+    FORMAT_SHIFT,
     LAST_STEP,
     LATEST,
+    ORDERED_RESET,
     REORDERS,
     SENT_AT,
     SEQUENCE_SHIFT,
+    UNPLAYED,
     Queues,
     command_after,
     fence,
+    format_of,
 )
 
 Value = TypeVar("Value")
@@ -42,13 +46,14 @@ class State(enum.IntEnum):
 
 
 class Instance(enum.IntEnum):
-    """The life of an env object in its worker. The first two are built."""
+    """The life of an env object in its worker. The first two can be asked."""
 
     LIVE = 0
     FRESH = 1  # built, but it must be reset before it can step
-    BUILDING = 2
-    DOWN = 3  # to be built
-    ABANDONED = 4  # not to be built until the caller resets it
+    REPLAYING = 2  # built, and it has yet to catch up with its episode
+    BUILDING = 3
+    DOWN = 4  # to be built
+    ABANDONED = 5  # not to be built until the caller resets it
 
 
 TRANSITIONS: dict[State, set[State]] = {
@@ -56,13 +61,14 @@ TRANSITIONS: dict[State, set[State]] = {
     State.IDLE: {State.STEPPING, State.QUEUED, State.UNRESET},
     State.ENDED: {State.STEPPING, State.QUEUED, State.UNRESET},
     State.STEPPING: {State.IDLE, State.ENDED, State.READY, State.QUEUED, State.UNRESET},
-    State.QUEUED: {State.RESETTING, State.UNRESET},
+    State.QUEUED: {State.RESETTING, State.STEPPING, State.UNRESET},
     State.RESETTING: {State.READY, State.QUEUED, State.UNRESET},
     State.READY: {State.IDLE, State.ENDED, State.UNRESET},
 }
 INSTANCE_TRANSITIONS: dict[Instance, set[Instance]] = {
     Instance.DOWN: {Instance.BUILDING, Instance.ABANDONED},
-    Instance.BUILDING: {Instance.FRESH, Instance.DOWN},
+    Instance.BUILDING: {Instance.FRESH, Instance.REPLAYING, Instance.DOWN},
+    Instance.REPLAYING: {Instance.LIVE, Instance.DOWN},
     Instance.FRESH: {Instance.LIVE, Instance.DOWN},
     Instance.LIVE: {Instance.FRESH, Instance.DOWN},
     Instance.ABANDONED: {Instance.DOWN},
@@ -92,6 +98,7 @@ class StateChange:
         self.selection = selection
         self.after = after  # all states, once it is made
         self.batch: Any = None  # kept here by whoever reads its rows
+        self.taps: Any = None  # and by the journal
         # The slots that its envs write or have written, and their rows there.
         self.slots: int | np.ndarray
         self.rows: Index
@@ -307,15 +314,38 @@ class EnvStates:
         self._key = b""
         self.instances[env_ids.start : env_ids.stop] = bytes([new]) * len(env_ids)
 
-    def queue_reset(self, env_ids: range) -> None:
+    def queue_reset(self, env_ids: range, number: int | None = ORDERED_RESET) -> None:
+        """`number` goes in place of a format. Without one the reset ends a step, whose format stays."""
         queues = self._queues
         index = slice(env_ids.start, env_ids.stop)
         was_pending = self.of_env[env_ids.start] >= State.STEPPING
         self.move(env_ids, State.QUEUED)
         if not was_pending:
             self._table[_SLOT, index] ^= 1
+        queues.commands[index] = self._next_command(env_ids.start, number)
+
+    def begin_reset(self, env_ids: range) -> None:
+        """One that was queued goes to its worker, and so takes its place after all that has gone there meanwhile."""
+        self.move(env_ids, State.RESETTING)
+        was_for_replay = format_of(self._queues.commands.item(env_ids.start)) == UNPLAYED
+        command = self._next_command(env_ids.start, ORDERED_RESET if was_for_replay else None)
+        self._queues.commands[env_ids.start : env_ids.stop] = command
+
+    def _next_command(self, env: int, number: int | None) -> int:
+        queues = self._queues
         queues.sequence += 1
-        queues.commands[index] = (queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + self._slots[env_ids.start]
+        if number is None:
+            number = format_of(queues.commands.item(env))
+        return (queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + (number << FORMAT_SHIFT) + self._slots[env]
+
+    def send_again(self, env_ids: range) -> None:
+        """Begin a step that was lost, or whose autoreset was, as a log of one step."""
+        index = slice(env_ids.start, env_ids.stop)
+        self.move(env_ids, State.STEPPING)
+        command = self._next_command(env_ids.start, None)
+        self._queues.commands[index] = command
+        self._queues.commits[index] = command_after(command, -1)
+        self.log_lengths[index] = 1
 
     def commit(self, env_ids: Sequence[int], when: float, steps_left: int = 0) -> None:
         """For a worker that has completed a step by message."""

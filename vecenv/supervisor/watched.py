@@ -102,6 +102,11 @@ class WatchedWorker:
         phase = self.reading.phase
         name = _DEADLINE_OF[phase]
         limit = getattr(timeouts, name)
+        # The worker itself ends a replay that is only slow.
+        is_late = timeouts.replay is not None and self.stalled >= timeouts.replay
+        if is_late and phase != Phase.IDLE and self._monitor.is_replaying():
+            name = "replay"
+            limit = timeouts.replay
         if limit is not None and self.stalled >= (
             max(limit, _LEAST_IDLE_DEADLINE) if phase == Phase.IDLE else limit
         ):

@@ -54,6 +54,9 @@ class FaultyEnv(gymnasium.Env):
     "reset", "step" or "close") once `after` such calls have succeeded, in the env's first
     `launches` launches (`None`: in all). The first reset takes `memory`; each step takes
     `step_time` seconds and leaks `leak`; each reset leaks `reset_leak`.
+
+    A failure gives a crash row. If the env is `replayable`, a pool replays its episode instead, as it
+    does for other envs, and its count of resets is kept.
     """
 
     _vecenv_unkept = "_fault", "_phase", "_after"  # a fault is planted in one instance
@@ -72,11 +75,17 @@ class FaultyEnv(gymnasium.Env):
         leak: Size = 0,
         reset_leak: Size = 0,
         ctx: EnvContext | None = None,
+        replayable: bool = False,
     ) -> None:
+        self._vecenv_replayable = replayable
+        if replayable:
+            self.state_dict = self._save_resets
+            self.load_state_dict = self._load_resets
         self.observation_space = spaces.Box(0, 2**40, (4 + padding,), np.int64)
         self.action_space = spaces.Discrete(3)
         self.ctx, self.episode_length, self.step_time = ctx, episode_length, step_time
         self.resets = 0
+        self._has_memory = False
         self._memory, self._leak, self._reset_leak = map(parse_size, (memory, leak, reset_leak))
         self._key = self._steps = self._sum = 0
         self._padding = padding
@@ -91,6 +100,12 @@ class FaultyEnv(gymnasium.Env):
         if (fault is not None and fault not in _FAULTS) or phase not in _PHASES:
             raise ValueError(f"fault must be one of {list(_FAULTS)}, and phase one of {list(_PHASES)}")
         self._fault, self._phase, self._after = fault, phase, after
+
+    def _save_resets(self) -> dict[str, int]:
+        return {"resets": self.resets}
+
+    def _load_resets(self, state: dict[str, int]) -> None:
+        self.resets = state["resets"]
 
     def _enter(self, phase: str) -> None:
         if self._fault is not None and phase == self._phase:
@@ -110,7 +125,8 @@ class FaultyEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._enter("reset")
-        self._simulate(self._reset_leak if self.resets else self._memory)
+        self._simulate(self._reset_leak if self._has_memory else self._memory)
+        self._has_memory = True
         self.resets += 1
         self._key, self._steps, self._sum = int(self.np_random.integers(2**31)), 0, 0
         return self._observe(), {}

@@ -16,7 +16,7 @@ import numpy as np
 
 from vecenv.transport.messages import Phase, Progress
 
-COMMANDS, PHASE, KILLED, SIGNALLED, JOB_SIGNALS, _HEADER = range(6)
+COMMANDS, PHASE, KILLED, SIGNALLED, JOB_SIGNALS, REPLAYING, _HEADER = range(7)
 _ENV_WORDS = 3  # those of a `Progress`, and its phase
 MAX_ENVS = 1_000_000
 
@@ -85,6 +85,9 @@ class Monitor:
     def steps(self, num_envs: int) -> int:
         """Of its envs together, since each was built."""
         return sum(self._read_words(_size(0), _ENV_WORDS * num_envs)[::_ENV_WORDS])
+
+    def is_replaying(self) -> bool:
+        return bool(self._read_words(8 * REPLAYING, 1)[0])
 
     def signalled(self) -> int:
         """The process, or the negated group, to which an env has last sent a signal."""

@@ -13,6 +13,7 @@ from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
 from vecenv.data.inherited_state import InheritedState
 from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import Recording
 from vecenv.data.snapshots import SavedState, Snapshot
 
 
@@ -66,6 +67,8 @@ class Setup(NamedTuple):
     run: str
     start_timeout: float | None
     chose_workers: bool  # the pool has, and not the caller
+    replay: bool
+    raises: bool = False  # an env's exception is not reported, but raised
     worker: int = 0  # its place in the queues
     sources: dict[str, tuple[str, bytes]] = {}
     shared: Any = None  # the queues
@@ -133,12 +136,25 @@ class Step(NamedTuple):
     spin: float
 
 
+class Replay(NamedTuple):
+    """Have a new instance play this log. The trainer has its rows, so they are checked and not committed."""
+
+    env: int
+    recording: Recording
+    timeout: float | None
+    row: int | None = None  # where the trainer wants the last one, if it does
+    weighs: bool = False  # the worker was too large, and this env may be why
+    probe: bool = False
+    is_strict: bool = True  # it stops at the first difference
+
+
 class Call(NamedTuple):
     """Have these envs' adapters answer, with their method `verb`."""
 
     verb: str
     name: str
     arguments: dict[int, Pickled]
+    after: int  # the sequence number of the latest command before it
 
 
 class Retire(NamedTuple):
@@ -252,6 +268,22 @@ class Returned(NamedTuple):
     faults: list[Fault]
     changed: bool  # a method ran, whose effects a rebuilt env may lack
     unkept: list[int]  # the envs in which it has changed something that is not plain
+    effects: dict[
+        int, Snapshot | None
+    ]  # by env, the parts that it has changed; `None` if a replay would lack more
+    after: int  # as in the call
+
+
+class Replayed(NamedTuple):
+    """The answer to `Replay`."""
+
+    env: int
+    problem: str | None  # what the replay did, if it was of no use
+    is_unlike: bool  # the env's own results were the problem
+    has_grown: bool  # by a large part of the worker's size
+    steps: int  # of its last episode
+    row: Completion | None
+    needs_own_worker: bool
 
 
 # Trainer to supervisor. A launch is one life of one worker.

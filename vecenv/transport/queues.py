@@ -39,6 +39,8 @@ from vecenv.system.trees import system
 # sequence number that it shares with messages, so that a worker can take both in the order of sending.
 SLOT_MASK = 0xFF
 FORMAT_SHIFT, FORMATS = 8, 128
+# In place of a format: a row that no env plays, and a reset that is no part of a step.
+UNPLAYED, ORDERED_RESET = FORMATS - 2, FORMATS - 1
 BY_MESSAGE = 1 << 15  # a reset or a log: the worker gets it over its connection, and ignores the word
 CODE_MASK = (1 << 16) - 1
 LAST_STEP = 1 << 16  # in a commit: the final row is whole, and the autoreset is not
@@ -58,6 +60,10 @@ give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 def command_after(commands: Any, steps: int) -> Any:
     """The words of the step that comes so many later in the same log, or earlier. The slots take turns."""
     return (commands + (steps << SEQUENCE_SHIFT)) ^ (steps & 1)
+
+
+def format_of(commands: Any) -> Any:
+    return (commands >> FORMAT_SHIFT) % FORMATS
 
 
 def fence() -> None:

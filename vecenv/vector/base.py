@@ -380,7 +380,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         """Take a checkpoint. Running envs finish first, and keep their results.
 
         It has each env's kept state, generators, `set_attr` values, reset options and restart count, and
-        `stats`. Episodes under way are not saved. An env that has failed is saved from its latest snapshot.
+        `stats`, and the episodes under way. An env that has failed is saved from its latest snapshot.
 
         Returns:
             Dicts, lists, strings, numbers, bools and `None`, which `torch.save` and JSON both take.
@@ -391,7 +391,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         Example:
             >>> with vecenv.make("CartPole-v1", 2) as envs:
             ...     envs.state_dict()["format"]
-            1
+            2
         """
         from vecenv.pool.recovery import checkpoints  # pydantic takes long to import
 
@@ -399,9 +399,10 @@ class BaseVectorEnv(Generic[ArrayT]):
 
     @one_thread_at_a_time
     def load_state_dict(self, state: Mapping[str, Any], *, trust: bool = False) -> None:
-        """Resume from a checkpoint.
+        """Load a checkpoint.
 
-        Call `reset` next. With no seed it continues the saved random streams, and `make`'s seed is dropped.
+        Call `resume` next, to go on from the very step. `reset` instead begins new episodes: with no seed it
+        continues the saved random streams, and `make`'s seed is dropped.
 
         Args:
             state: From `state_dict`, of a pool with as many of the same envs.

@@ -58,6 +58,13 @@ class Results:
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
         return self.observations(batch), self.infos(batch) if batch.has_infos else {}
 
+    def of_resume(self, batch: Batch, resumed: list[bool]) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.of_reset(batch)
+        (info["resumed"],) = self._output.deliver([np.array(resumed)])
+        if not self._on_device:
+            info["_resumed"] = np.ones(len(resumed), bool)
+        return obs, info
+
     def own_leaves(self, batch: Batch) -> list[Any]:
         """The numeric leaves of the observations, and never views."""
         if "leaves" not in batch.cache:

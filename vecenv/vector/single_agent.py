@@ -121,6 +121,31 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         return self._pool.end_reset(self._results.of_reset, self._begin_reset(seed, options), None)
 
     @one_thread_at_a_time
+    def resume(self) -> tuple[Nested[ArrayT], dict[str, Any]]:
+        """After `load_state_dict`, go on with the episodes that were under way. Each is replayed, and checked.
+
+        Returns:
+            `(obs, info)`, as the last step or reset before the checkpoint gave them. Where `info["resumed"]` is
+            false, the env has begun a new episode instead.
+
+        Raises:
+            ValueError: No checkpoint has been loaded since the last reset.
+            VecEnvError: As in `reset`.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 2) as old, vecenv.make("CartPole-v1", 2) as new:
+            ...     _ = old.reset()
+            ...     last = old.step([0, 1])[0]
+            ...     new.load_state_dict(old.state_dict())
+            ...     obs, info = new.resume()
+            >>> obs.equal(last), info["resumed"]
+            (True, tensor([True, True]))
+        """
+        from vecenv.pool.recovery import checkpoints  # pydantic takes long to import
+
+        return checkpoints.resume(self._pool, self._results.of_resume)
+
+    @one_thread_at_a_time
     def step(self, actions: Actions) -> tuple[Nested[ArrayT], ArrayT, ArrayT, ArrayT, dict[str, Any]]:
         """Step every env: `send` to all, and `recv` from all.
 

@@ -18,6 +18,7 @@ from vecenv.worker.runner import EnvRunner
 from vecenv.worker.sharing import library_for_one_env
 from vecenv.worker.snapshots import SnapshotSchedule
 from vecenv.worker.sources import installed_files
+from vecenv.worker.starts import StartBudget
 
 
 class Host:
@@ -31,6 +32,7 @@ class Host:
         self.options: dict[int, Pickled | None] = {}  # for every reset
         self.snapshots = SnapshotSchedule(reporter)
         self.generators = GlobalGenerators(reporter.own_process)
+        self.start_budget = StartBudget()
         self.earlier_episodes = 0  # of envs that were rebuilt in this process
         self._reporter = reporter
         self._spare: EnvRunner | None = None  # until it is given a row
@@ -82,7 +84,15 @@ class Host:
     def _new_runner(self, env: int, request: m.BuildRequest, position: int) -> EnvRunner:
         self.generators.start(request.ctx_seed, shared=len(self._writer.env_ids) > self._writer.rows_each)
         progress = progress_of(self._reporter.heartbeat, position)
-        return EnvRunner(env, request, self._setup, progress, self.generators, self._reporter.own_process)
+        return EnvRunner(
+            env,
+            request,
+            self._setup,
+            progress,
+            self.generators,
+            self.start_budget,
+            self._reporter.own_process,
+        )
 
     def build(self, message: m.Build) -> None:
         tried = []
@@ -172,6 +182,7 @@ class Host:
         name = message.name
         results = {}
         unkept = []
+        effects = {}
         changed = False
         for env, arguments in message.arguments.items():
             runner = self.runners[env]
@@ -189,6 +200,10 @@ class Host:
             if runner.state.unkept_calls:
                 runner.state.unkept_calls.clear()
                 unkept.append(env)
+            if runner.starts.call_effects != {}:
+                effects[env] = runner.starts.call_effects
+                runner.starts.call_effects = {}
         if changed:
             self.report_sources()
-        self._reporter.reply(m.Returned(results, self._reporter.take_faults(), changed, unkept))
+        faults = self._reporter.take_faults()
+        self._reporter.reply(m.Returned(results, faults, changed, unkept, effects, message.after))

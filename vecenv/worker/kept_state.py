@@ -39,7 +39,10 @@ class KeptState:
         self.unkept_calls: list[str] = []  # likewise
         self.residents = {_WORKER: resident}  # the others go by their first layer
         self.has_own_parts = False  # other than the wrappers' statistics
+        self.call_was_plain = False  # the latest changed plain attributes at most
         self._names = tuple(attributes)
+        self._spanning: list[Any] = []  # the layers that may be in the middle of something at a reset
+        self._monitors: list[str] = []  # by label
         self._keeps_state = keeps_state
         self._layers: dict[str, Any] = {}
         self._labels: dict[str, list[str]] = {_WORKER: []}  # of each resident's layers
@@ -65,6 +68,10 @@ class KeptState:
         self._labels.setdefault(home, []).append(label)
         if known_wrappers.kind_of(layer):
             self._readers[f"{WRAPPER}:{label}"] = functools.partial(_statistics_of, layer)
+        if known_wrappers.kind_of(layer) == "Monitor":
+            self._monitors.append(label)
+        if known_wrappers.spans_resets(layer):
+            self._spanning.append(layer)
         if self._keeps_state and has_state_dict(layer):
             self._readers[f"{STATE}:{label}"] = layer.state_dict
             self.has_own_parts = True
@@ -89,6 +96,9 @@ class KeptState:
 
     # Calls
 
+    def looks_deep(self, name: str) -> bool:
+        return self._idle_calls[name] < _DEEP_CALLS or perf_counter() >= self._next_deep_look[name]
+
     @contextlib.contextmanager
     def watching_call(self, name: str) -> Iterator[None]:
         """From now on, keep the plain attributes that this block changes, unless it changes something else too."""
@@ -96,7 +106,7 @@ class KeptState:
             yield
             return
         began = perf_counter()
-        deep = self._idle_calls[name] < _DEEP_CALLS or began >= self._next_deep_look[name]
+        deep = self.looks_deep(name)
         for resident in self.residents.values():
             resident.begin_call(deep)
         looked_for = 2 * (perf_counter() - began)
@@ -111,18 +121,20 @@ class KeptState:
     def _end_call(self, name: str) -> bool:
         """Returns whether it has shown something new."""
         attributes = []
-        all_plain = True
+        can_be_kept = True
+        self.call_was_plain = True
         for home, resident in self.residents.items():
-            plain, whole = resident.end_call(self._names)
+            plain, is_all, is_covered = resident.end_call(self._names)
             attributes += [(self._labels[home][place], attribute) for place, attribute in plain]
-            all_plain = all_plain and whole
+            can_be_kept = can_be_kept and is_covered
+            self.call_was_plain = self.call_was_plain and is_all
         followed = len(self._readers)
         for label, attribute in attributes:
-            if all_plain:
+            if can_be_kept:
                 self._follow(label, attribute)
             else:
                 self._readers.pop(f"{ATTRIBUTE}:{label}:{attribute}", None)
-        if not all_plain:
+        if not can_be_kept:
             self.unkept_calls.append(name)
         return len(self._readers) != followed
 
@@ -139,13 +151,33 @@ class KeptState:
                         parts[key] = pickling.dumps(value)
         return parts
 
+    def save_exactly(self, built_with: Snapshot | None) -> Snapshot | None:
+        """With the generators. A part that cannot be saved is as it was `built_with`, or else there is nothing."""
+        parts = {}
+        if self._readers:
+            reported = self.problems
+            self.problems = {}
+            parts = self.save()
+            has_failed = bool(self.problems)
+            self.problems = reported
+            if has_failed and built_with is None:
+                return None
+            for key in self._readers.keys() & (built_with or {}).keys() - parts.keys():
+                parts[key] = (built_with or {})[key]
+        return parts | self.save_generators()
+
     def save_globals(self) -> Snapshot:
         parts = {}
         for home, resident in self.residents.items():
             parts[f"{GLOBAL}:{home}"] = pickling.dumps(resident.save_globals())
         return parts
 
+    def find_generators(self, is_seeded: bool) -> None:
+        for resident in self.residents.values():
+            resident.find_generators(is_seeded)
+
     def save_generators(self) -> Snapshot:
+        """The global ones, and those of its own that were found."""
         parts = self.save_globals()
         for home, resident in self.residents.items():
             for place, name, generator in resident.own_generators():
@@ -154,31 +186,60 @@ class KeptState:
 
     # Loading
 
-    def load(self, parts: Snapshot) -> None:
+    def load(self, parts: Snapshot, for_replay: bool = False) -> None:
         # The global generators come last, since an env may draw from them as it loads its state.
         for key in sorted(parts, key=lambda key: key.startswith(GLOBAL)):
             with self._noting("load", key):
-                self._load_part(*_split(key), pickle.loads(parts[key]))
+                self._load_part(*_split(key), pickle.loads(parts[key]), for_replay)
 
-    def _load_part(self, kind: str, label: str, name: str, value: Any) -> None:
+    def _load_part(self, kind: str, label: str, name: str, value: Any, for_replay: bool) -> None:
         if kind == GLOBAL:
             self.residents[label].load_globals(value)
             return
         if label not in self._layers:
             raise LookupError("this env has no such layer")
         layer = self._layers[label]
-        home = next(home for home, labels in self._labels.items() if label in labels)
-        place = self._labels[home].index(label)
+        resident, place = self._home_of(label)
         if kind == WRAPPER:
-            known_wrappers.restore_statistics(layer, value)
-            self.residents[home].recover_monitor_rows(place)
+            known_wrappers.restore_statistics(layer, value, for_replay)
+            resident.recover_monitor_rows(place)
         elif kind == STATE:
             layer.load_state_dict(value)
         elif kind == GENERATOR:
-            self.residents[home].load_generator(place, name, value)
+            resident.load_generator(place, name, value)
         else:
             setattr(layer, name, value)
             self._follow(label, name)
+
+    def _home_of(self, label: str) -> tuple[Resident, int]:
+        home = next(home for home, labels in self._labels.items() if label in labels)
+        return self.residents[home], self._labels[home].index(label)
+
+    # Replays
+
+    def outlives_reset(self) -> bool:
+        """Whether a wrapper would carry more across a reset now than its saved parts."""
+        return any(map(known_wrappers.is_in_the_middle, self._spanning))
+
+    def file_sizes(self) -> dict[str, int]:
+        sizes = {}
+        for label in self._monitors:
+            resident, place = self._home_of(label)
+            sizes[label] = resident.monitor_file_size(place)
+        return sizes
+
+    def mute_files(self, sizes_at_start: dict[str, int]) -> None:
+        for label in self._monitors:
+            resident, place = self._home_of(label)
+            resident.mute_monitor(place, sizes_at_start.get(label, 0))
+
+    def unmute_files(self) -> None:
+        for resident in self.residents.values():
+            resident.unmute_monitors()
+
+    def drop_videos(self) -> None:
+        for layer in self._spanning:
+            known_wrappers.drop_video(layer)
 
     @contextlib.contextmanager
     def _noting(self, verb: str, key: str) -> Iterator[None]:

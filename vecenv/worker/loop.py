@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
-from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import ENDED, FINAL, index_of
-from vecenv.data.pickling import Pickled
-from vecenv.errors import MustRebuild
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import COMMANDS, KILLED, PHASE
 from vecenv.transport.messages import Phase
@@ -29,11 +26,12 @@ from vecenv.worker import surroundings
 from vecenv.worker.host import Host
 from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
+from vecenv.worker.player import Player
 from vecenv.worker.recycling import Recycling
+from vecenv.worker.replayer import Replayer
 from vecenv.worker.reporter import Reporter
 
-# As plain numbers, which are quicker to store.
-_STEP, _RESET, _FIRST_RESET = int(Phase.STEP), int(Phase.RESET), int(Phase.FIRST_RESET)
+_STEP = int(Phase.STEP)  # a plain number is quicker to store
 _MOST_PLANS = 256
 _LOOK_EVERY = 61  # steps; a prime, so that it keeps time with no episode
 
@@ -57,7 +55,8 @@ class WorkerLoop:
         self._runners = host.runners
         self._snapshots = host.snapshots
         self._generators = host.generators
-        self._evaluating = False
+        self._player = Player(host, self._reporter)
+        self._start_budget = host.start_budget
         self._retired = False
         self._warned_of_nan = False
         self._steps = 0
@@ -73,6 +72,7 @@ class WorkerLoop:
             m.Build: host.build,
             m.Reset: self._reset,
             m.Step: self._play_log,
+            m.Replay: self._replay,
             m.Call: host.call,
             m.Retire: self._retire,
             m.Close: self._close,
@@ -93,7 +93,7 @@ class WorkerLoop:
         if self._retired and not isinstance(message, m.Close):
             return
         # The supervisor takes a whole command as proof that the envs work. A step counts itself.
-        if isinstance(message, m.Prepare | m.Build | m.Reset | m.Call):
+        if isinstance(message, m.Prepare | m.Build | m.Reset | m.Replay | m.Call):
             self._heartbeat[COMMANDS] += 1
         if isinstance(message, m.Configure | m.Build | m.Close):
             self._plans.clear()  # they hold the envs' adapters, and views of the buffers
@@ -111,7 +111,9 @@ class WorkerLoop:
         if setup.inherited is not None:
             setup.inherited.adopt(setup.worker)
         self._writer = RowWriter(self._reporter.announce, setup)
+        self._player.writer = self._writer
         self._host.set_up(setup, self._writer)
+        self._reporter.raises = setup.raises
         self._reporter.fatal = setup.fatal.open()
         self._recycling = Recycling(self._host, setup.recycle_episodes)
         if self._queues is not None:
@@ -122,8 +124,12 @@ class WorkerLoop:
         if message.generation != self._writer.generation:
             self._writer.attach(message)
         self._formats = message.formats
-        self._evaluating = message.evaluating
-        self._autoresets = self._setup.same_step and not message.evaluating
+        player = self._player
+        if message.evaluating != player.evaluating:
+            for runner in self._runners.values():
+                runner.starts.force()
+        player.evaluating = message.evaluating
+        player.autoresets = self._setup.same_step and not message.evaluating
 
     def _close(self, message: m.Close) -> None:
         self._host.close()
@@ -135,10 +141,8 @@ class WorkerLoop:
     def _reset(self, message: m.Reset) -> None:
         runners = [self._runners[env] for env in message.env_ids]
         for runner in runners:
-            adapter = runner.adapter
-            if runner.playing and not adapter.ended:  # the caller ends this episode
-                runner.progress[EPISODES] += 1
-        goes_on = self._evaluating and message.requests[0][0] is None  # with its game's next life
+            self._player.end_episode(runner)
+        goes_on = self._player.evaluating and message.requests[0][0] is None  # with its game's next life
         if runners[0].playing and not goes_on and self._recycling.reason():
             self._complete([], between_episodes=True)
             return
@@ -151,7 +155,7 @@ class WorkerLoop:
         tried = []
         needs_own_worker = False
         for runner, row, (seed, options) in zip(runners, rows, message.requests):
-            self._begin_episode(runner.index, row, seed, options)
+            self._player.begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
             needs_own_worker = message.probe and runner.needs_own_worker
             if needs_own_worker:
@@ -164,24 +168,10 @@ class WorkerLoop:
             rows, between_episodes=False, env_ids=tried, is_reset=True, needs_own_worker=needs_own_worker
         )
 
-    def _begin_episode(
-        self, env: int, row: int, seed: int | None = None, options: Pickled | None = None
-    ) -> None:
-        runner = self._runners[env]
-        self._reporter.enter(_RESET if runner.was_reset else _FIRST_RESET, env)
-        try:
-            if not runner.was_reset and env != self._writer.env_ids[0]:
-                self._host.check_own_simulation()
-            runner.adapter.evaluating = self._evaluating
-            if self._evaluating:
-                runner.begin_evaluated_episode(row, seed, self._host.options.get(env))
-            else:
-                runner.begin_episode(row, seed, options, self._host.options.get(env))
-            self._snapshots.after_reset(runner)
-        except Exception as error:
-            if isinstance(error, MustRebuild):
-                self._snapshots.take_last(runner)
-            self._reporter.note_fault(runner, error)
+    # Replays
+
+    def _replay(self, message: m.Replay) -> None:
+        self._reporter.reply(Replayer(message, self._host, self._player, self._reporter).run())
 
     # Steps
 
@@ -230,12 +220,22 @@ class WorkerLoop:
         heartbeat[COMMANDS] += 1
         heartbeat[PHASE] = _STEP
         by_message = reporter.announced  # as the step before was, which no commit may overtake
-        ended, no_step = self._step_envs(plan, sent)
+        members = plan.members
+        actions = plan.begin(writer, sent)
+        no_step: list[int] = []
+        if plan.refusals:
+            no_step += plan.refusals
+            members, actions = self._refuse_actions(plan, actions)
+        ended = self._player.step(members, actions, no_step)
         self._steps += 1
         if self._steps >= self._look_at or surroundings.sources.unreported:
             self._look_over(plan)
         retiring = self._recycling.possible and self._is_retiring(ended)
-        paused = ended and self._autoresets and self._autoreset(plan, sequence, ended, retiring or by_message)
+        paused = (
+            ended
+            and self._player.autoresets
+            and self._autoreset(plan, sequence, ended, retiring or by_message)
+        )
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
@@ -247,6 +247,8 @@ class WorkerLoop:
         # Only lengths of time are ours, so no two clocks are ever compared.
         self._finished = (sent_at if sent_at > self._finished else self._finished) + took
         seconds = 0.0 if no_step and len(no_step) == len(plan.members) else took / plan.count
+        if seconds:
+            self._start_budget.step_seconds = seconds
         stops_early = steps_left and (ended or no_step)
         # An env that has just failed is unproven too.
         unproven = reporter.unproven and not reporter.unproven.isdisjoint(env_ids)
@@ -266,38 +268,9 @@ class WorkerLoop:
 
     def _is_retiring(self, ended: list[Member]) -> bool:
         is_due = self._recycling.reason() is not None
-        return is_due and bool(ended) and not self._evaluating  # the next reset says whether the game is over
-
-    def _step_envs(self, plan: StepPlan, sent: list[Any] | None) -> tuple[list[Member], list[int]]:
-        """Returns the envs whose episodes have ended, and those that took no step: they failed, or were reset."""
-        heartbeat = self._heartbeat
-        generators = self._generators
-        ended: list[Member] = []
-        no_step: list[int] = []
-        actions = plan.begin(self._writer, sent)
-        members = plan.members
-        if plan.refusals:
-            no_step += plan.refusals
-            members, actions = self._refuse_actions(plan, actions)
-        for member, action in zip(members, actions):
-            adapter, env, row, phase, resident = member
-            if adapter.ended and not adapter.description.steps_past_end:
-                no_step.append(env)
-                self._begin_episode(env, row)
-                self._reporter.enter(_STEP)
-                continue
-            heartbeat[phase] = _STEP
-            generators.owner = resident.streams
-            if generators.lent:
-                generators.switch()
-            try:
-                if adapter.step(action, row):
-                    ended.append(member)
-            except Exception as error:
-                no_step.append(env)
-                self._reporter.note_fault(self._runners[env], error)
-            heartbeat[phase] = 0
-        return ended, no_step
+        return (
+            is_due and bool(ended) and not self._player.evaluating
+        )  # the next reset says whether the game is over
 
     def _refuse_actions(self, plan: StepPlan, actions: Iterable[Any]) -> tuple[list[Member], list[Any]]:
         """Note a fault for each env whose action could not be read. Returns the others, and their actions."""
@@ -339,7 +312,7 @@ class WorkerLoop:
             os._exit(1)
         plan.commit_last_steps(sequence, ended)
         for _, env, row, _, _ in ended:
-            self._begin_episode(env, row)
+            self._player.begin_episode(env, row)
         self._reporter.enter(_STEP)
         return False
 
@@ -381,5 +354,5 @@ class WorkerLoop:
     def _retire(self, message: m.Retire) -> None:
         self._recycling.request(message.reason)
         between_episodes = all(runner.playing and runner.adapter.ended for runner in self._runners.values())
-        if self._recycling.reason() and between_episodes and not self._evaluating:
+        if self._recycling.reason() and between_episodes and not self._player.evaluating:
             self._complete([], between_episodes=True)

@@ -17,14 +17,13 @@ from vecenv.errors import BadData
 from vecenv.guest.resident import Resident
 from vecenv.transport.heartbeat import phase_word
 from vecenv.transport.queues import (
-    FORMAT_SHIFT,
-    FORMATS,
     LAST_STEP,
     REORDERS,
     SEQUENCE_SHIFT,
     SLOT_MASK,
     Queues,
     fence,
+    format_of,
 )
 from vecenv.worker.runner import EnvRunner
 
@@ -57,7 +56,7 @@ class StepPlan:
             (runners[env].adapter, env, row, phase_word(env - writer.env_ids.start), runners[env].resident)
             for env, row in list(zip(env_ids, self.rows))[:: writer.rows_each]
         ]
-        self._columns = formats[(each[0] >> FORMAT_SHIFT) % FORMATS]
+        self._columns = formats[format_of(each[0])]
         self._sources = [buffers.actions[name] for name in self._columns]
         self._envs = index_of(env_ids)
         self._rows = index_of(self.rows)

@@ -23,6 +23,7 @@ class Reporter:
         self._send = send
         self._word = 0  # of the env that `enter` has last named, if any
         self.fatal: Any = ()  # the classes that count as bugs
+        self.raises = False  # an env's exception goes to the caller, and to its debugger
         # Reasons to complete a step by message.
         self.faults: list[m.Fault] = []
         self.announced = False  # a message has gone ahead, and must be heard first
@@ -63,8 +64,11 @@ class Reporter:
         self.announced = True
 
     def note_fault(self, runner: EnvRunner, error: Exception) -> None:
+        if self.raises:
+            raise error
         if self.phase != Phase.CALL:
             runner.unchanged = False
+            runner.starts.force()
         progress = m.Progress(*runner.progress)
         # An env that was stepped before any reset would refuse that after a restart too.
         fatal = Exception if self.phase == Phase.STEP and not runner.was_reset else self.fatal

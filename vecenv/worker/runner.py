@@ -14,6 +14,7 @@ from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import EpisodeStart
 from vecenv.data.snapshots import SavedState
 from vecenv.errors import BadData, BadEnv, MustRebuild
 from vecenv.guest.generators import GlobalGenerators
@@ -25,6 +26,7 @@ from vecenv.worker import surroundings
 from vecenv.worker.context import UNCLAIMED, WorkerContext
 from vecenv.worker.kept_state import KeptState
 from vecenv.worker.sharing import library_for_one_env
+from vecenv.worker.starts import StartBudget, StartKeeper
 
 
 class EnvRunner:
@@ -39,6 +41,7 @@ class EnvRunner:
         setup: Setup,
         progress: memoryview,
         generators: GlobalGenerators,
+        start_budget: StartBudget,
         own_process: bool,
     ) -> None:
         self.index = index
@@ -51,6 +54,8 @@ class EnvRunner:
             )
         self.resident = Resident(generators, surroundings.sources, request.ctx_seed, self._ctx)
         self.state = KeptState(self.resident, setup.keep_attrs, setup.keep_state)
+        self.starts = StartKeeper(self.state, start_budget)
+        self.start: tuple[Any, ...] | None = None  # what came before its latest reset, until a row takes that
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
         self.unchanged = False  # no attribute, option or method has come between its latest reset and now
@@ -87,6 +92,9 @@ class EnvRunner:
             self._adopt(before)
         self.state.attach(self._env)
         self.state.find_attributes(required=False)
+        is_replayed = setup.replay and self.adapter.description.replayable
+        if not setup.batched and (is_replayed or setup.log_dir is not None):  # which gets crash files
+            self.starts.switch_on()
 
     def take_over(self, index: int, request: BuildRequest) -> None:
         """For a spare, which has been built and reset."""
@@ -95,6 +103,7 @@ class EnvRunner:
         self.was_reset = self.unchanged = self.adapter.keeps_spares_episode
         self._update_context(index=index, seed=request.ctx_seed)
         self._seed_globals(request.ctx_seed)
+        self.starts.force()
         self.adapter.writer.declare(index, self.adapter.description)
 
     def has_read(self, field: str) -> bool:
@@ -145,6 +154,7 @@ class EnvRunner:
     def answer(self, verb: str, name: str, argument: Any) -> Any:
         self._generators.enter_with_all(self.resident.streams)
         if verb == "checkpoint":
+            self.state.find_generators(is_seeded=True)
             return self.state.save_generators(), self._next_seed
         if verb == "unpickle":
             return len(list(map(pickle.loads, argument)))
@@ -164,8 +174,10 @@ class EnvRunner:
             self.adapter.set_attr(name, argument)
             return nearest
         if verb == "call" and self.adapter.may_change_env(name):
-            with self.state.watching_call(name):
+            with self.starts.watching_call(name):
                 return self.adapter.call(name, argument)
+        if verb == "call" and name in ("reset", "step", "close"):  # which SB3's `env_method` allows
+            self.starts.lose_track()
         return getattr(self.adapter, verb)(name, argument)
 
     def _resume(self, kept: SavedState, next_seed: int | None, ctx_seed: int) -> bool:
@@ -176,8 +188,46 @@ class EnvRunner:
         self.unchanged = False
         self._update_context(seed=ctx_seed)
         self._seed_globals(ctx_seed)
+        self._request = self._request._replace(kept=kept)
         self.restore(kept)
+        self.starts.force()
         return True
+
+    # Replays
+
+    def begin_replay(self, start: EpisodeStart, attributes: dict[str, Pickled]) -> None:
+        """Become what the earlier instance was then."""
+        self._generators.enter_with_all(self.resident.streams)
+        for name, value in attributes.items():
+            self.adapter.set_attr(name, value.open())
+        self.state.load(start.state, for_replay=True)
+        self.state.mute_files(start.file_sizes)
+        self.progress[STEPS] = start.steps
+        self.progress[EPISODES] = start.episodes
+        self.start = None
+        self._has_seed = True
+
+    def end_replay(self, is_kept: bool) -> None:
+        """An instance that is not kept leaves the files as they were."""
+        if is_kept:
+            self.state.unmute_files()
+            self.state.find_generators(is_seeded=True)
+            self.starts.after_replay()
+        else:
+            self.state.drop_videos()
+
+    def _save_start(self, seed: int | None) -> None:
+        steps, episodes = self.progress
+        built_with = None if self.was_reset else self._request.kept.snapshot
+        parts = self.starts.save(steps, seed is not None, built_with)
+        self.start = parts, seed, self._ctx_seed, steps, episodes, self.state.file_sizes()
+
+    def take_start(self, earlier_episodes: int, autoresets: bool) -> tuple[Any, ...] | None:
+        """The fields of an `EpisodeStart`, or `None` if its state could not be saved."""
+        assert self.start is not None
+        *fields, file_sizes = self.start
+        self.start = None
+        return None if fields[0] is None else (*fields, earlier_episodes, autoresets, file_sizes)
 
     # Resets
 
@@ -217,8 +267,14 @@ class EnvRunner:
     def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
         if self._has_begun and self.adapter.must_finish_episode:
             raise MustRebuild
-        self._generators.enter(self.resident.streams)
         given = None if options is None else _open_options(options)
+        seed = self._next_seed if seed is None else seed
+        starts = self.starts
+        if seed is not None or given is not None:
+            starts.force()
+        if self.progress[STEPS] >= starts.due_at and starts.wants_one():
+            self._save_start(seed)
+        self._generators.enter(self.resident.streams)
         self.unchanged, for_once = False, bool(given)
         if standing is not None:
             given = {**_open_options(standing), **(given or {})}
@@ -226,7 +282,7 @@ class EnvRunner:
         before = self._look() if self._children or not self.was_reset else None
         self._has_begun = True
         try:
-            self.adapter.reset(self._next_seed if seed is None else seed, given)
+            self.adapter.reset(seed, given)
         finally:
             if before is not None:
                 self._adopt(before)

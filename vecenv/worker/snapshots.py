@@ -58,7 +58,7 @@ class SnapshotSchedule:
 
     def after_reset(self, runner: EnvRunner) -> None:
         """An env's own state, such as its place in a list of tasks, mostly changes there."""
-        if runner.state.has_own_parts and perf_counter() >= self._paid_at - _CREDIT:
+        if perf_counter() >= self._paid_at - _CREDIT:
             self.take([runner])
 
     def after_step(self, env_ids: Iterable[int]) -> None:

@@ -29,7 +29,7 @@ class Calls:
             call.unasked.difference_update(env_ids)
             worker.process.calls.append((call, env_ids))
             arguments = {env: call.arguments[env] for env in env_ids}
-            self._processes.post(worker, m.Call(call.verb, call.name, arguments))
+            self._processes.post(worker, m.Call(call.verb, call.name, arguments, self._facts.queues.sequence))
         return len(call.results) == len(call.arguments)
 
     def ask_without_waiting_for_restarts(self, call: PendingCall) -> bool:
@@ -45,7 +45,7 @@ class Calls:
         instance = self._states.instances[env]
         if instance == Instance.FRESH:
             return self._facts.envs[env].ran and self._states.is_running(env)
-        return instance == Instance.BUILDING
+        return instance in (Instance.REPLAYING, Instance.BUILDING)
 
     def ask_without_building(self, call: PendingCall) -> bool:
         """For the load of a checkpoint, which an env that is yet to be built gets then."""

@@ -7,18 +7,44 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import index_of
 from vecenv.data.pickling import Pickled
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
-from vecenv.pool.members import WorkerRecord
+from vecenv.pool.members import EnvRecord, WorkerRecord
 from vecenv.pool.states import Instance, Selection, State
+from vecenv.settings import Settings
 from vecenv.transport import messages as m
-from vecenv.transport.queues import BY_MESSAGE, FORMAT_SHIFT, FORMATS, LATEST, SPIN, fence
+from vecenv.transport.queues import BY_MESSAGE, FORMAT_SHIFT, LATEST, SPIN, UNPLAYED, fence, format_of
 
 # For each step, each action column, with a row for every env of the pool.
 ActionLog = Sequence[Sequence[np.ndarray]]
+
+
+def setup_for(settings: Settings) -> m.Setup:
+    folder = settings.log_folder
+    return m.Setup(
+        num_envs=settings.num_envs,
+        num_workers=len(settings.env_vars),
+        same_step=settings.mode in (AutoresetMode.SAME_STEP, None),
+        mode=settings.mode,
+        agents=settings.agents,
+        adapter=settings.adapter,
+        batched=settings.batched,
+        fatal=Pickled(settings.restart.fatal, "restart.fatal", live=settings.inline),
+        raw_finals=settings.raw_finals,
+        inherited=settings.inherited,
+        recycle_episodes=settings.restart.recycle_episodes,
+        keep_attrs=settings.restart.keep_attrs,
+        keep_state=settings.restart.keep_state,
+        log_dir=None if folder.path is None else str(folder.path),
+        run=folder.run,
+        start_timeout=settings.timeouts.start,
+        chose_workers=settings.most_workers > len(settings.shares),
+        replay=settings.restart.replay,
+    )
 
 
 class Commands:
@@ -31,27 +57,7 @@ class Commands:
         # The bits of a command that stand for some action columns, where memory can carry those.
         self.memory_formats: dict[tuple[str, ...], int] = {}
         self._first_envs = np.zeros(0, np.int64)  # of each worker
-        settings = facts.settings
-        folder = settings.log_folder
-        self._setup = m.Setup(
-            num_envs=settings.num_envs,
-            num_workers=facts.queues.num_workers,
-            same_step=facts.same_step,
-            mode=settings.mode,
-            agents=settings.agents,
-            adapter=settings.adapter,
-            batched=settings.batched,
-            fatal=Pickled(settings.restart.fatal, "restart.fatal", live=settings.inline),
-            raw_finals=settings.raw_finals,
-            inherited=settings.inherited,
-            recycle_episodes=settings.restart.recycle_episodes,
-            keep_attrs=settings.restart.keep_attrs,
-            keep_state=settings.restart.keep_state,
-            log_dir=None if folder.path is None else str(folder.path),
-            run=folder.run,
-            start_timeout=settings.timeouts.start,
-            chose_workers=settings.most_workers > len(settings.shares),
-        )
+        self._setup = setup_for(facts.settings)
 
     def configure(self, worker: WorkerRecord) -> None:
         """Tell a worker's process what has changed since it was last told, which at first is everything."""
@@ -68,7 +74,7 @@ class Commands:
             core=worker.core,
             generation=facts.rows.generation,
             columns=facts.rows.buffers.columns,
-            formats=facts.formats,
+            formats=facts.journal.formats,
             evaluating=facts.evaluating,
             options={env.index: env.options for env in worker.envs},
             sources=facts.sources,
@@ -112,7 +118,7 @@ class Commands:
         change = states.plan_plain_send(selection)
         skipped = 0
         if change is None:
-            healthy, skipped = self._set_aside_unfit(selection.env_ids, now)
+            healthy, skipped = self._set_aside_unfit(selection.env_ids, bits, now)
             change = states.plan_send(states.select(healthy))
         if log is None and columns in self.memory_formats:
             states.send(change, bits, now, parts)
@@ -121,9 +127,19 @@ class Commands:
             log = log or [[self._facts.rows.buffers.actions[name] for name in columns]]
             states.send_log(change, bits + BY_MESSAGE, now, parts, len(log))
             self._post_log(change.selection.env_ids, log, parts, now)
+        for env in selection.env_ids if log is not None and len(log) > 1 else ():
+            self._facts.journal.lose(env, "the trainer has not seen each of its steps")
         return selection.count - skipped
 
-    def _set_aside_unfit(self, env_ids: list[int], now: float) -> tuple[list[int], int]:
+    def send_again(self, env: EnvRecord) -> None:
+        """The step that an earlier instance has lost. Its actions are still in the action buffer."""
+        facts = self._facts
+        facts.states.send_again(env.env_ids)
+        columns = facts.journal.formats[format_of(self._queues.commands.item(env.index))]
+        log = [[facts.rows.buffers.actions[name] for name in columns]]
+        self._post_log(list(env.env_ids), log, None, time.perf_counter())
+
+    def _set_aside_unfit(self, env_ids: list[int], bits: int, now: float) -> tuple[list[int], int]:
         """Returns the envs that can step, and how many were skipped since they have ended.
 
         The others have lost their instances. They count as stepping, and `reconcile` answers for them.
@@ -133,7 +149,8 @@ class Commands:
         skipped = [env for env in env_ids if states.of_env[env] == State.ENDED]
         others = [env for env in env_ids if states.of_env[env] != State.ENDED]
         lost = [env for env in others if states.instances[env] != Instance.LIVE]
-        states.send_log(states.plan_send(states.select(skipped + lost)), BY_MESSAGE, now, None, 1)
+        for group, own_bits in ((skipped, UNPLAYED << FORMAT_SHIFT), (lost, bits)):
+            states.send_log(states.plan_send(states.select(group)), own_bits + BY_MESSAGE, now, None, 1)
         for record in facts.objects_of(skipped):
             facts.rows.write_skipped_rows(record.env_ids)
             states.finish(record.env_ids, now)
@@ -142,18 +159,27 @@ class Commands:
 
     def _format_of(self, columns: tuple[str, ...]) -> int:
         facts = self._facts
-        if columns not in facts.formats:
-            if len(facts.formats) == FORMATS:
-                facts.formats = ()
-                self.memory_formats.clear()
-            facts.formats += (columns,)
+        journal = facts.journal
+        if columns not in journal.formats:
+            if len(journal.formats) == UNPLAYED:
+                self._forget_formats()
+            journal.formats += (columns,)
             for worker in facts.workers:
                 if worker.process is not None:
                     self.configure(worker)
-        bits = facts.formats.index(columns) << FORMAT_SHIFT
+        bits = journal.formats.index(columns) << FORMAT_SHIFT
         if facts.shared and all(facts.rows.buffers.actions[name].dtype != object for name in columns):
             self.memory_formats[columns] = bits
         return bits
+
+    def _forget_formats(self) -> None:
+        """The numbers in the commands of pending envs then stand for other columns."""
+        facts = self._facts
+        for env in facts.objects:
+            if facts.states.is_pending(env.index):
+                facts.journal.lose(env.index, "its actions came in too many combinations of dtypes")
+        facts.journal.formats = ()
+        self.memory_formats.clear()
 
     def _post_log(self, env_ids: list[int], log: ActionLog, parts: np.ndarray | None, now: float) -> None:
         """In a log of several steps each env object gets its own message, since each may stop early."""

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import pickle
 import time
 from typing import Any
 
+from vecenv.data import descriptions
 from vecenv.data.descriptions import Description
+from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import CALL_EFFECT, SET_ATTR, Change
 from vecenv.data.snapshots import GENERATOR, GLOBAL
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError
 from vecenv.launch.base import Node
 from vecenv.pool.control.processes import TICK, Processes
 from vecenv.pool.facts import Facts, Sharing
-from vecenv.pool.members import EnvRecord, ResetRequest, Stage, WorkerProcess, WorkerRecord
+from vecenv.pool.members import EnvRecord, ReplayStage, ResetRequest, Stage, WorkerProcess, WorkerRecord
 from vecenv.pool.states import Instance, State
 from vecenv.pool.telemetry.event_log import EventLog
 from vecenv.pool.telemetry.installed_files import InstalledFiles
@@ -115,6 +117,8 @@ class Handlers:
                 self._completed(worker, process, message)
             case m.Built():
                 self._built(worker, process, message)
+            case m.Replayed():
+                self._replayed(worker, process, message)
             case m.Returned():
                 self._returned(worker, process, message)
             case m.Snapshots():
@@ -158,7 +162,7 @@ class Handlers:
             process.reports.append(completion.faults)
         if completion.retiring is not None:
             process.reports.append(completion.retiring)
-        if completion.is_reset or completion.paused or process.reports:
+        if completion.is_reset or completion.paused or process.reports or facts.has_resumptions(worker):
             facts.unsettled.add(worker)
 
     def _were_stepped(self, completion: m.Completion) -> None:
@@ -175,7 +179,7 @@ class Handlers:
         self._states.commit(finished, completion.finished)
         for env in completion.paused:
             envs[env].request = ResetRequest(resumes=True)
-            self._states.queue_reset(envs[env].env_ids)
+            self._states.queue_reset(envs[env].env_ids, None)
 
     def _were_reset(self, worker: WorkerRecord, completion: m.Completion) -> None:
         facts = self._facts
@@ -207,7 +211,14 @@ class Handlers:
 
     def _built(self, worker: WorkerRecord, process: WorkerProcess, built: m.Built) -> None:
         for index in built.env_ids:
-            self._states.move_instance(self._facts.envs[index].env_ids, Instance.FRESH)
+            env = self._facts.envs[index]
+            if env.resumption is None:
+                self._states.move_instance(env.env_ids, Instance.FRESH)
+            else:  # it may have been ordered before there was a recording for it
+                is_for_replay = env.resumption.stage is ReplayStage.DUE
+                self._states.move_instance(
+                    env.env_ids, Instance.REPLAYING if is_for_replay else Instance.DOWN
+                )
         if process.stage is Stage.RUNNING:
             process.reports.append(built)
         if built.faults:
@@ -219,6 +230,19 @@ class Handlers:
                     self._states.move_instance(env.env_ids, Instance.DOWN)
         self._facts.unsettled.add(worker)
 
+    def _replayed(self, worker: WorkerRecord, process: WorkerProcess, replayed: m.Replayed) -> None:
+        facts = self._facts
+        env = facts.envs[replayed.env]
+        if replayed.needs_own_worker:
+            self._needs_own_worker()
+        if replayed.row is not None and env.is_replaying:
+            facts.rows.take_in(replayed.row)
+            self._begin_episode(env)
+            if facts.sharing is Sharing.PROBING:
+                facts.sharing = Sharing.DECIDED
+        process.reports.append(replayed)
+        facts.unsettled.add(worker)
+
     def _needs_own_worker(self) -> None:
         if self._facts.sharing is Sharing.PROBING:
             self._facts.sharing = Sharing.MUST_SEPARATE
@@ -228,7 +252,7 @@ class Handlers:
         env = facts.envs[message.env]
         # Most envs of a pool say the same, and comparing spaces is slow.
         if self._latest is None or self._latest[0] != message.description:
-            self._latest = message.description, pickle.loads(message.description)
+            self._latest = message.description, descriptions.unpack(message.description)
         description = self._latest[1]
         # A new instance with the same fingerprint is itself news.
         if description is facts.descriptions.of_env.get(env.index) and description.fingerprint is None:
@@ -257,11 +281,20 @@ class Handlers:
 
     def _returned(self, worker: WorkerRecord, process: WorkerProcess, message: m.Returned) -> None:
         envs = self._facts.envs
+        journal = self._facts.journal
         call, _ = process.calls.popleft()
         call.results.update(message.results)
         if call.verb == "set_attr":
             for env in message.results:
                 envs[env].kept = envs[env].kept.with_attribute(call.name, call.arguments[env])
+                journal.note_change(env, Change(message.after, SET_ATTR, call.name, call.arguments[env]))
+        for env, parts in message.effects.items():
+            if parts is None:
+                journal.lose(
+                    env, f"a replay would lack the effects of the call of {call.name!r}", message.after
+                )
+            for key, part in (parts or {}).items():
+                journal.note_change(env, Change(message.after, CALL_EFFECT, key, Pickled.from_data(part)))
         for env in message.unkept:
             envs[env].unkept_calls.add(call.name)
         if message.changed:

@@ -155,9 +155,10 @@ class Processes:
             return True
         states = self._facts.states
         env_ids = [env.index for env in process.connection.owner.envs]
-        return any(
-            states.is_with_worker(env) or states.instances[env] == Instance.BUILDING for env in env_ids
-        )
+        built = [env for env in env_ids if states.instances[env] <= Instance.FRESH]
+        is_building = any(states.instances[env] == Instance.BUILDING for env in env_ids)
+        is_replaying = any(env.is_replaying for env in process.connection.owner.envs)
+        return is_building or is_replaying or any(map(states.is_with_worker, built))
 
     # Asking supervisors
 

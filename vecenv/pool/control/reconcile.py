@@ -1,7 +1,7 @@
 """The one place that compares what is with what should be, and acts.
 
     workers, supervisors ──> handlers ──┐
-                                        ├──> facts ──> reconcile ──> launches, builds, resets, crash rows
+                                        ├──> facts ──> reconcile ──> launches, builds, replays, resets, crash rows
     the caller's resets and options ────┘
 
 Each rule looks only at the facts, and not at how they came about. So `reconcile` never calls itself, and
@@ -20,7 +20,15 @@ from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.handlers import Handlers
 from vecenv.pool.control.processes import PING_EVERY, TICK, Processes
 from vecenv.pool.facts import Facts, Sharing
-from vecenv.pool.members import NEVER, EnvRecord, ResetRequest, Stage, WorkerProcess, WorkerRecord
+from vecenv.pool.members import (
+    NEVER,
+    EnvRecord,
+    ReplayStage,
+    ResetRequest,
+    Stage,
+    WorkerProcess,
+    WorkerRecord,
+)
 from vecenv.pool.recovery.admission import Admission
 from vecenv.pool.recovery.regrouping import regroup
 from vecenv.pool.recovery.restarts import Restarts
@@ -94,6 +102,8 @@ class Reconciler:
                 self._open_admission()
         while facts.unlogged_errors:
             self._restarts.record_error(facts.unlogged_errors.pop(0))
+        if self._restarts.incidents.open_events:
+            self._restarts.incidents.settle()
         if facts.spares and not facts.broken:
             self._spares.prepare()
         if self._deferred:
@@ -118,6 +128,8 @@ class Reconciler:
         for env in worker.envs:
             if self._states.instances[env.index] != Instance.LIVE:
                 self._answer_lost_work(env)
+            elif env.is_replaying:
+                self._retake(env)
         if worker.process is None or worker.process.stage is Stage.LEAVING:
             self._replace_process(worker)
         process = worker.process
@@ -125,6 +137,7 @@ class Reconciler:
             self._commands.configure(worker)
             if self._admission is not None:
                 self._build(worker)
+                self._replay(worker)
                 self._reset(worker, process)
                 self._settle(worker, process)
         if self._admission is not None and worker.envs and worker.admitted_on is None:
@@ -133,13 +146,17 @@ class Reconciler:
     # Envs with no live instance
 
     def _answer_lost_work(self, env: EnvRecord) -> None:
-        """A reset is owed again, and a step gets a crash row. A step that was committed stands."""
+        """A reset is owed again, and a step gets a crash row. A step that was committed stands.
+
+        An env that is to be replayed keeps its step for later.
+        """
         states = self._states
         rows = self._facts.rows
         state = states.of_env[env.index]
-        if state == State.RESETTING and states.instances[env.index] != Instance.FRESH:
+        is_with_worker = states.instances[env.index] == Instance.FRESH or env.is_replaying
+        if state == State.RESETTING and not is_with_worker:
             states.move(env.env_ids, State.QUEUED)
-        if state != State.STEPPING:
+        if state != State.STEPPING or env.resumption is not None:
             return
         running = [states.is_running(index) for index in env.env_ids]
         if not all(running):
@@ -159,6 +176,16 @@ class Reconciler:
                 return
             env.request = ResetRequest(resumes=True)
         states.queue_reset(env.env_ids)
+
+    def _retake(self, env: EnvRecord) -> None:
+        """It has caught up with its episode."""
+        assert env.resumption is not None
+        states = self._states
+        env.resumption.stage = ReplayStage.RETAKING
+        if not states.is_running(env.index):
+            env.end_resumption(None)
+        elif states.of_env[env.index] == State.STEPPING or env.request.resumes:
+            self._commands.send_again(env)
 
     # Workers with no process, or one that is leaving
 
@@ -204,6 +231,27 @@ class Reconciler:
         probe = self._facts.sharing is Sharing.PROBING and worker.index == 0
         self._processes.post(worker, m.Build(requests, probe))
 
+    def _replay(self, worker: WorkerRecord) -> None:
+        facts = self._facts
+        states = self._states
+        for env in worker.envs:
+            resumption = env.resumption
+            if resumption is None or states.instances[env.index] != Instance.REPLAYING:
+                continue
+            probe = facts.sharing is Sharing.PROBING and worker.index == 0
+            if resumption.stage is ReplayStage.DUE and self._admits(worker, resetting=True):
+                resumption.stage = ReplayStage.PLAYING
+                row = None
+                if resumption.is_of_checkpoint:
+                    states.move(env.env_ids, State.RESETTING)
+                    row = states.rows_of(env.env_ids)[0].start
+                timeout = facts.settings.timeouts.replay
+                self._processes.post(
+                    worker, m.Replay(env.index, resumption.recording, timeout, row, resumption.weighs, probe)
+                )
+            if probe:  # the others may have to move to workers of their own
+                return
+
     def _reset(self, worker: WorkerRecord, process: WorkerProcess) -> None:
         facts = self._facts
         states = self._states
@@ -215,7 +263,7 @@ class Reconciler:
         if worker.index != 0:
             facts.sharing = Sharing.DECIDED
         for env in due:
-            states.move(env.env_ids, State.RESETTING)
+            states.begin_reset(env.env_ids)
             if env.request.seed is not None:
                 env.given_seed = env.request.seed
         env_ids = [env.index for env in due]

@@ -132,7 +132,7 @@ class Admission:
                 resetting.skip(worker)
 
     def _is_built(self, worker: WorkerRecord) -> bool:
-        return all(self._facts.states.instances[env.index] <= Instance.FRESH for env in worker.envs)
+        return all(self._facts.states.instances[env.index] <= Instance.REPLAYING for env in worker.envs)
 
     def admits(self, worker: WorkerRecord, resetting: bool) -> bool:
         """Raises `InsufficientMemoryError`, which names the envs that are refused."""

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import base64
 import pickle
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 
-from vecenv.data import safe_pickles
-from vecenv.data.descriptions import Description
+from vecenv.data import recording_files, safe_pickles
+from vecenv.data.descriptions import mismatch
 from vecenv.data.pickling import fails
-from vecenv.data.spaces import Tree
+from vecenv.data.recordings import Recording
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.pool.facts import Facts
 
-FORMAT = 1
+FORMAT = 2
+NOT_SAVED = "the checkpoint does not have its episode"
 Pickle = Annotated[bytes, BeforeValidator(lambda text: base64.b64decode(str(text), validate=True))]
-
-
-_BETWEEN_LEAVES = re.compile(", (?=obs|action)")  # in shapes, whose leaves may come in any order
 
 
 class _Attribute(BaseModel):
@@ -45,6 +42,9 @@ class _Env(BaseModel):
     restarts: NonNegativeInt
     latest_seed: NonNegativeInt
     next_seed: NonNegativeInt | None
+    # Format 1 has neither.
+    reseeds: NonNegativeInt | None = None
+    episode: Pickle | None = None
 
 
 class _Stats(BaseModel):
@@ -57,6 +57,7 @@ class _Stats(BaseModel):
     recent_lengths: list[int]
     restarts: NonNegativeInt
     recycles: NonNegativeInt
+    resumed: NonNegativeInt = 0
 
 
 class Checkpoint(BaseModel):
@@ -69,15 +70,6 @@ class Checkpoint(BaseModel):
     samplers: Pickle | None = None
 
 
-def shapes_of(description: Description) -> dict[str, str]:
-    """Of each behavior's observations and actions."""
-    shapes = {}
-    for name, behavior in description.behaviors.items():
-        trees = Tree(behavior.observation_space, "obs"), Tree(behavior.action_space, "action")
-        shapes[name] = ", ".join(f"{leaf.label} {leaf.shape}" for tree in trees for leaf in tree.leaves)
-    return shapes
-
-
 def read(given: Any, facts: Facts, trust: bool) -> tuple[Checkpoint, dict[int, list[bytes]]]:
     """A `ValueError` unless it is whole, fits this pool, and runs no code or is trusted to.
 
@@ -87,7 +79,7 @@ def read(given: Any, facts: Facts, trust: bool) -> tuple[Checkpoint, dict[int, l
         raise ValueError('this is no checkpoint of a pool, which is a dict from state_dict() with a "format"')
     if given["format"] > FORMAT:
         raise ValueError(
-            f"the checkpoint has format {given['format']}, but this vecenv reads only format {FORMAT}: upgrade it"
+            f"the checkpoint has format {given['format']}, but this vecenv reads only formats up to {FORMAT}: upgrade it"
         )
     try:
         saved = Checkpoint.model_validate(given)
@@ -157,16 +149,27 @@ def _mismatch(saved: Checkpoint, facts: Facts) -> str | None:
             "with it num_workers, must be as they were"
         )
     for env in saved.envs:
-        description = facts.descriptions.of_env[env.index]
-        if env.name != description.name:
-            return f"is for another env: its env {env.index} is {env.name}, but this pool's is {description.name}"
-        for name, ours in shapes_of(description).items():
-            theirs = env.shapes.get(name, ours)
-            if set(_BETWEEN_LEAVES.split(theirs)) != set(_BETWEEN_LEAVES.split(ours)):
-                return (
-                    f"is for another env: its {env.name} has the shapes {theirs}, but this pool's has {ours}"
-                )
+        problem = mismatch(env.name, env.shapes, facts.descriptions.of_env[env.index])
+        if problem is not None:
+            return f"is for another env: at env {env.index}, {problem}"
     return None
+
+
+def episodes_of(saved: Checkpoint, trust: bool) -> dict[int, Recording | str]:
+    """By env, its episode under way or why there is none. Only `resume` needs one, so it alone needs `trust`."""
+    episodes: dict[int, Recording | str] = {}
+    for place, env in enumerate(saved.envs):
+        try:
+            if env.episode is None:
+                episodes[env.index] = NOT_SAVED
+            else:
+                episodes[env.index], _ = recording_files.decode(env.episode, trust)
+        except safe_pickles.Untrusted as name:
+            text = f"its episode has a {name}, which needs load_state_dict(state, trust=True)"
+            episodes[env.index] = plain_text(text, LINE_LIMIT)
+        except (recording_files.Damaged, recording_files.Newer) as error:
+            raise _damaged(f"envs.{place}.episode", str(error)) from None
+    return episodes
 
 
 def samplers_of(saved: Checkpoint, count: int) -> list[dict[str, Any]]:

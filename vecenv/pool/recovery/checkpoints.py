@@ -1,25 +1,39 @@
-"""Taking a pool's checkpoint, and loading one."""
+"""Taking a pool's checkpoint, loading one, and going on with its episodes."""
 
 from __future__ import annotations
 
 import base64
 import pickle
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from vecenv.data import recording_files
+from vecenv.data.descriptions import shapes_of
 from vecenv.data.pickling import Pickled
+from vecenv.data.recordings import Recording
 from vecenv.data.snapshots import SavedState, Snapshot
 from vecenv.errors import EnvError
+from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
-from vecenv.pool.members import EnvRecord, derived_seed
+from vecenv.pool.members import EnvRecord, ResetRequest, Resumption, derived_seed
 from vecenv.pool.pool import Pool
-from vecenv.pool.recovery.checkpoint_format import FORMAT, Checkpoint, read, samplers_of, shapes_of
-from vecenv.pool.recovery.restarts import HOW_TO_KEEP, lacks_effects
-from vecenv.pool.states import Instance
+from vecenv.pool.recovery.checkpoint_format import (
+    FORMAT,
+    NOT_SAVED,
+    Checkpoint,
+    episodes_of,
+    read,
+    samplers_of,
+)
+from vecenv.pool.recovery.incidents import HOW_TO_KEEP, lacks_effects
+from vecenv.pool.states import Instance, State
 
 # From an env that could be asked: its generators, and the seed that it has yet to use.
 Answer = tuple[Snapshot, int | None]
+Result = TypeVar("Result")
 
 
 def save(pool: Pool, samplers: list[np.random.Generator]) -> dict[str, Any]:
@@ -36,20 +50,45 @@ def save(pool: Pool, samplers: list[np.random.Generator]) -> dict[str, Any]:
 
 def _write(pool: Pool, answers: dict[int, Answer], samplers: list[dict[str, Any]]) -> dict[str, Any]:
     facts = pool.facts
+    recordings = _recordings(pool)
     return {
         "format": FORMAT,
         "num_envs": len(facts.envs),
-        "envs": [_entry(pool, env, answers.get(env.index)) for env in facts.objects],
+        "envs": [
+            _entry(pool, env, answers.get(env.index), recordings.get(env.index)) for env in facts.objects
+        ],
         "worker_restarts": [worker.restarts for worker in facts.workers],
         "stats": pool.counters.stats(),
         "samplers": _text(pickle.dumps(samplers)),
     }
 
 
-def _entry(pool: Pool, env: EnvRecord, answer: Answer | None) -> dict[str, Any]:
+def _recordings(pool: Pool) -> dict[int, Recording]:
+    """Of the episodes under way that can be replayed."""
+    facts = pool.facts
+    playing = [
+        env for env in facts.objects if facts.is_loaded or pool.states.of_env[env.index] != State.UNRESET
+    ]
+    found = facts.journal.recordings([env.index for env in playing]) if not facts.settings.batched else {}
+    return {
+        index: recording
+        for index, recording in found.items()
+        if isinstance(recording, Recording) and pool.replays.may_be_replayed(facts.envs[index])
+    }
+
+
+def _episode(recording: Recording | None) -> str | None:
+    try:
+        return None if recording is None else _text(recording_files.encode(recording))
+    except TypeError:  # with `num_workers=0`, reset options need not be picklable
+        return None
+
+
+def _entry(pool: Pool, env: EnvRecord, answer: Answer | None, recording: Recording | None) -> dict[str, Any]:
     description = pool.descriptions.of_env[env.index]
     generators, next_seed = answer or ({}, env.first_seed)
-    if answer is None and pool.states.instances[env.index] == Instance.LIVE:  # it has used that seed
+    has_used_seed = pool.states.instances[env.index] == Instance.LIVE or env.resumption is not None
+    if answer is None and has_used_seed:
         next_seed = derived_seed(env.latest_seed, env.index, env.restarts, pool.counters.steps + 1)
     attributes = [
         {"name": name, "value": _text(value.data), "newer": name in env.kept.newer}
@@ -65,6 +104,8 @@ def _entry(pool: Pool, env: EnvRecord, answer: Answer | None) -> dict[str, Any]:
         "restarts": env.restarts,
         "latest_seed": env.latest_seed,
         "next_seed": next_seed,
+        "reseeds": env.reseeds,
+        "episode": _episode(recording),
     }
 
 
@@ -77,12 +118,13 @@ def load(pool: Pool, given: Any, trust: bool, samplers: list[np.random.Generator
     pool.check_open()
     saved, unopened = read(given, pool.facts, trust)
     sampler_states = samplers_of(saved, len(samplers))
+    episodes = episodes_of(saved, trust)
     _try_unpickling(pool, unopened)
     pool.uses += 1
     pool.end_evaluation()
     pool.discard_results()
     pool.catch_up()  # for the snapshots of those steps
-    pool.apply(_adopt, pool, saved)
+    pool.apply(_adopt, pool, saved, episodes)
     for sampler, state in zip(samplers, sampler_states):
         sampler.bit_generator.state = state
     arguments = {
@@ -107,7 +149,7 @@ def _try_unpickling(pool: Pool, pickles: dict[int, list[bytes]]) -> None:
         raise ValueError(f"the checkpoint is damaged, or names what a worker lacks. {problem}") from error
 
 
-def _adopt(pool: Pool, saved: Checkpoint) -> None:
+def _adopt(pool: Pool, saved: Checkpoint, episodes: dict[int, Recording | str]) -> None:
     """Into the trainer's records, from which the envs then get it. No env is running."""
     facts = pool.facts
     options = {}
@@ -117,8 +159,15 @@ def _adopt(pool: Pool, saved: Checkpoint) -> None:
         others = {name: value for name, value in env.kept.attributes.items() if name not in loaded}
         newer = frozenset(one.name for one in entry.attributes if one.newer)
         env.kept = SavedState({**others, **loaded}, entry.snapshot, newer)
+        episode = episodes[entry.index]
+        if isinstance(episode, Recording):
+            episodes[entry.index] = replace(episode, attributes={**others, **episode.attributes})
         env.on_trial = False
         env.restarts = entry.restarts
+        env.reseeds = entry.restarts if entry.reseeds is None else entry.reseeds
+        if pool.states.instances[env.index] == Instance.REPLAYING and not env.is_replaying:
+            pool.states.move_instance(env.env_ids, Instance.DOWN)
+        env.end_resumption("a checkpoint was loaded")
         env.latest_seed = entry.latest_seed
         env.first_seed = entry.next_seed
         # With the seed that the run began with, an env would play its first episodes again.
@@ -132,3 +181,37 @@ def _adopt(pool: Pool, saved: Checkpoint) -> None:
     pool.counters.resume(saved.stats.model_dump())
     facts.errors.clear()
     facts.withdraw_all()
+    facts.is_loaded = True
+    for index, episode in episodes.items():
+        facts.journal.adopt(facts.envs[index], episode)
+
+
+def resume(pool: Pool, build: Callable[[Batch, list[bool]], Result]) -> Result:
+    """What `build` makes of every env's row, and of which envs have gone on with their episodes."""
+    pool.check_open()
+    if not pool.facts.is_loaded:
+        raise ValueError("resume() goes on from a checkpoint: call load_state_dict() just before it")
+    env_ids = pool.states.everyone.env_ids
+    resumptions: dict[int, Resumption] = {}
+    pool.begin_reset(dict.fromkeys(env_ids, ResetRequest()), lambda: _order_replays(pool, resumptions))
+
+    def with_outcomes(batch: Batch) -> Result:
+        return build(batch, [env in resumptions and resumptions[env].has_caught_up for env in env_ids])
+
+    return pool.end_reset(with_outcomes, env_ids, None)
+
+
+def _order_replays(pool: Pool, resumptions: dict[int, Resumption]) -> None:
+    """Each needs an instance that is built as the run's was, and that has none of the checkpoint's later state."""
+    facts = pool.facts
+    for index, recording in facts.journal.recordings([env.index for env in facts.objects]).items():
+        env = facts.envs[index]
+        reason = pool.replays.refusal(env, recording)
+        if isinstance(recording, Recording) and reason is None:
+            if recording.start.autoresets == facts.same_step:
+                env.resumption = resumptions[index] = Resumption(recording, is_of_checkpoint=True)
+                continue
+            reason = "the checkpoint is of a pool with another autoreset_mode"
+        if recording != NOT_SAVED:
+            pool.event_log.warn_once(f"Env {index} begins a new episode, since {reason}.", reason)
+    facts.request_rebuilds(resumptions)

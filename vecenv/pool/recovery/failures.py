@@ -22,6 +22,7 @@ from vecenv.errors import (
 )
 from vecenv.options import RestartPolicy
 from vecenv.records import Event
+from vecenv.supervisor.watched import OUT_OF_MEMORY
 from vecenv.system.memory import limits_in_force
 from vecenv.transport.messages import Exited, Fault, Inspected, Phase, Progress
 
@@ -36,6 +37,7 @@ _PHASES: dict[Phase, tuple[str, ErrorPhase | None]] = {
     Phase.CLOSE: ("in close", "close"),
 }
 _LONGEST_BACKOFF = 600.0
+_KILLS = (9, 15) if sys.platform == "win32" else (-9, -15)  # exit codes after SIGKILL and SIGTERM
 _ADVICE = {
     "exception": "Run with num_workers=0 to debug it in this process.",
     "exit": "Pass log_dir= to keep all of its output, or run with num_workers=0 under a debugger.",
@@ -120,6 +122,16 @@ class Failure:
 
     def blames(self, env: int) -> bool:
         return env in self.env_ids and self.culprit in (None, env)
+
+    @property
+    def is_of_memory(self) -> bool:
+        return self.kind == "memory" or self.reason.endswith(OUT_OF_MEMORY)
+
+    @property
+    def may_be_from_outside(self) -> bool:
+        """A kill, which says nothing about the env."""
+        is_kill = self.kind in ("exit", "simulator_exit") and self.exit_code in _KILLS
+        return self.kind == "lost" or (is_kill and not self.is_of_memory)
 
     @property
     def message(self) -> str:

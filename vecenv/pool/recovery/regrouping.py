@@ -28,7 +28,7 @@ def _is_undisturbed(facts: Facts) -> bool:
         if process is None or process.calls or process.reports or process.exit:
             return False
     for env in facts.objects[1:]:
-        unused = facts.states.instances[env.index] in (Instance.DOWN, Instance.FRESH) and not env.ran
-        if not unused or facts.states.is_with_worker(env.index):
+        unused = facts.states.instances[env.index] in (Instance.DOWN, Instance.FRESH, Instance.REPLAYING)
+        if not unused or env.ran or facts.states.is_with_worker(env.index):
             return False
     return True

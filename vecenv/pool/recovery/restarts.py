@@ -13,26 +13,21 @@ from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
 from vecenv.pool.members import EnvRecord, Stage, WorkerProcess, WorkerRecord
 from vecenv.pool.recovery.failures import Failure, RestartBudget, fatal_error
+from vecenv.pool.recovery.incidents import HOW_TO_KEEP, Incidents, lacks_effects
+from vecenv.pool.recovery.journal import NO_EPISODE
+from vecenv.pool.recovery.replays import OUTGREW, Replays
 from vecenv.pool.recovery.spares import Spares
 from vecenv.pool.states import Instance
 from vecenv.pool.telemetry.downtime import Downtime
-from vecenv.pool.telemetry.event_log import EventLog
-from vecenv.pool.telemetry.installed_files import InstalledFiles
+from vecenv.pool.telemetry.event_log import EventLog, OpenEvent
 from vecenv.pool.telemetry.stats import Counters
 from vecenv.records import Event
 from vecenv.transport import messages as m
 
 _ONCE_IN_A_PROCESS = "If the env can be built only once in a process, pass num_workers=num_envs."
+_IS_RAISED = "the error was raised"
 _HOPELESS = ("fatal", "data", "unusable")
 _OWN_STATE = frozenset([ATTRIBUTE, STATE])
-HOW_TO_KEEP = (
-    ". To keep them, give the env state_dict() and load_state_dict(), or use RestartPolicy.keep_attrs."
-)
-
-
-def lacks_effects(calls: Iterable[str]) -> str:
-    names = plain_text(", ".join(map(repr, sorted(calls))), LINE_LIMIT)
-    return f"lacks the effects of the call of {names}, which changed more than plain attributes"
 
 
 class Restarts:
@@ -45,7 +40,7 @@ class Restarts:
         spares: Spares,
         event_log: EventLog,
         counters: Counters,
-        files: InstalledFiles,
+        incidents: Incidents,
         downtime: Downtime | None,
     ) -> None:
         self._facts = facts
@@ -54,14 +49,18 @@ class Restarts:
         self._spares = spares
         self._event_log = event_log
         self._counters = counters
-        self._files = files
+        self.incidents = incidents
+        self.replays = Replays(facts, event_log)
         self._downtime = downtime
 
     def judge(self, worker: WorkerRecord) -> None:
         """Go through what a worker's process has reported, oldest first, and then its exit."""
-        process = worker.process
-        if process is None:
-            return
+        self.replays.review(worker.envs)
+        if worker.process is not None:
+            self._judge_process(worker, worker.process)
+            self.replays.review(worker.envs)
+
+    def _judge_process(self, worker: WorkerRecord, process: WorkerProcess) -> None:
         while process.reports:
             match report := process.reports.popleft():
                 case m.Built() if worker.node is not None:
@@ -70,6 +69,8 @@ class Restarts:
                     self._processes.post(worker, m.Retire(report.reason))
                 case m.Retiring():
                     self._recycle(worker, report)
+                case m.Replayed():
+                    self._judge_replay(worker, report)
                 case list():
                     self._judge_faults(worker, process, report)
         if process.exit is not None:
@@ -82,7 +83,7 @@ class Restarts:
         for fault in faults:
             env = self._facts.envs[fault.env]
             if fault.kind == "rebuild":
-                self._take_down([env])
+                self._retire(env)
                 continue
             if found is None:
                 question = m.Inspect(process.number, wait=fault.kind in _HOPELESS)
@@ -92,13 +93,19 @@ class Restarts:
             if never_built and env is not worker.envs[0]:
                 failure = replace(failure, advice=_ONCE_IN_A_PROCESS)
             if _is_hopeless(env, fault, found):
+                opened = self.incidents.open(failure.event(), env, failure.progress, is_raised=True)
+                opened.conclude(env.index, _IS_RAISED)
+                env.end_resumption(_IS_RAISED)
                 if fault.phase in (m.Phase.BUILD, m.Phase.RESTORE):
-                    self._take_down([env])
-                self._record(failure.event(), env, failure.progress, is_raised=True)
+                    self._retire(env)
                 self._facts.fail(env.env_ids, fatal_error(failure, fault.kind))
             elif fault.kind == "relaunched":
+                opened = self._open(failure, env)
+                opened.conclude(env.index, "this kind of env is not replayed")
                 self._states.move_instance(env.env_ids, Instance.FRESH)
                 self._charge(env.budget, failure, env, env.ran)
+            elif self.replays.has_recurred(env, failure):
+                self._judge_recurrence(worker, [env], env, failure)
             else:
                 self._replace_env(worker, env, failure)
 
@@ -107,14 +114,74 @@ class Restarts:
         is_retry = env.budget.is_retrying and not self._facts.settings.inline
         if env.on_trial:
             self._doubt_snapshot(env, failure)
-        self._take_down([env])
-        delay = self._charge(env.budget, failure, env, env.ran, worker.env_ids if is_retry else ())
+        opened = self._open(failure, env)
+        self._take_down([env], failure, opened)
+        delay = self._charge(env.budget, failure, env, env.ran)
         if delay is None:
             return
+        if is_retry and len(worker.envs) > 1:
+            message = f"{opened.event.message}. That was a retry, so its whole worker is replaced"
+            opened.event = replace(opened.event, env_ids=tuple(worker.env_ids), message=message)
+            if self._downtime is not None:
+                self._downtime.begin(failure.kind, worker.env_ids, 0.0)
         if is_retry or self._spares.at_stage(Stage.READY):
-            self._processes.dismiss(worker, delay)
+            self._dismiss(worker, delay, opened)
         else:
             env.build_at = time.perf_counter() + delay
+
+    def _dismiss(self, worker: WorkerRecord, delay: float, opened: OpenEvent | None) -> None:
+        """The event waits for the worker's other envs too."""
+        process = worker.process
+        if process is None:
+            return
+        if opened is not None and len(worker.envs) > 1 and process.event is None:
+            process.event = opened
+            opened.awaited.add(process)
+        self._processes.dismiss(worker, delay)
+
+    def _judge_replay(self, worker: WorkerRecord, replayed: m.Replayed) -> None:
+        """An instance that has played other rows than the run's is of no use, even for a new episode."""
+        env = self._facts.envs[replayed.env]
+        resumption = env.resumption
+        if resumption is None or not env.is_replaying:  # a checkpoint has been loaded meanwhile
+            if self._states.instances[env.index] == Instance.REPLAYING:
+                self._states.move_instance(env.env_ids, Instance.DOWN)
+            return
+        if replayed.problem is None and not replayed.has_grown:
+            resumption.has_caught_up = True
+            env.differences = 0
+            env.first_difference = ""
+            env.ctx_seed = resumption.recording.start.ctx_seed
+            env.first_seed = None
+            self._states.move_instance(env.env_ids, Instance.LIVE)
+            return
+        problem = plain_text(replayed.problem or "", LINE_LIMIT)
+        if replayed.is_unlike:
+            self.replays.note_difference(env, problem)
+        # Some envs can be built only once in a process.
+        if replayed.has_grown or (resumption.has_new_process and len(worker.envs) == 1):
+            self._dismiss(worker, 0.0, next(iter(resumption.events), None))
+        self._states.move_instance(env.env_ids, Instance.DOWN)
+        self.replays.give_up(env, OUTGREW if replayed.has_grown else f"its replay {problem}")
+
+    def _judge_recurrence(
+        self, worker: WorkerRecord, envs: list[EnvRecord], culprit: EnvRecord, failure: Failure
+    ) -> None:
+        """It has been charged already, and `envs` go down with it."""
+        assert culprit.resumption is not None
+        events = list(culprit.resumption.events)
+        others = [env for env in envs if env is not culprit]
+        if self.replays.gets_another_try(culprit, failure):
+            doubted = self.incidents.open(failure.event(), culprit, failure.progress, is_doubted=True)
+            self.replays.follow(envs, None, [*events, doubted])
+            culprit.restarts -= 1
+        else:
+            self.replays.follow(others, None, events)
+            recurred = f"the failure recurred in its replay ({failure.reason})"
+            self.replays.give_up(culprit, OUTGREW if failure.is_of_memory else recurred)
+        self._mark_down(envs)
+        if self._downtime is not None:
+            self._downtime.begin(failure.kind, [env.index for env in envs], failure.stalled)
 
     def _doubt_snapshot(self, env: EnvRecord, failure: Failure) -> None:
         """Drop one that two instances in a row have failed on. The wrappers' statistics seldom are the cause."""
@@ -144,14 +211,20 @@ class Restarts:
             else:
                 call.unasked.update(env_ids)
         if was_asked_to:
-            self._take_down([env for env in worker.envs if self._states.instances[env.index] < Instance.DOWN])
+            standing = [env for env in worker.envs if self._states.instances[env.index] < Instance.DOWN]
+            self._take_down(standing, None, process.event)
+            if process.event is not None:
+                process.event.awaited.discard(process)
             worker.launch_at = time.perf_counter() + process.backoff
             return
         suspects = worker.envs if failure.culprit is None else [self._facts.envs[failure.culprit]]
         culprit = suspects[0] if len(suspects) == 1 else None
+        if culprit is not None and self.replays.has_recurred(culprit, failure):
+            self._judge_recurrence(worker, worker.envs, culprit, failure)
+            return
         if culprit is not None and culprit.on_trial:
             self._doubt_snapshot(culprit, failure)
-        self._take_down(worker.envs)
+        self._take_down(worker.envs, failure, self._open(failure, culprit))
         delay = self._charge(worker.budget, failure, culprit, any(env.ran for env in suspects))
         worker.launch_at = time.perf_counter() + (delay or 0.0)
 
@@ -159,43 +232,46 @@ class Restarts:
         """A worker with one env has stopped between two episodes."""
         (env,) = worker.envs
         message = f"Env {env.index} (worker {worker.index}) is being recycled: {retiring.reason}"
-        self._record(
-            Event(time.time(), "recycle", worker.index, (env.index,), message), env, retiring.progress
-        )
+        event = Event(time.time(), "recycle", worker.index, (env.index,), message)
+        self.incidents.open(event, env, retiring.progress)
         if self._downtime is not None:
             self._downtime.begin("recycle", [env.index], 0.0)
         self._counters.recycles += 1
         self._processes.dismiss(worker, 0.0)
-        self._take_down([env])
+        self._retire(env)
 
-    def _take_down(self, envs: Iterable[EnvRecord]) -> None:
+    def _retire(self, env: EnvRecord) -> None:
+        """Between two episodes, or for good."""
+        env.end_resumption(None)
+        env.restarts += 1
+        env.reseed()
+        self._facts.journal.lose(env.index, NO_EPISODE)
+        self._mark_down([env])
+
+    def _take_down(self, envs: list[EnvRecord], failure: Failure | None, opened: OpenEvent | None) -> None:
+        self.replays.follow(envs, failure, [] if opened is None else [opened])
+        self._mark_down(envs)
+
+    def _mark_down(self, envs: Iterable[EnvRecord]) -> None:
         for env in envs:
             if self._states.instances[env.index] != Instance.ABANDONED:
                 self._states.move_instance(env.env_ids, Instance.DOWN)
-            env.count_restart()
             for name in env.unkept_calls:
                 self._event_log.warn_once(f"A rebuilt env {lacks_effects([name])}{HOW_TO_KEEP}")
 
+    def _open(self, failure: Failure, culprit: EnvRecord | None) -> OpenEvent:
+        return self.incidents.open(failure.event(), culprit, failure.progress, failure.stalled)
+
     def _charge(
-        self,
-        budget: RestartBudget,
-        failure: Failure,
-        culprit: EnvRecord | None,
-        ran: bool,
-        replaced: Sequence[int] = (),
+        self, budget: RestartBudget, failure: Failure, culprit: EnvRecord | None, ran: bool
     ) -> float | None:
-        """Returns the seconds until the restart, or `None` if there is none. It may replace more envs than failed."""
+        """Returns the seconds until the restart, or `None` if there is none."""
         outcome = budget.charge(failure, time.perf_counter(), ran)
-        event = failure.event()
-        if len(replaced) > len(failure.env_ids) and not isinstance(outcome, VecEnvError):
-            message = f"{event.message}. That was a retry, so its whole worker is replaced"
-            event = replace(event, env_ids=tuple(replaced), message=message)
-        self._record(event, culprit, failure.progress)
         worker = self._facts.workers[failure.worker]
         for env in worker.envs if culprit is None else [culprit]:
             env.failures += 1
         if self._downtime is not None:
-            self._downtime.begin(event.kind, event.env_ids, failure.stalled)
+            self._downtime.begin(failure.kind, failure.env_ids, failure.stalled)
         if isinstance(outcome, VecEnvError):
             self._facts.fail(failure.env_ids, outcome)
             return None
@@ -210,24 +286,10 @@ class Restarts:
         culprit = envs[0] if len(envs) == 1 else None
         worker = envs[-1].worker if envs else 0
         message = plain_text(str(error), LINE_LIMIT)
-        self._record(
-            Event(time.time(), kind, worker, error.env_ids, message), culprit, progress, is_raised=True
-        )
-
-    def _record(
-        self, event: Event, culprit: EnvRecord | None, progress: m.Progress | None, is_raised: bool = False
-    ) -> None:
-        step, episode = progress or (None, None)
-        seed = None if culprit is None else culprit.given_seed
-        message = event.message + self._files.changes()
-        unkept = {name for env in event.env_ids for name in self._facts.envs[env].unkept_calls}
-        if unkept:
-            message += f". Its next instance {lacks_effects(unkept)}"
-        run = self._event_log.run
-        event = replace(event, message=message, run=run, seed=seed, episode=episode, step=step)
-        self._event_log.add(event, is_raised)
-        summary = {"time": event.time, "kind": event.kind, "worker": event.worker, "message": message[:500]}
-        self._processes.broadcast(m.Publish(summary))
+        event = Event(time.time(), kind, worker, error.env_ids, message)
+        opened = self.incidents.open(event, culprit, progress, is_raised=True)
+        for env in envs:
+            opened.conclude(env.index, _IS_RAISED)
 
 
 def _is_hopeless(env: EnvRecord, fault: m.Fault, found: m.Inspected) -> bool:

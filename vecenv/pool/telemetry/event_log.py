@@ -2,15 +2,47 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import json
 import logging
 from collections import deque
+from collections.abc import Hashable
 
 from vecenv.log_folder import EVENTS, EVENTS_FORMAT, LogFolder
+from vecenv.pool.recovery.failures import name_envs
 from vecenv.records import Event
 
 logger = logging.getLogger("vecenv")
+_KEPT = 1000
+
+
+class OpenEvent:
+    """An event that waits until it is known which of its envs have gone on."""
+
+    def __init__(self, event: Event, doubted: int | None = None) -> None:
+        """If the env that is `doubted` is not resumed, this was an earlier failure over again, and no event."""
+        self.event = event
+        self.doubted = doubted
+        self.awaited: set[Hashable] = set()  # envs, and a process that has yet to end
+        self.reasons: dict[int, str | None] = {}  # by env; `None` for one that was resumed
+
+    def conclude(self, env: int, reason: str | None) -> None:
+        self.awaited.discard(env)
+        self.reasons[env] = reason
+
+    def outcome(self) -> Event:
+        by_reason: dict[str | None, list[int]] = {}
+        for env in sorted(self.reasons):
+            by_reason.setdefault(self.reasons[env], []).append(env)
+        resumed = tuple(by_reason.pop(None, ()))
+        if len(by_reason) == 1 and not resumed:
+            reasons = [str(reason) for reason in by_reason]
+        else:
+            reasons = [f"{name_envs(env_ids)}: {reason}" for reason, env_ids in by_reason.items()]
+        env_ids = tuple(sorted({*self.event.env_ids, *self.reasons}))
+        not_resumed = "; ".join(reasons[:8]) or None
+        return dataclasses.replace(self.event, env_ids=env_ids, resumed=resumed, not_resumed=not_resumed)
 
 
 class EventLog:
@@ -18,16 +50,19 @@ class EventLog:
 
     def __init__(self, folder: LogFolder) -> None:
         self.run = folder.run
-        self.events: deque[Event] = deque(maxlen=1000)
+        self.events: list[Event] = []  # oldest first
         self._file = folder.path and folder.path / EVENTS
         self._unlogged: deque[tuple[int, str]] = deque()
         self._warned_of: set[str] = set()
 
-    def add(self, event: Event, is_raised: bool) -> None:
+    def announce(self, event: Event, is_raised: bool) -> None:
         """One that `is_raised` reaches the caller as an error, and so needs no warning."""
-        self.events.append(event)
         level = logging.INFO if is_raised or event.kind == "recycle" else logging.WARNING
         self._unlogged.append((level, event.message))
+
+    def add(self, event: Event) -> None:
+        bisect.insort(self.events, event, key=lambda one: one.time)
+        del self.events[:-_KEPT]
         if self._file is not None:
             try:
                 with self._file.open("a", encoding="utf-8") as file:

@@ -17,7 +17,7 @@ class Counters:
     """What `stats()` reports."""
 
     def __init__(self, queues: Queues) -> None:
-        self.steps = self.restarts = self.recycles = 0
+        self.steps = self.restarts = self.recycles = self.resumed = 0
         self.inherited_steps = 0  # those of `steps` that came with a checkpoint
         self.episodes = EpisodeLog()
         self.began: float | None = None
@@ -38,6 +38,7 @@ class Counters:
     def resume(self, stats: Mapping[str, Any]) -> None:
         self.inherited_steps += stats["steps"] - self.steps
         self.steps, self.restarts, self.recycles = stats["steps"], stats["restarts"], stats["recycles"]
+        self.resumed = stats["resumed"]
         self._earlier += stats["seconds"] - self._seconds()
         self.episodes.resume(stats["episodes"], zip(stats["recent_returns"], stats["recent_lengths"]))
 
@@ -56,4 +57,5 @@ class Counters:
             "restarts": self.restarts,
             "recycles": self.recycles,
             "step_time": {"p50": p50, "p90": p90, "p99": p99},
+            "resumed": self.resumed,
         }

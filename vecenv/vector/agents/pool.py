@@ -119,6 +119,35 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         return self._pool.end_reset(lambda batch: self._step_of(batch, untouched), were_reset, None)
 
     @one_thread_at_a_time
+    def resume(self) -> MultiAgentStep[ArrayT]:
+        """After `load_state_dict`, go on with the episodes that were under way. Each is replayed, and checked.
+
+        Returns:
+            A step that shows each env's active agents, and no reward. Where `infos[i]["resumed"]` is false, the
+            env has begun a new episode instead.
+
+        Raises:
+            ValueError: No checkpoint has been loaded since the last reset.
+            VecEnvError: As in `reset`.
+
+        Example:
+            >>> with vecenv.make_multi_agent("CartPole-v1", 2) as envs:
+            ...     _ = envs.reset()
+            ...     envs.load_state_dict(envs.state_dict())
+            ...     [info["resumed"] for info in envs.resume().infos]
+            [True, True]
+        """
+        from vecenv.pool.recovery import checkpoints  # pydantic takes long to import
+
+        return checkpoints.resume(self._pool, self._resumed_step)
+
+    def _resumed_step(self, batch: Batch, resumed: list[bool]) -> MultiAgentStep[ArrayT]:
+        step = self._step_of(batch, np.flatnonzero(resumed).tolist())
+        for info, has_gone_on in zip(step.infos, resumed):
+            info["resumed"] = has_gone_on
+        return step
+
+    @one_thread_at_a_time
     def step(self, actions: Mapping[str, Actions]) -> MultiAgentStep[ArrayT]:
         """Step every env: `send` to all, and `recv` from all.
 
