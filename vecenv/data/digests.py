@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 import zlib
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,41 +20,21 @@ from vecenv.data.infos import INFO_DATA, INFO_KIND, INFO_SLOTS, Packed, count_of
 INFO = "info"  # stands among the columns for the info, however it has travelled
 _LARGEST_WHOLE = 1024  # bytes
 _SAMPLES = 128  # of eight bytes each, from a larger value
-read_tap = operator.methodcaller("tobytes")
 
-
-class Tap(Protocol):
-    """Gives the bytes that some rows of a column have now."""
-
-    def tobytes(self) -> bytes: ...
-
-
-class _Scattered:
-    """A tap on rows that are no neighbours."""
-
-    def __init__(self, array: np.ndarray, rows: Index) -> None:
-        self._array = array
-        self._rows = rows
-
-    def tobytes(self) -> bytes:
-        return self._array[self._rows].tobytes()
-
-
-class _Checksums(_Scattered):
-    """A tap on a column of pickles."""
-
-    def tobytes(self) -> bytes:
-        cells = self._array[self._rows].flat
-        return np.array([zlib.crc32(data) if data else 0 for data in cells], np.uint32).tobytes()
+Tap = Callable[[], Any]  # gives the bytes that some rows of a column have now
 
 
 def tap(array: np.ndarray, rows: Index) -> Tap:
     if array.dtype == object:
-        return _Checksums(array, rows)
+        return lambda: _checksums(array[rows]).tobytes()
     if not isinstance(rows, slice):
-        return _Scattered(array, rows)
+        return lambda: array[rows].tobytes()
     view = array[rows]
-    return view.data if view.flags.c_contiguous and view.size else view
+    return view.data.tobytes if view.flags.c_contiguous and view.size else view.tobytes
+
+
+def _checksums(pickles: np.ndarray) -> np.ndarray:
+    return np.array([zlib.crc32(data) if data else 0 for data in pickles.flat], np.uint32)
 
 
 def rows_in(data: bytes, like: np.ndarray, count: int = -1) -> np.ndarray:

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import random
-import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
 from vecenv.guest.call_changes import CallWatch
-from vecenv.guest.context import NotesReads, fields_read
+from vecenv.guest.context import fields_read
 from vecenv.guest.generators import GlobalGenerators, Streams
-from vecenv.guest.layers import copy_generator, fields_of, peek
 from vecenv.guest.monitor_files import MutedMonitor, file_size, recover_rows
+from vecenv.guest.own_generators import find_generators, load_generator, save_generator
 from vecenv.guest.sources import FrozenSources
 
 RESIDENT = "vecenv_resident"  # under this name, each stand-in for a layer in another Python has the one there
-_GENERATORS = np.random.Generator, np.random.RandomState, random.Random
-_EMULATOR = "ALEInterface"  # its generator is a part of its state
-_DEEPEST = 3  # objects, from a layer to a generator
-_UNSEARCHED = type, types.ModuleType, types.FunctionType, NotesReads
 
 
 class Resident:
@@ -74,45 +64,20 @@ class Resident:
         self._generators.enter_with_all(self.streams)
 
     def find_generators(self, is_seeded: bool) -> None:
-        """Unless a seed is about to make it, Gymnasium's is made now. Else the env would do so out of sight."""
-        innermost = self.layers[-1] if self.layers else None
-        if not is_seeded and peek(innermost, "_np_random", False) is None:
-            getattr(innermost, "np_random", None)
-        seen = set(map(id, self.all_layers))
-        self._generator_names = [
-            (place, name)
-            for place, layer in enumerate(self.layers)
-            for name in _names_in(layer, seen, _DEEPEST)
-        ]
+        self._generator_names = find_generators(self.layers, self.all_layers, is_seeded)
 
     def own_generators(self) -> list[tuple[int, str, Any]]:
         """Those that were found, each with its layer's place, and the dotted name under which that holds it."""
         found = []
         for place, name in self._generator_names:
             try:
-                value = functools.reduce(object.__getattribute__, name.split("."), self.layers[place])
-            except AttributeError:
+                found.append((place, name, save_generator(self.layers[place], name)))
+            except AttributeError:  # the env has let go of it
                 continue
-            if type(value).__name__ == _EMULATOR:
-                value = value.cloneState(include_rng=True).serialize()
-            elif isinstance(value, np.random.Generator) and type(value) is not np.random.Generator:
-                value = np.random.Generator(value.bit_generator)  # without the class that old Gym gave it
-            found.append((place, name, value))
         return found
 
     def load_generator(self, place: int, dotted_name: str, value: Any) -> None:
-        holder = self.layers[place]
-        *way, name = dotted_name.split(".")
-        with contextlib.suppress(LookupError):  # the env makes that object later
-            for step in way:
-                holder = fields_of(holder)[step]
-            if name == "_np_random":
-                getattr(holder, "np_random", None)  # which makes one of the class that it expects
-            own = peek(holder, name)
-            if type(own).__name__ == _EMULATOR:
-                own.restoreState(type(own.cloneState())(value))
-            elif not copy_generator(value, own):
-                object.__setattr__(holder, name, value)
+        load_generator(self.layers[place], dotted_name, value)
 
     # Calls
 
@@ -124,16 +89,3 @@ class Resident:
         self._watch = None
         assert watch is not None
         return watch.changes(kept_anyway)
-
-
-def _names_in(holder: Any, seen: set[int], depth: int) -> Iterator[str]:
-    """The dotted names of its generators."""
-    for name, value in list(fields_of(holder).items()):
-        kind = type(value)
-        is_generator = kind in _GENERATORS or issubclass(kind, np.random.Generator)
-        if is_generator or kind.__name__ == _EMULATOR or (name == "_np_random_seed" and kind is int):
-            yield name
-        elif depth > 1 and id(value) not in seen and not issubclass(kind, _UNSEARCHED):
-            seen.add(id(value))
-            for rest in _names_in(value, seen, depth - 1):
-                yield f"{name}.{rest}"

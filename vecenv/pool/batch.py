@@ -16,6 +16,7 @@ from vecenv.pool.states import StateChange
 
 _MOST_CACHED = 64
 _BATCHED = {"infos", "final_infos"}  # in a payload
+_INFOS = {"info", *_BATCHED}
 _NO_INFO = bytes([0, ENDED])
 _UNKNOWN = b""  # flags, until all that follows from them is in place
 # For `bytes.translate`: from a row's flags to whether it has that one.
@@ -96,6 +97,8 @@ class Batch:
                 if own & HAS_PAYLOAD:
                     self._load_payload(position, row, own)
             self.has_final_infos = resets if self._batches else self.has_final_infos
+            if self.payloads and 1 not in flags.translate(_HAS_RECORD):
+                self.has_infos = any(not _INFOS.isdisjoint(payload) for payload in self.payloads.values())
         self.flags = flags
 
     def _row_at(self, position: int) -> int:

@@ -70,7 +70,7 @@ class Pool(BasePool):
         if now >= self._waiter.look_at:
             self._waiter.look(now, self.counters.steps)
         if self._journal.room < 0:
-            self._shield.run(self._journal.digest)
+            self._shield.run(self._journal.tidy)
 
     def play_log(
         self, selection: Selection, write: ActionWriter, log: Sequence[Any], build: Callable[[Batch], Result]
@@ -266,7 +266,7 @@ class Pool(BasePool):
         if finished:
             self.take(states.select(finished), lambda batch: None)
         if self._journal.room < 0:
-            self._journal.digest()
+            self._journal.tidy()
         if prepare is not None:
             prepare()
         self._reconciler.apply(self.facts.request_resets, requests)

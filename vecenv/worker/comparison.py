@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.data.buffers import Buffers
-from vecenv.data.digests import INFO, RowDigests, read_tap
+from vecenv.data.buffers import HAS_PAYLOAD, Buffers
+from vecenv.data.digests import INFO, RowDigests
 from vecenv.data.recordings import Recording
 
 _EVERY = 0.005  # seconds
@@ -38,11 +38,14 @@ class Comparison:
             self.catch_up()
             self._digests = RowDigests(buffers)
             self._taps = self._digests.taps(slice(self._row, self._row + 1))
-        if payload:
+        flags = buffers.flags[self._row]
+        if payload:  # as if it had been stored
             self._digests.note_payload(self._row, payload)
+            buffers.flags[self._row] = flags | HAS_PAYLOAD
         if is_last_step:
             self._endings.append(len(self._tapped))
-        self._tapped.append(list(map(read_tap, self._taps)))
+        self._tapped.append([tap() for tap in self._taps])
+        buffers.flags[self._row] = flags
         self._steps.append(step)
         is_last_row = count + 1 == self._recorded
         if is_last_row or perf_counter() >= self._due_at:

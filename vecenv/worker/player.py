@@ -19,7 +19,6 @@ from vecenv.worker.runner import EnvRunner
 
 # As plain numbers, which are quicker to store.
 _STEP, _RESET, _FIRST_RESET = int(Phase.STEP), int(Phase.RESET), int(Phase.FIRST_RESET)
-_WORTH_TIMING = 50e-6  # seconds for a step
 
 
 class Player:
@@ -71,7 +70,7 @@ class Player:
         """Returns the envs whose episodes have ended. `no_step` gets those that failed, or were reset instead."""
         heartbeat = self._heartbeat
         generators = self._generators
-        is_timed = self._budget.step_seconds > _WORTH_TIMING
+        is_timed = self._budget.step_seconds > STEP_TIME_UNIT
         ended: list[Member] = []
         for member, action in zip(members, actions):
             adapter, env, row, phase, resident = member

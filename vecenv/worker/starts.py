@@ -10,7 +10,7 @@ from time import perf_counter
 from vecenv.data.snapshots import ATTRIBUTE, STATE, Snapshot
 from vecenv.worker.kept_state import KeptState
 
-_SHARE = 0.006  # of the time that an env's steps take
+_SHARE = 0.004  # of the time that an env's steps take, at most
 _CREDIT = 0.02  # seconds that a worker may spend beyond that, once
 _DELIVERY = 20e-6  # seconds that a start costs after it is saved
 _FORCED = -math.inf
@@ -73,7 +73,7 @@ class StartKeeper:
         # The first takes longer than the others, and so does one in which the machine stalls.
         self._cost = min(perf_counter() - began + _DELIVERY, 2 * self._cost)
         is_free = self._count == 1 or self._budget.is_on_credit(self._cost)
-        self.due_at = steps + (0 if is_free else self._budget.steps_that_pay_for(self._cost))
+        self.due_at = steps if is_free else _round_count_after(steps, self._budget.steps_that_pay_for(self._cost))
         return parts
 
     def after_replay(self) -> None:
@@ -105,3 +105,9 @@ class StartKeeper:
                 self.call_effects = effects
             else:
                 self.lose_track()
+
+
+def _round_count_after(steps: int, more: float) -> int:
+    """Envs that step together then save their starts together, and so hold up fewer steps."""
+    unit = 1 << int(more).bit_length()
+    return (steps + unit + unit // 2) // unit * unit if more >= 1 else steps

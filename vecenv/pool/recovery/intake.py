@@ -1,13 +1,18 @@
-"""Copying the bytes of each batch of rows as it is received, until there are enough to be worth digesting."""
+"""Copying the bytes of each batch of rows as it is received, and digesting them later.
+
+Most are never digested, since their envs have begun new episodes by then.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.data.digests import RowDigests, Tap, read_tap, rows_in, tap
+from vecenv.data.digests import RowDigests, Tap, rows_in, tap
 from vecenv.data.infos import count_of_keys
+from vecenv.data.recordings import sizes_of
 from vecenv.pool.recovery.row_blocks import RowBlock
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import StateChange
@@ -16,15 +21,13 @@ from vecenv.transport.queues import SEQUENCE_SHIFT, UNPLAYED, Queues, format_of
 _OVERHEAD = 48  # bytes for each piece
 
 
-class _Pickles:
-    """A tap on a column of pickled actions, which are wanted whole."""
+class Segment(NamedTuple):
+    """Batches that wait to be digested."""
 
-    def __init__(self, array: np.ndarray, change: StateChange) -> None:
-        self._array = array
-        self._env_ids = change.selection.array
-
-    def tobytes(self) -> Any:
-        return self._array[self._env_ids]
+    intake: Intake
+    pieces: list[Any]
+    sequence: int  # of the latest, or later
+    size: int
 
 
 class Intake:
@@ -39,23 +42,30 @@ class Intake:
         self._actions = {name: rows.buffers.actions[name] for columns in formats for name in columns}
         self._taps_each = 2 + len(self._actions) + len(self.digests.taps(slice(0, 1)))
 
-    def taps_for(self, change: StateChange) -> tuple[Intake, list[Tap], int]:
-        """Also gives about how many bytes they take at each reading."""
-        index = change.selection.index
-        taps: list[Tap] = [change.selection.array.data, tap(self._queues.commands, index)]
+    def taps_for(self, change: StateChange) -> tuple[Intake, bytes, list[Tap], int]:
+        """With the envs before them, and after them about how many bytes a batch takes."""
+        selection = change.selection
+        taps = [tap(self._queues.commands, selection.index)]
         for column in self._actions.values():
-            taps.append(_Pickles(column, change) if column.dtype == object else tap(column, index))
+            is_pickled = column.dtype == object
+            taps.append(
+                functools.partial(column.take, selection.array)
+                if is_pickled
+                else tap(column, selection.index)
+            )
         taps += self.digests.taps(change.rows)
-        pieces = map(read_tap, taps)
-        size = sum(_OVERHEAD + (len(one) if type(one) is bytes else 1024 * len(one)) for one in pieces)
-        return self, taps, size
+        pieces = [read() for read in taps]
+        size = sum(_OVERHEAD + (len(one) if type(one) is bytes else sizes_of(one).sum()) for one in pieces)
+        return self, selection.array.tobytes(), taps, int(size)
 
-    def take_block(self, since: np.ndarray) -> RowBlock | None:
-        """The rows that envs have played, each from its sequence number in `since` on."""
+    def seal(self, sequence: int, size: int) -> Segment:
+        """Take the pieces so far. No row among them is later than that sequence number."""
         pieces = self.pieces
         self.pieces = []
-        if not pieces:
-            return None
+        return Segment(self, pieces, sequence, size)
+
+    def block_of(self, pieces: list[Any], since: np.ndarray) -> RowBlock | None:
+        """The rows that envs have played, each from its sequence number in `since` on."""
         by_tap = [pieces[place :: self._taps_each] for place in range(self._taps_each)]
         env_ids = np.frombuffer(b"".join(by_tap[0]), np.int64)
         commands = np.frombuffer(b"".join(by_tap[1]), np.int64)

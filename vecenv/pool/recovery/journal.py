@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.buffers import ENDED, FINAL, STEP_TIME_UNIT
-from vecenv.data.digests import read_tap
 from vecenv.data.pickling import Pickled
 from vecenv.data.recordings import (
     SET_ATTR,
@@ -27,7 +26,7 @@ from vecenv.data.recordings import (
 )
 from vecenv.pool.batch import Batch
 from vecenv.pool.members import EnvRecord
-from vecenv.pool.recovery.intake import Intake
+from vecenv.pool.recovery.intake import Intake, Segment
 from vecenv.pool.recovery.row_blocks import EnvRows, RowBlocks
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import EnvStates, StateChange
@@ -37,7 +36,10 @@ from vecenv.transport.queues import ORDERED_RESET, SEQUENCE_SHIFT, Queues, fence
 ENV_LIMIT = 8 << 20  # bytes
 POOL_LIMIT = 1 << 30
 NO_EPISODE = "it had no episode under way"
-_MOST_UNDIGESTED = 1 << 20  # bytes
+# Bytes of rows that may wait to be digested: for each env, and at most.
+_UNDIGESTED_EACH = 512 << 10
+_MOST_UNDIGESTED = 64 << 20
+_LARGEST_SEGMENT = 4 << 20
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -65,7 +67,9 @@ class Journal:
 
     def __init__(self, queues: Queues, states: EnvStates, rows: Rows, envs: list[EnvRecord]) -> None:
         self.is_on = False  # some env has sent a start
-        self.room = _MOST_UNDIGESTED  # bytes, until `digest` is due
+        self._most_undigested = min(_UNDIGESTED_EACH * len(envs), _MOST_UNDIGESTED)
+        self._segment_size = min(self._most_undigested // 2, _LARGEST_SEGMENT)
+        self.room = self._segment_size  # bytes, until `tidy` is due
         self.formats: tuple[
             tuple[str, ...], ...
         ] = ()  # the action columns that each format number stands for
@@ -82,6 +86,7 @@ class Journal:
         self._other_bytes = np.zeros(len(envs), np.int64)
         self._blocks = RowBlocks()
         self._intakes = [Intake(queues, rows, ())]  # the last is in use
+        self._segments: deque[Segment] = deque()
 
     # Noting
 
@@ -98,8 +103,11 @@ class Journal:
                 return
         if change.taps is None or change.taps[0] is not intake:
             change.taps = intake.taps_for(change)
-        _, taps, size = change.taps
-        intake.pieces += tuple(map(read_tap, taps))
+        _, env_ids, taps, size = change.taps
+        pieces = [env_ids]
+        for tap in taps:
+            pieces.append(tap())
+        intake.pieces += pieces
         self.room -= size
 
     def _note_payloads(self, intake: Intake, payloads: dict[int, dict[str, Any]]) -> None:
@@ -124,7 +132,7 @@ class Journal:
         self._other_bytes[env] += _size_of(change)
         self.room -= _size_of(change)
         if self.room < 0:
-            self.digest()
+            self.tidy()
 
     def lose(self, env: int, problem: str, after: int | None = None) -> None:
         """Its log is of no use until a start that is later than this sequence number, or than now."""
@@ -160,23 +168,37 @@ class Journal:
 
     # Digesting
 
-    def digest(self) -> None:
-        """Turn what has been noted into digests, and forget what no replay needs."""
-        self.room = _MOST_UNDIGESTED
+    def tidy(self, digests_all: bool = False) -> None:
+        """Forget what no replay needs, and digest as much of the rest as may not wait."""
         self._adopt_starts()
-        for intake in self._intakes:
-            block = intake.take_block(self._since)
-            if block is not None:
-                sizes = np.bincount(block.env_ids, block.sizes(), len(self._envs)).astype(np.int64)
-                self._row_bytes += sizes
-                self._blocks.add(block, int(sizes.sum()))
-        del self._intakes[:-1]
+        self._seal()
+        segments = self._segments
+        needed_from = self._since.min()
+        while segments and segments[0].sequence < needed_from:
+            segments.popleft()
+        while segments and (digests_all or sum(one.size for one in segments) > self._most_undigested):
+            self._digest(segments.popleft())
         for env in list(self._changed):
             self._merge_changes(env)
         is_over = (self._row_bytes + self._other_bytes > self._limit) & (self._since != _NEVER)
         for env in is_over.nonzero()[0].tolist():
             self._drop(env, f"its episode's log passed the limit of {format_size(self._limit)}")
         self._blocks.tidy(self._since, int(self._row_bytes.sum()))
+
+    def _seal(self) -> None:
+        size = self._segment_size - self.room
+        self.room = self._segment_size
+        for intake in self._intakes:
+            if intake.pieces:
+                self._segments.append(intake.seal(self._queues.sequence, size))
+        del self._intakes[:-1]
+
+    def _digest(self, segment: Segment) -> None:
+        block = segment.intake.block_of(segment.pieces, self._since)
+        if block is not None:
+            sizes = np.bincount(block.env_ids, block.sizes(), len(self._envs)).astype(np.int64)
+            self._row_bytes += sizes
+            self._blocks.add(block, int(sizes.sum()))
 
     def _adopt_starts(self) -> None:
         for env, (command, fields, options) in self._new_starts.items():
@@ -213,6 +235,7 @@ class Journal:
     def release(self) -> None:
         self.is_on = False
         self._intakes = [Intake(self._queues, self._rows, ())]
+        self._segments.clear()
         self._blocks = RowBlocks()
         self._tracks = [_Track() for _ in self._envs]
 
@@ -229,7 +252,7 @@ class Journal:
             batch = Batch(self._rows, change)
             batch.read()
             self.note(change, batch.payloads)
-        self.digest()
+        self.tidy(digests_all=True)
         logged = [env for env in env_ids if self._since[env] != _NEVER]
         rows = {env: EnvRows(self._tracks[env].earlier is None) for env in logged}
         self._blocks.hand_out(rows, self._since)
