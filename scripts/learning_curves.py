@@ -1,4 +1,4 @@
-"""Draws docs/learning.png: python -m scripts.learning_curves"""
+"""Draws docs/learning.png, which shows learning through crash rows: python -m scripts.learning_curves"""
 
 import functools
 import logging
@@ -13,11 +13,11 @@ if __name__ == "__main__":
     logging.getLogger("vecenv").setLevel(logging.ERROR)
     figure, (left, middle, right) = panels(3, 14, 3.6)
     runs = [
-        (left, "PPO on CartPole", train_ppo.train, 5),
+        (left, "PPO on CartPole", functools.partial(train_ppo.train, replay=False), 5),
         (
             middle,
             "PPO on Acrobot, normalised in each env",
-            functools.partial(train_ppo.train, task="Acrobot-v1"),
+            functools.partial(train_ppo.train, task="Acrobot-v1", replay=False),
             5,
         ),
         (right, "Actor-critic on BattleEnv", train_battle.train, 20),
@@ -25,7 +25,7 @@ if __name__ == "__main__":
     for panel, title, train, kill_every in runs:
         for label, kills, color in (("no crashes", 0, "#8a939b"), ("workers killed", kill_every, "#1f6fb2")):
             for seed in range(3):
-                steps, means, restarts = zip(*train(kills, seed))
+                steps, means, restarts, *_ = zip(*train(kills, seed))
                 panel.plot(steps, means, color=color, linewidth=1.2, label=None if seed else label)
                 print(f"{title}, seed {seed}: {means[-1]:.1f} at {steps[-1]} steps, {restarts[-1]} kills")
         panel.set(xlabel="env steps", ylabel="mean return of the last 100 episodes", title=title)

@@ -276,14 +276,15 @@ def orphans(mark):
     return found
 
 
-def soak_the_model(faults, transports, rng):
+def soak_the_model(faults, transports, rng, replay):
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from scripts.model import machine
 
+    machine.PoolMachine.storm_length = 200
     for several in (False, True):
         tally = Counter()
         while machine.count_faults(tally) < faults / 2:
-            tally += machine.run(several, transports, examples=10, first_seed=rng.randrange(2**30), steps=300)
+            tally += machine.run(several, transports, 5, rng.randrange(2**30), steps=60, replay=replay)
         print(
             json.dumps({"several_agents": several, "faults": machine.count_faults(tally), **tally}),
             flush=True,
@@ -294,6 +295,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000)
     parser.add_argument("--model", action="store_true")
+    parser.add_argument("--no-replay", action="store_true", help="with --model")
     parser.add_argument("--spares", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--transports", nargs="+", default=["shared_memory", "zmq"])
@@ -302,7 +304,7 @@ def main():
     rng = random.Random(arguments.seed)
     if arguments.model:
         logging.getLogger("vecenv").setLevel(logging.ERROR)
-        soak_the_model(arguments.faults, arguments.transports, rng)
+        soak_the_model(arguments.faults, arguments.transports, rng, not arguments.no_replay)
         assert not orphans(mark), f"orphans: {orphans(mark)}"
         return
     runs = [

@@ -1,8 +1,15 @@
-"""PPO, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5"""
+"""PPO, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5
+
+It ends with the same weights whatever is killed, and when it is stopped and goes on from --checkpoint.
+"""
 
 import argparse
+import contextlib
+import hashlib
 import random
+import threading
 from collections import deque
+from pathlib import Path
 
 import psutil
 import torch
@@ -55,29 +62,74 @@ def improve(batch, actor, critic, optimizer):
             optimizer.step()
 
 
-def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1"):
-    """Yields the steps taken, the mean return of the last 100 episodes, and the restarts."""
+def kill(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).kill()
+
+
+def digest(*networks):
+    weights = nn.utils.parameters_to_vector(nn.ModuleList(networks).parameters())
+    return hashlib.sha256(weights.detach().cpu().numpy().tobytes()).hexdigest()[:12]
+
+
+def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1", checkpoint=None, replay=True):
+    """Yields the steps taken, the mean return of the last 100 episodes, the restarts, and a digest of the weights."""
     torch.manual_seed(seed)
-    random.seed(seed)
-    (goal, reward_scale, wrappers), returns = TASKS[task], deque(maxlen=100)
-    options = {"wrappers": [RecordEpisodeStatistics, *wrappers], "restart": vecenv.RestartPolicy(updates)}
+    goal, reward_scale, wrappers = TASKS[task]
+    returns = deque(maxlen=100)
+    options = {
+        "wrappers": [RecordEpisodeStatistics, *wrappers],
+        "restart": vecenv.RestartPolicy(updates, replay=replay),
+    }
     with vecenv.make(task, ENVS, num_workers=4, device=device, seed=seed, **options) as envs:
         inputs, choices = envs.single_observation_space.shape[0], int(envs.single_action_space.n)
         actor, critic = mlp(inputs, choices).to(device), mlp(inputs, 1).to(device)
         optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
-        envs.reset()
-        for update in range(1, updates + 1):
+        parts = {"actor": actor, "critic": critic, "optimizer": optimizer, "envs": envs}
+        update = 0
+        if checkpoint is not None and checkpoint.exists():
+            update = load(checkpoint, parts, returns)
+            envs.resume()
+        else:
+            envs.reset()
+        while update < updates:
+            update += 1
+            killer = None
             if kill_every and update % kill_every == 0:
-                psutil.Process(random.choice(envs.workers).pid).kill()
+                killer = threading.Timer(random.uniform(0, 0.03), kill, [random.choice(envs.workers).pid])
+                killer.start()
             improve(collect(envs, actor, critic, reward_scale), actor, critic, optimizer)
+            if killer is not None:
+                killer.join()
             returns.extend(
                 episode.info["episode"]["r"] for episode in envs.pop_episodes() if not episode.crashed
             )
+            if checkpoint is not None:
+                save(checkpoint, parts, returns, update)
             if returns:
                 stats, mean = envs.stats(), sum(returns) / len(returns)
-                yield stats["steps"], mean, stats["restarts"]
+                yield stats["steps"], mean, stats["restarts"], digest(actor, critic)
                 if mean >= goal:
                     return
+
+
+def save(path, parts, returns, update):
+    """Write and then rename, so that a kill never leaves half a file."""
+    state = {name: part.state_dict() for name, part in parts.items()}
+    generators = {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state_all()}
+    torch.save({**state, **generators, "returns": list(returns), "update": update}, path.with_suffix(".new"))
+    path.with_suffix(".new").replace(path)
+
+
+def load(path, parts, returns):
+    """Returns the number of updates so far."""
+    saved = torch.load(path, map_location="cpu")
+    for name, part in parts.items():
+        part.load_state_dict(saved[name])
+    torch.set_rng_state(saved["cpu"])
+    torch.cuda.set_rng_state_all(saved["cuda"])
+    returns.extend(saved["returns"])
+    return saved["update"]
 
 
 if __name__ == "__main__":
@@ -85,7 +137,11 @@ if __name__ == "__main__":
     parser.add_argument("--kill-every", type=int, default=5, help="updates between kills; 0 for none")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--updates", type=int, default=400, help="in all; it stops once the task is solved")
     parser.add_argument("--task", choices=TASKS, default="CartPole-v1")
+    parser.add_argument(
+        "--checkpoint", type=Path, help="a file to save to after each update, and to go on from"
+    )
     torch.set_num_threads(1)
-    for steps, mean, restarts in train(**vars(parser.parse_args())):
-        print(f"{steps} steps, {restarts} restarts, mean return {mean:.1f}")
+    for steps, mean, restarts, weights in train(**vars(parser.parse_args())):
+        print(f"{steps} steps, {restarts} restarts, weights {weights}, mean return {mean:.1f}")

@@ -14,6 +14,8 @@ import numpy as np
 import psutil
 import pytest
 
+from vecenv import RestartPolicy
+
 ROOT = Path(__file__).parent.parent
 MARK = "VECENV_TEST_MARK"
 PORTABLE = os.environ.get("VECENV_PORTABLE") == "1" or sys.platform != "linux"
@@ -21,6 +23,7 @@ WINDOWS = sys.platform == "win32"
 SIGKILL = 9  # Windows has no name for it, and ends the process with that code
 # The exit code, and the words for it, of FaultyEnv's faults.
 SEGFAULT, KILL = ((3, "code 3"), (15, "code 15")) if WINDOWS else ((-11, "SIGSEGV"), (-9, "SIGKILL"))
+NO_REPLAY = RestartPolicy(replay=False)  # for tests of crash rows
 linux_only = pytest.mark.skipif(PORTABLE, reason="needs the Linux calls")
 
 

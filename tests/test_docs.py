@@ -1,5 +1,6 @@
 """The examples in the README, the docs and the scripts."""
 
+import importlib
 import json
 import re
 import signal
@@ -123,7 +124,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_demo_survives_its_crash():
     assert "128,000 steps" in (shown := run(sys.executable, ROOT / "scripts/survive_a_crash.py").stdout)
-    assert "were truncated and rebuilt" in shown
+    assert "The two runs are equal" in shown
     assert "1 restart" in shown
 
 
@@ -135,6 +136,18 @@ def test_ppo_solves_cartpole_while_its_workers_are_killed():
     last = run(sys.executable, ROOT / "scripts/train_ppo.py").stdout.splitlines()[-1].split()
     assert float(last[-1]) >= 475
     assert int(last[2]) > 5
+
+
+def test_ppo_ends_with_the_same_weights_through_twenty_kills_and_through_a_stop(tmp_path):
+    def last(**options):
+        *_, (steps, mean, restarts, weights) = train_ppo.train(task="Acrobot-v1", **options)
+        return (steps, mean, weights), restarts
+
+    train_ppo = importlib.import_module("scripts.train_ppo")
+    expected, _ = last(updates=20)
+    assert last(updates=20, kill_every=1) == (expected, 20)
+    last(updates=9, checkpoint=tmp_path / "run.pt")
+    assert last(updates=20, checkpoint=tmp_path / "run.pt") == (expected, 0)
 
 
 def test_the_masked_learner_clearly_beats_random_play():

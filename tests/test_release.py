@@ -81,7 +81,7 @@ def test_trajectories_stored_objects_and_signatures(then_and_now):
         assert [w.env_ids for w in workers] == [w.env_ids for w in ours[2]]
         assert specs == ours[3]
         counts = "steps", "episodes", "restarts", "recycles"
-        assert stats.keys() == ours[4].keys()
+        assert list(stats) == list(ours[4])[: len(stats)]
         assert all(stats[key] == ours[4][key] for key in counts)
     assert options[:-1] == our_options[:-1]
     assert isinstance(options[-1], vecenv.InsufficientMemoryError)

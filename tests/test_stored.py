@@ -41,6 +41,9 @@ def test_a_log_folder_gives_the_report_that_it_did():
     report = json.loads(
         run(sys.executable, "-m", "vecenv", "report", STORED / "logs-00bc3e7", "--json").stdout
     )
+    (failure,) = report["runs"][0]["failures"]
+    for event in failure["events"]:
+        assert [event.pop(key) for key in ("resumed", "crash_file", "not_resumed")] == [[], None, None]
     assert report["runs"] == json.loads((STORED / "logs-00bc3e7.json").read_text())
     assert not report["skipped"]
 

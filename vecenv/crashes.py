@@ -138,7 +138,7 @@ class CrashFile:
 
     def _check_env(self, description: Description) -> None:
         name = self.facts.name
-        problem = None if name is None else mismatch(name, self.facts.shapes, description)
+        problem = None if name is None else mismatch(name, self.facts.shapes, description, "this one")
         if problem is not None:
             raise self._refusal(f"is for another env: {problem}")
 

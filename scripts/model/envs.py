@@ -1,5 +1,6 @@
 """Envs whose every observation says where it came from, so that a serial copy can predict it."""
 
+import contextlib
 import os
 import signal
 
@@ -9,15 +10,18 @@ from gymnasium import spaces
 
 OBS = spaces.Box(0, 2**40, (7,), np.int64)
 ACTIONS = spaces.Discrete(3)
-INDEX, RESTARTS, KEY, STEPS, TOTAL, LEVEL, AGENT = range(7)
+INDEX, LINEAGE, KEY, STEPS, TOTAL, LEVEL, AGENT = range(7)
 
 
 class Walk:
-    """The rules. With several agents, each rebuild has another roster, and a second behavior joins late."""
+    """The rules. A lineage is the instances that have played on from one another, and it has their `ctx.seed`.
 
-    def __init__(self, index, restarts, several):
-        self.index, self.restarts, self.several = index, restarts, several
-        self.roster = [f"p_{(restarts + i) % 3}" for i in (index, index + 1)] if several else ["agent"]
+    With several agents, each lineage has its own roster, and a second behavior joins late.
+    """
+
+    def __init__(self, index, lineage, several):
+        self.index, self.lineage, self.several = index, lineage, several
+        self.roster = [f"p_{(lineage + i) % 3}" for i in (index, index + 1)] if several else ["agent"]
         self.key = self.steps = self.total = self.level = 0
 
     @property
@@ -39,7 +43,7 @@ class Walk:
         return {name: self.steps + actions.get(name, 0) / 4 + number(name) for name in self.agents}
 
     def view(self):
-        facts = self.index, self.restarts, self.key, self.steps, self.total, self.level
+        facts = self.index, self.lineage, self.key, self.steps, self.total, self.level
         return {name: (*facts, number(name)) for name in self.agents}
 
     def info(self):
@@ -53,22 +57,42 @@ def number(name):
 
 
 class _Hosted:
+    """A `fault` strikes one instance, and a `doom` all of a lineage. Each file in `traps` strikes some new instance."""
+
     level = 0
+    index = 0
+    doom = None
     _vecenv_unkept = ("fault",)
 
-    def __init__(self, ctx, several):
-        self.walk, self.fault = Walk(ctx.index, ctx.restarts, several), None
+    def __init__(self, ctx, several, traps):
+        self.walk = Walk(ctx.index if several else 0, ctx.seed, several)
+        self.fault = None
+        self._ctx, self._traps, self._calls = ctx, traps, 0
+
+    def state_dict(self):
+        return {"key": self.walk.key}
+
+    def load_state_dict(self, state):
+        self.walk.key = state["key"]
 
     def arm(self, fault):
         self.fault = fault
 
     def where(self):
-        return self.walk.restarts, self.walk.key, self.walk.steps
+        return self.walk.lineage, self.walk.key, self.walk.steps
 
     def _enter(self, phase):
-        if self.fault == f"raise in {phase}":
+        if phase == "reset":  # only now, since a spare is built for no row
+            self.walk.index, self.walk.lineage = self.index, self._ctx.seed
+        faults = [self.fault, self.doom[1] if self.doom and self.doom[0] == self.walk.lineage else None]
+        self._calls += 1
+        if self._calls <= 3:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.join(self._traps, str(self._calls)))
+                faults.append(f"die in {phase}")
+        if f"raise in {phase}" in faults:
             raise RuntimeError("a planted failure")
-        if self.fault == f"die in {phase}":
+        if f"die in {phase}" in faults:
             os.kill(os.getpid(), signal.SIGKILL)
 
     def _observe(self):
@@ -78,8 +102,8 @@ class _Hosted:
 class OneAgent(_Hosted, gymnasium.Env):
     observation_space, action_space = OBS, ACTIONS
 
-    def __init__(self, ctx):
-        super().__init__(ctx, several=False)
+    def __init__(self, ctx, traps):
+        super().__init__(ctx, False, traps)
 
     def reset(self, *, seed=None, options=None):
         self._enter("reset")
@@ -93,8 +117,8 @@ class OneAgent(_Hosted, gymnasium.Env):
 
 
 class SeveralAgents(_Hosted):
-    def __init__(self, ctx):
-        super().__init__(ctx, several=True)
+    def __init__(self, ctx, traps):
+        super().__init__(ctx, True, traps)
         self.possible_agents = self.walk.roster
 
     def observation_space(self, agent):

@@ -5,11 +5,16 @@ rule takes its draws, and makes of them whatever is legal at that moment.
 """
 
 import contextlib
+import functools
 import os
+import random
+import re
 import signal
 import sys
+import tempfile
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -25,6 +30,9 @@ COUNT = 4
 NAMES = "agent", "p_0", "p_1", "p_2", "late_7"
 some_envs = st.lists(st.integers(0, COUNT - 1), min_size=1, unique=True)
 choices = st.integers(0, 2**30)
+_UNEXCUSED = re.compile(
+    "differed|failed after|could not|would|limit|not seen"
+)  # reasons for not being resumed
 
 
 def interrupted(work, at, error=KeyboardInterrupt):
@@ -60,21 +68,31 @@ def interrupted(work, at, error=KeyboardInterrupt):
 
 
 class PoolMachine(RuleBasedStateMachine):
-    def __init__(self, several, transports, tally, steps):
+    storm_length = 3
+
+    def __init__(self, several, transports, tally, replay):
         super().__init__()
         self.several, self.transports, self.tally = several, transports, tally
         self.envs, self.faults = None, 0
-        self.most_faults = steps  # a run may draw nothing but kills, and the pool must not give up
+        self.replay = replay
+        self.traps = tempfile.TemporaryDirectory()
+        self.events = {}
 
     @initialize(
         mode=st.sampled_from(["same_step", "next_step", "disabled"]),
-        layout=st.sampled_from([(1, None), (2, None), (4, None), (4, 3)]),
+        layout=st.sampled_from([(1, None, 0), (2, None, 0), (4, None, 0), (4, 3, 0), (4, 9, 1)]),
         choice=choices,
     )
     def start(self, mode, layout, choice):
-        workers, episodes = layout
+        workers, episodes, spares = layout
         restart = vecenv.RestartPolicy(
-            10**6, max_in_a_row=self.most_faults, backoff=0, recycle_episodes=episodes
+            10**6,
+            window=1,
+            max_in_a_row=10**6,  # a run may draw nothing but kills, and the pool must not give up
+            backoff=0,
+            recycle_episodes=episodes,
+            spares=0 if self.several else spares,  # whose rosters depend on their rows
+            replay=self.replay,
         )
         make, env = (vecenv.make_multi_agent, SeveralAgents) if self.several else (vecenv.make, OneAgent)
         transport = self.transports[choice % len(self.transports)]
@@ -86,26 +104,40 @@ class PoolMachine(RuleBasedStateMachine):
             restart=restart,
             transport=transport,
             device=None,
+            seed=0,
+            env_kwargs={"traps": self.traps.name},
         )
+        self.envs.set_attr("index", list(range(COUNT)))
+        self.tally[f"pools over {transport}"] += 1
         self.mode, self.models = mode, [SerialEnv(i, self.several, mode) for i in range(COUNT)]
         self.reset(choice)
 
     def teardown(self):
         if self.envs is None:
             return
-        with self.envs:
-            events = self.envs.events
+        with self.traps, self.envs:
+            self.envs.close()
+            self._note_events()
+        events = self.events.values()
         failures = [event for event in events if event.kind != "recycle"]
         assert len(failures) <= self.faults, "a failure that nobody planted"
         for i, model in enumerate(self.models):
-            assert model.crash_rows <= sum(i in event.env_ids for event in failures), (
+            anew = [event for event in events if i in event.env_ids and i not in event.resumed]
+            assert model.crash_rows <= sum(event.kind != "recycle" for event in anew), (
                 "a crash row with no cause"
             )
-            assert model.walk.restarts <= sum(i in event.env_ids for event in events), (
-                "a rebuild with no event"
-            )
+            assert len(model.lineages) - 1 <= len(anew), "a new seed with no event"
+        for event in failures if self.replay else ():
+            assert not _UNEXCUSED.search(event.not_resumed or ""), event
         self.tally.update(event.kind for event in events)
         self.tally["crash_rows"] += sum(model.crash_rows for model in self.models)
+        self.tally["resumed"] += sum(len(event.resumed) for event in events)
+
+    def _note_events(self):
+        """A pool keeps only its latest. One that is noted early is noted again with its outcome."""
+        self.events.update(
+            {(event.time, event.worker): event for event in self.envs._pool._incidents.events()}
+        )
 
     def _rows(self, result):
         rows = multi_rows(result, self.envs.behavior_specs) if self.several else single_rows(*result[:5])
@@ -209,9 +241,9 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(env_ids=some_envs)
     def call(self, env_ids):
-        for env, (restarts, *where) in zip(env_ids, self.envs.call("where", env_ids=env_ids)):
+        for env, (lineage, *where) in zip(env_ids, self.envs.call("where", env_ids=env_ids)):
             walk = self.models[env].after_its_step()
-            assert restarts > walk.restarts or (restarts, *where) == (walk.restarts, walk.key, walk.steps)
+            assert lineage != walk.lineage or where == [walk.key, walk.steps]
         assert self.envs.get_attr("level", env_ids) == tuple(self.models[env].level for env in env_ids)
 
     @rule(env_ids=some_envs, level=st.integers(0, 999))
@@ -239,6 +271,50 @@ class PoolMachine(RuleBasedStateMachine):
         self.faults += 1
         self.envs.call("arm", f"{how} in {where}", env_ids=[env])
 
+    @rule(
+        env=st.integers(0, COUNT - 1),
+        how=st.sampled_from(["raise", "die"]),
+        where=st.sampled_from(["step", "reset"]),
+    )
+    def doom(self, env, how, where):
+        """A failure that comes again in the replay."""
+        self.faults += 2  # the reset that prepares it for a call may meet it first
+        self.envs.set_attr("doom", [(self.models[env].walk.lineage, f"{how} in {where}")], [env])
+
+    @rule(call=st.integers(1, 3), choice=choices)
+    def kill_twice(self, call, choice):
+        """The second strikes the next instance in one of its first calls, which are most often a replay's."""
+        trap = Path(self.traps.name, str(call))
+        if not trap.exists():
+            self.faults += 1
+            self.tally["traps"] += 1
+            trap.touch()
+        self.kill(choice)
+
+    @rule(choice=choices)
+    def storm(self, choice):
+        """Many faults in a row, which would take Hypothesis longer to draw than the pool to survive."""
+        rng = random.Random(choice)
+        for _ in range(self.storm_length):
+            env, where = rng.randrange(COUNT), rng.choice(["step", "step", "reset"])
+            choice = rng.randrange(2**30)
+            use = rng.choice(["step", "recv", "reset", "set_attr"])
+            faults = {
+                functools.partial(self.arm, env, "raise", where): 10,
+                functools.partial(self.interrupt, use, rng.randrange(150), choice): 4,
+                functools.partial(self.arm, env, "die", where): 2,
+                functools.partial(self.kill, choice): 2,
+                functools.partial(self.kill_twice, rng.randint(1, 3), choice): 1,
+                functools.partial(self.doom, env, rng.choice(["raise", "raise", "die"]), where): 0.5,
+            }
+            if rng.random() < 0.3:
+                self.send(rng.sample(range(COUNT), 2), choice)
+            rng.choices(list(faults), faults.values())[0]()
+            if rng.random() < 0.2:
+                self.set_attr([env], rng.randrange(999))
+            self.step(choice, 1)
+        self._note_events()
+
     @rule(use=st.sampled_from(["step", "recv", "reset", "set_attr"]), at=st.integers(0, 150), choice=choices)
     def interrupt(self, use, at, choice):
         envs, env_ids = self.envs, self._steppable(range(COUNT))
@@ -261,18 +337,20 @@ class PoolMachine(RuleBasedStateMachine):
         self.reset(choice)
 
 
-def run(several, transports, examples, first_seed, steps=60):
+def run(several, transports, examples, first_seed, steps=60, replay=True):
     """Returns counts of the rows that were checked, and of the events and interrupts that there were."""
     tally = Counter()
     options = settings(
         max_examples=examples, stateful_step_count=steps, phases=[Phase.generate], database=None, deadline=None,
         derandomize=False, suppress_health_check=list(HealthCheck),
     )  # fmt: skip
-    machine = seed(first_seed)(lambda: PoolMachine(several, transports, tally, steps))
+    machine = seed(first_seed)(lambda: PoolMachine(several, transports, tally, replay))
     run_state_machine_as_test(machine, settings=options)
     return tally
 
 
 def count_faults(tally):
     """Those that really struck."""
-    return sum(count for kind, count in tally.items() if kind not in ("rows", "crash_rows"))
+    return sum(
+        count for kind, count in tally.items() if kind in ("exit", "exception", "recycle", "interrupts")
+    )

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from scripts.model.envs import KEY, RESTARTS, Walk
+from scripts.model.envs import KEY, LINEAGE, Walk
 
 
 @dataclass
@@ -88,10 +88,11 @@ def rollout_rows(batch, t, same_step, specs):
 
 
 class SerialEnv:
-    """What a plain loop would give, with a crash row wherever the env has really been rebuilt."""
+    """What a plain loop would give, with a crash row wherever the env has really begun anew."""
 
     def __init__(self, index, several, mode):
-        self.walk, self.mode, self.several = Walk(index, 0, several), mode, several
+        self.walk, self.mode, self.several = Walk(index, index, several), mode, several
+        self.lineages = {index}
         self.level, self.crash_rows = 0, 0
         self.ended = self.crashed = False
         self.sent = None  # the actions and level of a step that has not been received
@@ -102,9 +103,10 @@ class SerialEnv:
     def begin(self, row, seed, level):
         """`row` must show the start of an episode."""
         first = next(iter(row.view.values()))
-        if first[RESTARTS] != self.walk.restarts:
-            assert first[RESTARTS] > self.walk.restarts
-            self.walk = Walk(self.walk.index, first[RESTARTS], self.several)
+        if first[LINEAGE] != self.walk.lineage:
+            assert first[LINEAGE] not in self.lineages, "an earlier seed has come back"
+            self.lineages.add(first[LINEAGE])
+            self.walk = Walk(self.walk.index, first[LINEAGE], self.several)
             seed = first[KEY] if seed is None else seed
         else:
             assert not self.crashed, "a crash row with no rebuild"

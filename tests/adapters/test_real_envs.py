@@ -150,7 +150,8 @@ def test_an_old_gym_wrapper_whose_reset_takes_nothing_restarts():
         class Older(gym.Wrapper):
             def reset(self):
                 return self.env.reset()
-        envs = vecenv.make(lambda: Older(gym.make("CartPole-v1")), device=None)
+        policy = vecenv.RestartPolicy(replay=False)
+        envs = vecenv.make(lambda: Older(gym.make("CartPole-v1")), device=None, restart=policy)
         envs.reset()
         os.kill(envs.workers[0].pid, 9)
         print(envs.step([0])[4]["crashed"], envs.step([0])[1])

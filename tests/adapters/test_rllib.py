@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.support import kill
+from tests.support import NO_REPLAY, kill
 from vecenv.testing import BattleEnv
 
 SEEN, CHOICE = spaces.Box(0, 99, (1,)), spaces.Discrete(3)
@@ -54,7 +54,7 @@ def play(envs):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_reward_reaches_its_agents_next_row(make_multi, transport, form):
-    envs = make_multi(type("Game", (Turns,), FORMS[form]), transport=transport)
+    envs = make_multi(type("Game", (Turns,), FORMS[form]), transport=transport, restart=NO_REPLAY)
     assert envs.reset().behaviors["player"].active.sum() == 1
     steps = [play(envs) for _ in range(4)]
     players = [(step.final or step).behaviors["player"] for step in steps]

@@ -12,7 +12,7 @@ from gymnasium import error, spaces
 
 import vecenv
 from tests.envs import Echo, Gated, Mirror
-from tests.support import assert_same, kill, kinds
+from tests.support import NO_REPLAY, assert_same, kill, kinds
 from vecenv.compat.gymnasium import AsyncVectorEnv
 from vecenv.testing import FaultyEnv
 
@@ -101,9 +101,8 @@ def test_torchrl_collects_from_it_through_a_crash():
         ours = collect(envs, lambda: envs.events or kill(envs.workers[0].pid))
     for key in ("observation", ("next", "observation"), ("next", "reward"), ("next", "done")):
         assert torch.equal(ours[0][key], theirs[0][key])
-        assert torch.equal(ours[1][key][1:], theirs[1][key][1:])
+        assert torch.equal(ours[1][key], theirs[1][key])
     assert ours[0]["next", "done"].any()
-    assert ours[1]["next", "truncated"][0, 0]
     assert kinds(envs) == ["exit"]
 
 
@@ -238,7 +237,7 @@ def test_an_env_that_needs_a_reset_says_so_and_the_seed_waits_for_one():
 
 
 def test_an_env_that_fails_after_its_end_gives_crash_rows_until_it_is_reset():
-    with AsyncVectorEnv([Unordered] * 2, autoreset_mode="Disabled") as envs:
+    with AsyncVectorEnv([Unordered] * 2, autoreset_mode="Disabled", restart=NO_REPLAY) as envs:
         envs.reset()
         assert [envs.step([0, 0]) for _ in range(2)][-1][2].all()
         kill(envs.workers[0].pid)

@@ -38,6 +38,36 @@ def test_ppo_learns_the_same_weights_as_with_dummy_vec_env():
     assert_same(train(SubprocVecEnv), train(DummyVecEnv))
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "env_id", "options"),
+    [
+        ("PPO", "CartPole-v1", PPO),
+        (
+            "SAC",
+            "Pendulum-v1",
+            {"seed": 0, "device": "cpu", "train_freq": 8, "policy_kwargs": {"net_arch": [16]}},
+        ),
+    ],
+)
+def test_twenty_kills_change_no_weight(algorithm, env_id, options):
+    def train(kind, kills, **pool_options):
+        def callback(variables, _):
+            if variables["self"].num_timesteps // 2 in kills:
+                kill(envs.pool.workers[0].pid)
+            return True
+
+        arguments = {"env_kwargs": {"max_episode_steps": 15}, "vec_env_kwargs": pool_options}
+        envs = make_vec_env(env_id, 2, seed=0, vec_env_cls=kind, **arguments)
+        with contextlib.closing(VecNormalize(envs)) as normalized:
+            model = getattr(sb3, algorithm)("MlpPolicy", normalized, **options).learn(512, callback)
+            assert not kills or envs.pool.stats()["resumed"] == 2 * len(kills)
+            return model.policy.parameters_to_vector(), [(one["r"], one["l"]) for one in model.ep_info_buffer]
+
+    kills = np.random.default_rng(0).choice(range(1, 250), 20, replace=False).tolist()
+    struck = train(SubprocVecEnv, kills, num_workers=1, restart=vecenv.RestartPolicy(max_restarts=20))
+    assert_same(struck, train(DummyVecEnv, []))
+
+
 def test_results_and_methods_equal_dummy_vec_envs():
     factories = [lambda: Echo(gymnasium.spaces.Dict(a=gymnasium.spaces.Box(0, 1, (2,))))] * 3
     theirs = DummyVecEnv(factories)
@@ -74,7 +104,7 @@ def test_maskable_ppo_trains_on_through_crashes():
             assert action == 0
             return self.env.step(action)
 
-    options = {"restart": vecenv.RestartPolicy(max_restarts=5)}
+    options = {"restart": vecenv.RestartPolicy(max_restarts=5, replay=False)}
     envs = make_vec_env(
         "CartPole-v1", 2, wrapper_class=Masked, vec_env_cls=SubprocVecEnv, vec_env_kwargs=options
     )

@@ -10,7 +10,7 @@ import pytest
 
 import vecenv
 from tests.adapters.test_rllib import FORMS, Turns
-from tests.support import ROOT, assert_same, kill, kinds, other_python, run, side_packages, zeros
+from tests.support import NO_REPLAY, ROOT, assert_same, kill, kinds, other_python, run, side_packages, zeros
 from vecenv.config import load_callable
 
 pytestmark = pytest.mark.filterwarnings("ignore:This env cannot take a seed")
@@ -150,7 +150,7 @@ def test_gym_0_21_equals_a_plain_loop_and_survives_a_kill_and_a_hang(make):
         obs, rewards, terminated, _, info = envs.step([t % 3 % 2] * 3)
         assert (obs[0].tolist(), rewards[0], terminated[0]) == (shown, reward, done)
         assert not done or info["final_obs"][0].tolist() == last
-        assert list(info.get("crashed", [False] * 3)) == [False, t == 30, t == 60]
+        assert list(info.get("crashed", [False] * 3)) == [False, False, t == 60]
     assert kinds(envs) == ["simulator_exit", "timeout"]
     assert sum(row[2] for row in rows) > 2
 
@@ -158,7 +158,9 @@ def test_gym_0_21_equals_a_plain_loop_and_survives_a_kill_and_a_hang(make):
 def test_the_statistics_of_gym_0_21s_wrappers_outlive_a_restart(make):
     variables = {"PYTHONPATH": ROOT / "tests/external"}
     envs = make(
-        vecenv.external_env("far_envs:normalized_cartpole", other_python("gym-0.21"), variables), seed=0
+        vecenv.external_env("far_envs:normalized_cartpole", other_python("gym-0.21"), variables),
+        seed=0,
+        restart=NO_REPLAY,
     )
     envs.reset()
     for _ in range(50):

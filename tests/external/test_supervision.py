@@ -8,6 +8,7 @@ import pytest
 
 import vecenv
 from tests.support import (
+    NO_REPLAY,
     WINDOWS,
     is_alive,
     kill,
@@ -35,7 +36,7 @@ def strike(envs, fault):
 @pytest.mark.parametrize("num_workers", [0, 1, 2])
 @pytest.mark.windows
 def test_its_death_costs_one_episode_and_leaves_none_of_its_children(make, far, num_workers):
-    envs = make(far(), 2, env_kwargs={"simulator": True}, num_workers=num_workers)
+    envs = make(far(), 2, env_kwargs={"simulator": True}, num_workers=num_workers, restart=NO_REPLAY)
     envs.reset(seed=0)
     (first, second), pid = envs.get_attr("simulator"), pid_of(envs)
     kill(pid)
@@ -106,7 +107,7 @@ def test_its_memory_counts(make, far):
 
 @pytest.mark.windows
 def test_kept_attributes_spares_and_checkpoints(make, far):
-    policy = vecenv.RestartPolicy(keep_attrs="level", spares=1)
+    policy = vecenv.RestartPolicy(keep_attrs="level", spares=1, replay=False)
     envs, resumed = make(far(), restart=policy), make(far(), restart=policy)
     envs.reset(seed=0)
     (spare,) = wait_for_spares(envs)
@@ -133,7 +134,8 @@ def test_it_outlives_a_signal_to_the_whole_job_but_not_one_to_itself(make, far):
     assert "crashed" not in envs.step([0])[4]
     os.kill(pid, signal.SIGTERM)
     wait_until(lambda: not is_alive(pid))
-    assert envs.step([0])[4]["crashed"].all()
+    assert "crashed" not in envs.step([0])[4]
+    assert kinds(envs) == ["simulator_exit"]
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

@@ -96,7 +96,8 @@ def test_a_pool_leaves_attributes_where_they_are_quickest(make):
     assert envs.get_attr("with_a_dict") == ([],)
     envs.reset()
     kill(envs.workers[0].pid)
-    assert envs.step([0])[4]["crashed"].all()
+    envs.step([0])
+    assert envs.stats()["resumed"] == 1
     assert envs.get_attr("with_a_dict") == ([],)
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import vecenv
-from tests.support import is_alive, kinds, marked_processes, start_python, wait_until
+from tests.support import NO_REPLAY, is_alive, kinds, marked_processes, start_python, wait_until
 
 pytest.importorskip("vizdoom")
 DOOM = "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"
@@ -15,7 +15,7 @@ DOOM = "vizdoom.gymnasium_wrapper:VizdoomBasic-v1"
 @pytest.mark.parametrize(("number", "kind"), [(signal.SIGKILL, "exception"), (signal.SIGSTOP, "timeout")])
 def test_a_killed_or_stopped_game_is_replaced(make, tmp_path, monkeypatch, number, kind):
     monkeypatch.chdir(tmp_path)
-    envs = make(DOOM, 2, timeouts=vecenv.Timeouts(step=3, close=3))
+    envs = make(DOOM, 2, timeouts=vecenv.Timeouts(step=3, close=3), restart=NO_REPLAY)
     envs.reset(seed=0)
     envs.step(envs.sample_actions())
     (game,) = psutil.Process(envs.workers[1].pid).children()

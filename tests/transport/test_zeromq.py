@@ -85,7 +85,7 @@ def test_keys_are_new_for_each_run_and_in_no_command_line_or_log(envs, make, tmp
     assert ours.server_key != theirs.server_key
     envs.call("arm", "segfault")
     envs.step(zeros(2))
-    shown = [repr(ours), repr(envs.events), *(path.read_text() for path in tmp_path.rglob("*.*"))]
+    shown = [repr(ours), repr(envs.events), *(path.read_text("latin-1") for path in tmp_path.rglob("*.*"))]
     shown += [str((process.cmdline(), process.environ())) for process in marked_processes()]
     assert not any(key.decode() in text for text in shown for key in (ours.secret_key, ours.server_key))
 

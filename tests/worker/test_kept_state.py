@@ -11,7 +11,7 @@ from gymnasium import wrappers
 
 import vecenv
 from tests.envs import Levels, Runner
-from tests.support import kill, kinds, zeros
+from tests.support import NO_REPLAY, kill, kinds, zeros
 from vecenv.testing import FaultyEnv
 
 NORMALIZED = [wrappers.RecordEpisodeStatistics, wrappers.NormalizeObservation, wrappers.NormalizeReward]
@@ -28,7 +28,9 @@ def crash(envs, env=0):
 
 
 def test_normalised_rewards_do_not_jump_after_a_kill(make, transport):
-    envs = make("Pendulum-v1", 2, wrappers=NORMALIZED, seed=0, transport=transport, num_workers=1)
+    envs = make(
+        "Pendulum-v1", 2, wrappers=NORMALIZED, seed=0, transport=transport, num_workers=1, restart=NO_REPLAY
+    )
     envs.reset()
     before = max(abs(step[1]).max() for step in run(envs, 450)[100:])
     crash(envs)
@@ -148,7 +150,7 @@ def test_a_slow_state_dict_is_called_less_often(make):
 
 
 def test_statistics_that_are_not_finite_are_not_kept(make):
-    envs = make("Pendulum-v1", wrappers=[*NORMALIZED, Runner])
+    envs = make("Pendulum-v1", wrappers=[*NORMALIZED, Runner], restart=NO_REPLAY)
     envs.reset()
     run(envs, 2)
     envs.step([[np.nan]])

@@ -97,14 +97,14 @@ def shapes_of(description: Description) -> dict[str, str]:
     return shapes
 
 
-def mismatch(name: str, shapes: dict[str, str], description: Description) -> str | None:
-    """How the env that a file names differs from this one."""
+def mismatch(name: str, shapes: dict[str, str], description: Description, whose: str) -> str | None:
+    """How the env that a file names differs from this one, which is `whose`."""
     if name != description.name:
-        return f"its env is {name}, but this one is {description.name}"
+        return f"its env is {name}, but {whose} is {description.name}"
     for behavior, ours in shapes_of(description).items():
         theirs = shapes.get(behavior, ours)
         if set(_BETWEEN_LEAVES.split(theirs)) != set(_BETWEEN_LEAVES.split(ours)):
-            return f"its {name} has the shapes {theirs}, but this one has {ours}"
+            return f"its {name} has the shapes {theirs}, but {whose} has {ours}"
     return None
 
 

@@ -127,15 +127,16 @@ class RowDigests:
         return digests
 
     def whole(self, row: int) -> dict[str, int]:
-        """Checksums of one row, in the columns that are otherwise only sampled."""
+        """Checksums of all that one row shows, with no sampling."""
         arrays = self.buffers.arrays
         checksums = {}
         for name, column in self._columns.items():
-            if column.role == VIEW and self._sources[name] is not arrays[name]:
-                value = arrays[name][row]
+            if column.role == VIEW:
+                value = arrays[name][row : row + 1]
                 if column.shown_by:
-                    value = value[np.logical_or.reduce([arrays[one][row] for one in column.shown_by])]
-                checksums[name] = zlib.crc32(value.tobytes())
+                    value = value[0][np.logical_or.reduce([arrays[one][row] for one in column.shown_by])]
+                data = (_checksums(value) if value.dtype == object else value).tobytes()
+                checksums[name] = zlib.crc32(data.rstrip(b"\0"))  # without the slots that are not in use
         return checksums
 
 

@@ -101,7 +101,7 @@ class _Header(BaseModel):
     crash: CrashFacts | None
 
 
-class _Writer:
+class _Contents:
     """Gathers one file's pickles and actions."""
 
     def __init__(self) -> None:
@@ -155,7 +155,7 @@ class _Writer:
 
 def encode(recording: Recording | str, crash: dict[str, Any] | None = None) -> bytes:
     """A text says why there is no recording. Raises a `TypeError` for a value that cannot be pickled."""
-    writer = _Writer()
+    writer = _Contents()
     header: dict[str, Any] = {"format": FORMAT, "recording": None, "problem": None, "crash": crash}
     arrays: dict[str, Any] = {}
     if isinstance(recording, str):

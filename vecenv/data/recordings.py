@@ -61,7 +61,7 @@ class Recording:
     stretches: list[Stretch]
     changes: list[Change] = field(default_factory=list)
     digests: dict[str, np.ndarray] = field(default_factory=dict)  # by column, with one for each row
-    last: dict[str, int] = field(default_factory=dict)  # of the last row's large columns, whole
+    last: dict[str, int] = field(default_factory=dict)  # checksums of the last row's columns, whole
     seconds: float = 0.0  # that its steps took, at least
 
     @property

@@ -42,6 +42,7 @@ from vecenv.settings import Settings
 Result = TypeVar("Result")
 # On the way out after an interrupt, a step that is still running gets this many seconds.
 _HURRIED_TIMEOUT = 1.0
+_WAIT_FOR_REPLAYS = 2.0  # seconds from a failure
 _open_pools: weakref.WeakSet[BasePool] = weakref.WeakSet()
 
 
@@ -158,8 +159,12 @@ class BasePool:
         return usable
 
     def events(self) -> list[Event]:
-        self.catch_up()
-        return list(self.event_log.events)
+        """A replay that is quick is waited for, so that its event tells how it went."""
+        open_events = self._incidents.open_events
+        if self.catch_up() and open_events:
+            deadline = self._shield.run(self._incidents.last_opened_at) + _WAIT_FOR_REPLAYS
+            self._waiter.for_messages(lambda: not open_events, deadline)
+        return self._shield.run(self._incidents.events)
 
     def stats(self) -> Stats:
         self.catch_up()

@@ -433,7 +433,7 @@ class BaseVectorEnv(Generic[ArrayT]):
     @property
     @one_thread_at_a_time
     def events(self) -> list[Event]:
-        """The latest 1,000 failures and recyclings, oldest first."""
+        """The latest 1,000 failures and recyclings, oldest first. It waits up to 2 s for a replay's outcome."""
         return self._pool.events()
 
     @one_thread_at_a_time

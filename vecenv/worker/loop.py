@@ -23,10 +23,10 @@ from vecenv.transport.queues import (
     command_after,
 )
 from vecenv.worker import surroundings
+from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
 from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
-from vecenv.worker.player import Player
 from vecenv.worker.recycling import Recycling
 from vecenv.worker.replayer import Replayer
 from vecenv.worker.reporter import Reporter
@@ -55,7 +55,7 @@ class WorkerLoop:
         self._runners = host.runners
         self._snapshots = host.snapshots
         self._generators = host.generators
-        self._player = Player(host, self._reporter)
+        self._driver = EnvDriver(host, self._reporter)
         self._start_budget = host.start_budget
         self._retired = False
         self._warned_of_nan = False
@@ -111,7 +111,7 @@ class WorkerLoop:
         if setup.inherited is not None:
             setup.inherited.adopt(setup.worker)
         self._writer = RowWriter(self._reporter.announce, setup)
-        self._player.writer = self._writer
+        self._driver.writer = self._writer
         self._host.set_up(setup, self._writer)
         self._reporter.raises = setup.raises
         self._reporter.fatal = setup.fatal.open()
@@ -124,12 +124,12 @@ class WorkerLoop:
         if message.generation != self._writer.generation:
             self._writer.attach(message)
         self._formats = message.formats
-        player = self._player
-        if message.evaluating != player.evaluating:
+        driver = self._driver
+        if message.evaluating != driver.evaluating:
             for runner in self._runners.values():
                 runner.starts.force()
-        player.evaluating = message.evaluating
-        player.autoresets = self._setup.same_step and not message.evaluating
+        driver.evaluating = message.evaluating
+        driver.autoresets = self._setup.same_step and not message.evaluating
 
     def _close(self, message: m.Close) -> None:
         self._host.close()
@@ -141,8 +141,8 @@ class WorkerLoop:
     def _reset(self, message: m.Reset) -> None:
         runners = [self._runners[env] for env in message.env_ids]
         for runner in runners:
-            self._player.end_episode(runner)
-        goes_on = self._player.evaluating and message.requests[0][0] is None  # with its game's next life
+            self._driver.end_episode(runner)
+        goes_on = self._driver.evaluating and message.requests[0][0] is None  # with its game's next life
         if runners[0].playing and not goes_on and self._recycling.reason():
             self._complete([], between_episodes=True)
             return
@@ -155,7 +155,7 @@ class WorkerLoop:
         tried = []
         needs_own_worker = False
         for runner, row, (seed, options) in zip(runners, rows, message.requests):
-            self._player.begin_episode(runner.index, row, seed, options)
+            self._driver.begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
             needs_own_worker = message.probe and runner.needs_own_worker
             if needs_own_worker:
@@ -171,7 +171,7 @@ class WorkerLoop:
     # Replays
 
     def _replay(self, message: m.Replay) -> None:
-        self._reporter.reply(Replayer(message, self._host, self._player, self._reporter).run())
+        self._reporter.reply(Replayer(message, self._host, self._driver, self._reporter).run())
 
     # Steps
 
@@ -226,14 +226,14 @@ class WorkerLoop:
         if plan.refusals:
             no_step += plan.refusals
             members, actions = self._refuse_actions(plan, actions)
-        ended = self._player.step(members, actions, no_step)
+        ended = self._driver.step(members, actions, no_step)
         self._steps += 1
         if self._steps >= self._look_at or surroundings.sources.unreported:
             self._look_over(plan)
         retiring = self._recycling.possible and self._is_retiring(ended)
         paused = (
             ended
-            and self._player.autoresets
+            and self._driver.autoresets
             and self._autoreset(plan, sequence, ended, retiring or by_message)
         )
         if writer.payloads or writer.buffers.objects:
@@ -269,7 +269,7 @@ class WorkerLoop:
     def _is_retiring(self, ended: list[Member]) -> bool:
         is_due = self._recycling.reason() is not None
         return (
-            is_due and bool(ended) and not self._player.evaluating
+            is_due and bool(ended) and not self._driver.evaluating
         )  # the next reset says whether the game is over
 
     def _refuse_actions(self, plan: StepPlan, actions: Iterable[Any]) -> tuple[list[Member], list[Any]]:
@@ -312,7 +312,7 @@ class WorkerLoop:
             os._exit(1)
         plan.commit_last_steps(sequence, ended)
         for _, env, row, _, _ in ended:
-            self._player.begin_episode(env, row)
+            self._driver.begin_episode(env, row)
         self._reporter.enter(_STEP)
         return False
 
@@ -354,5 +354,5 @@ class WorkerLoop:
     def _retire(self, message: m.Retire) -> None:
         self._recycling.request(message.reason)
         between_episodes = all(runner.playing and runner.adapter.ended for runner in self._runners.values())
-        if self._recycling.reason() and between_episodes and not self._player.evaluating:
+        if self._recycling.reason() and between_episodes and not self._driver.evaluating:
             self._complete([], between_episodes=True)

@@ -19,8 +19,8 @@ from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import COMMANDS, REPLAYING, phase_word
 from vecenv.transport.messages import Phase
 from vecenv.worker.comparison import Comparison
+from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
-from vecenv.worker.player import Player
 from vecenv.worker.reporter import Reporter
 
 _MUCH_GROWTH = 0.25  # of the worker's size after the replay
@@ -29,12 +29,12 @@ _MUCH_GROWTH = 0.25  # of the worker's size after the replay
 class Replayer:
     """One replay. It stops at the first fault, at its deadline and, if it is strict, at the first difference."""
 
-    def __init__(self, order: m.Replay, host: Host, player: Player, reporter: Reporter) -> None:
+    def __init__(self, order: m.Replay, host: Host, driver: EnvDriver, reporter: Reporter) -> None:
         self._order = order
         self._host = host
-        self._player = player
+        self._driver = driver
         self._reporter = reporter
-        self._writer = player.writer
+        self._writer = driver.writer
         self._runner = runner = host.runners[order.env]
         self._row = order.env if order.row is None else order.row
         word = phase_word(order.env - self._writer.env_ids.start)
@@ -77,10 +77,10 @@ class Replayer:
     def _aside(self) -> Iterator[None]:
         """The worker's own settings come back afterwards."""
         host = self._host
-        player = self._player
+        driver = self._driver
         env = self._order.env
-        settings = player.evaluating, host.options.get(env)
-        player.evaluating = False
+        settings = driver.evaluating, host.options.get(env)
+        driver.evaluating = False
         host.options[env] = self._order.recording.options
         host.start_budget.is_replaying = True
         self._reporter.heartbeat[REPLAYING] = True
@@ -90,8 +90,8 @@ class Replayer:
         finally:
             self._reporter.heartbeat[REPLAYING] = False
             host.start_budget.is_replaying = False
-            player.evaluating, host.options[env] = settings
-            self._runner.adapter.evaluating = player.evaluating
+            driver.evaluating, host.options[env] = settings
+            self._runner.adapter.evaluating = driver.evaluating
 
     def _play(self) -> None:
         recording = self._order.recording
@@ -132,8 +132,8 @@ class Replayer:
         self._reporter.heartbeat[COMMANDS] += 1
         writer.buffers.outcomes[self._row] = 0
         if stretch.columns is None:
-            self._player.end_episode(self._runner)
-            self._player.begin_episode(self._order.env, self._row, stretch.seed, stretch.options)
+            self._driver.end_episode(self._runner)
+            self._driver.begin_episode(self._order.env, self._row, stretch.seed, stretch.options)
             self._step = self._steps_played = 0
         else:
             writer.action_columns = stretch.columns
@@ -145,14 +145,14 @@ class Replayer:
     def _take_step(self, values: list[Any]) -> None:
         self._reporter.enter(Phase.STEP)
         no_step: list[int] = []
-        ended = self._player.step(self._members, [values[0] if len(values) == 1 else tuple(values)], no_step)
+        ended = self._driver.step(self._members, [values[0] if len(values) == 1 else tuple(values)], no_step)
         if self._reporter.faults:
             return
         self._step = self._steps_played = 0 if no_step else self._step + 1
         if ended and self._order.recording.start.autoresets:
             self._writer.cells["flags"][self._row] = ENDED
             self._writer.payloads.pop(self._row, None)
-            self._player.begin_episode(self._order.env, self._row)
+            self._driver.begin_episode(self._order.env, self._row)
             self._step = 0
 
     def _last_row(self) -> m.Completion:

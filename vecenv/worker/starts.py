@@ -73,7 +73,9 @@ class StartKeeper:
         # The first takes longer than the others, and so does one in which the machine stalls.
         self._cost = min(perf_counter() - began + _DELIVERY, 2 * self._cost)
         is_free = self._count == 1 or self._budget.is_on_credit(self._cost)
-        self.due_at = steps if is_free else _round_count_after(steps, self._budget.steps_that_pay_for(self._cost))
+        self.due_at = (
+            steps if is_free else _round_count_after(steps, self._budget.steps_that_pay_for(self._cost))
+        )
         return parts
 
     def after_replay(self) -> None:
@@ -92,8 +94,11 @@ class StartKeeper:
             with state.watching_call(name):
                 yield
             return
+        own_state = None
+        if state.looks_deep(name):
+            state.find_generators(is_seeded=True)
+            own_state = state.save(STATE)
         before = state.save(ATTRIBUTE) | state.save_generators()
-        own_state = state.save(STATE) if state.looks_deep(name) else None
         try:
             with state.watching_call(name):
                 yield

@@ -132,7 +132,7 @@ def test_one_that_does_not_fit_is_refused_by_name_and_changes_nothing(make):
         "is CartPole-v1, but this pool's is FaultyEnv": make("CartPole-v1", 2).state_dict(),
         r"obs \(5,\).*obs \(4,\)": make(FaultyEnv, 2, env_kwargs={"padding": 1}).state_dict(),
         "for 3 envs, but this pool has 2": make(FaultyEnv, 3).state_dict(),
-        "format 2.*upgrade": {**good, "format": 2},
+        "format 3.*upgrade": {**good, "format": 3},
         r"damaged at envs\.1\.options": damaged,
         "damaged at num_envs": {"format": 1},
         "no checkpoint": [good],

@@ -10,7 +10,7 @@ import pytest
 
 import vecenv
 from tests.envs import Scripted
-from tests.support import kill, kinds, run_python, wait_until, zeros
+from tests.support import NO_REPLAY, kill, kinds, run_python, wait_until, zeros
 from vecenv.testing import FaultyEnv
 
 QUICK = vecenv.RestartPolicy(backoff=0.01)
@@ -78,7 +78,9 @@ def test_a_wrapper_whose_reset_takes_no_seed_restarts(make, make_multi):
 def test_a_crash_row_has_the_keys_that_final_infos_have_had(make, device):
     if device:
         pytest.importorskip("torch")
-    envs = make(Scripted, 2, wrappers=[gymnasium.wrappers.RecordEpisodeStatistics], device=device)
+    envs = make(
+        Scripted, 2, wrappers=[gymnasium.wrappers.RecordEpisodeStatistics], device=device, restart=NO_REPLAY
+    )
 
     def crash():
         envs.set_attr("result", {})

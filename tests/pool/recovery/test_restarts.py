@@ -16,6 +16,7 @@ import vecenv
 from tests.envs import Echo, Runner, Scripted
 from tests.support import (
     KILL,
+    NO_REPLAY,
     SEGFAULT,
     SIGKILL,
     WINDOWS,
@@ -221,7 +222,7 @@ def test_the_others_keep_stepping_while_one_restarts(make, transport, tmp_path):
 
 def test_a_rebuilt_env_gets_a_new_repeatable_seed_its_attributes_and_its_options(make):
     def after_a_crash(seed):
-        envs = make(Echo, 2)
+        envs = make(Echo, 2, restart=NO_REPLAY)
         first, _ = envs.reset(seed=seed)
         envs.set_attr("difficulty", [3, 4])
         envs.set_reset_options({"level": 2})
@@ -342,6 +343,7 @@ def test_events_and_output_reach_the_log_dir_and_the_logger(make, tmp_path, capl
         "format": 1, "time": event.time, "kind": "exit", "worker": 1, "env_ids": [1], "message": event.message,
         "exit_code": 3, "traceback": None, "log_tail": "last words",
         "run": event.run, "seed": event.seed, "episode": 0, "step": 0,
+        "resumed": [], "crash_file": event.crash_file, "not_resumed": event.not_resumed,
     }  # fmt: skip
     assert caplog.record_tuples.count(("vecenv", logging.WARNING, event.message)) == 1
 

@@ -8,7 +8,7 @@ import vecenv
 from scripts.model.envs import AGENT, SeveralAgents
 from tests.adapters.envs import Village, Workshop, names
 from tests.envs import Gated
-from tests.support import assert_same, kill
+from tests.support import NO_REPLAY, assert_same, kill
 from vecenv.testing import BattleEnv, FaultyEnv
 
 THREE = {"farmer_0": (0, 2), "farmer_1": (0, 9), "farmer_2": (4, 9)}
@@ -166,7 +166,7 @@ def test_nested_spaces_with_text_and_branches(make_multi, transport):
 
 
 def test_a_crash_makes_every_live_agent_present_and_truncated(make_multi, transport, mode):
-    envs = make_multi(lambda: Village(THREE), 2, autoreset_mode=mode, transport=transport)
+    envs = make_multi(lambda: Village(THREE), 2, autoreset_mode=mode, transport=transport, restart=NO_REPLAY)
     before = envs.step(ones(envs.step(ones(envs.reset()))))
     kill(envs.workers[1].pid)
     step = envs.step(ones(before))

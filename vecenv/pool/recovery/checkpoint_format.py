@@ -149,7 +149,7 @@ def _mismatch(saved: Checkpoint, facts: Facts) -> str | None:
             "with it num_workers, must be as they were"
         )
     for env in saved.envs:
-        problem = mismatch(env.name, env.shapes, facts.descriptions.of_env[env.index])
+        problem = mismatch(env.name, env.shapes, facts.descriptions.of_env[env.index], "this pool's")
         if problem is not None:
             return f"is for another env: at env {env.index}, {problem}"
     return None

@@ -10,7 +10,7 @@ from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
 from vecenv.pool.members import EnvRecord
 from vecenv.pool.recovery.crash_files import CrashFiles
-from vecenv.pool.telemetry.event_log import EventLog, OpenEvent
+from vecenv.pool.telemetry.event_log import KEPT_EVENTS, EventLog, OpenEvent
 from vecenv.pool.telemetry.installed_files import InstalledFiles
 from vecenv.pool.telemetry.stats import Counters
 from vecenv.records import Event
@@ -98,6 +98,14 @@ class Incidents:
                 self._facts.workers[event.worker].restarts += 1
             self._counters.resumed += len(event.resumed)
             self._event_log.add(event)
+
+    def last_opened_at(self) -> float:
+        return max((opened.opened_at for opened in self.open_events), default=0.0)
+
+    def events(self) -> list[Event]:
+        """Oldest first, with those whose outcome is not yet known."""
+        unfinished = [opened.outcome() for opened in self.open_events if opened.doubted is None]
+        return sorted([*self._event_log.events, *unfinished], key=lambda event: event.time)[-KEPT_EVENTS:]
 
     def close(self) -> None:
         for env in self._facts.objects:

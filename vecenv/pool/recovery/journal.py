@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.buffers import ENDED, FINAL, STEP_TIME_UNIT
+from vecenv.data.digests import RowDigests
 from vecenv.data.pickling import Pickled
 from vecenv.data.recordings import (
     SET_ATTR,
@@ -29,7 +30,7 @@ from vecenv.pool.members import EnvRecord
 from vecenv.pool.recovery.intake import Intake, Segment
 from vecenv.pool.recovery.row_blocks import EnvRows, RowBlocks
 from vecenv.pool.rows import Rows
-from vecenv.pool.states import EnvStates, StateChange
+from vecenv.pool.states import EnvStates, State, StateChange
 from vecenv.sizes import format_size
 from vecenv.transport.queues import ORDERED_RESET, SEQUENCE_SHIFT, Queues, fence, format_of
 
@@ -66,7 +67,7 @@ class Journal:
     """`note` runs in the caller's thread, and may be interrupted. All else runs behind the shield."""
 
     def __init__(self, queues: Queues, states: EnvStates, rows: Rows, envs: list[EnvRecord]) -> None:
-        self.is_on = False  # some env has sent a start
+        self.is_on = False  # some env has a start
         self._most_undigested = min(_UNDIGESTED_EACH * len(envs), _MOST_UNDIGESTED)
         self._segment_size = min(self._most_undigested // 2, _LARGEST_SEGMENT)
         self.room = self._segment_size  # bytes, until `tidy` is due
@@ -152,6 +153,7 @@ class Journal:
         track.changes.clear()
         self._other_bytes[env.index] = 0
         if isinstance(recording, Recording):
+            self.is_on = True
             track.earlier = recording
             self._since[env.index] = self._queues.sequence
             self._other_bytes[env.index] = recording.nbytes
@@ -204,9 +206,7 @@ class Journal:
         for env, (command, fields, options) in self._new_starts.items():
             sequence = command >> SEQUENCE_SHIFT
             track = self._tracks[env]
-            if sequence <= track.lost_at:
-                self._drop(env, track.problem if track.start is None else NO_EPISODE)
-            elif sequence != self._since[env]:
+            if sequence > track.lost_at and sequence != self._since[env]:
                 self._drop(env, "a part of its state could not be saved")
                 if fields is not None:
                     track.start = EpisodeStart(*fields)
@@ -270,6 +270,7 @@ class Journal:
             assert track.start is not None
             earlier = Recording(track.start, dict(track.attributes), track.options, [])
             stretches = [Stretch(1, seed=track.start.seed, options=track.reset_options), *stretches[1:]]
+        is_only_loaded = not stretches and self._states.of_env[env] == State.UNRESET
         before = earlier.rows
         places = before + rows.sequences.searchsorted([change.after for change in track.changes], "right")
         changes = [change._replace(after=place) for change, place in zip(track.changes, places.tolist())]
@@ -278,14 +279,18 @@ class Journal:
             stretches=earlier.stretches + stretches,
             changes=earlier.changes + changes,
             digests=join_digests([(before, earlier.digests), (len(rows.sequences), rows.digests)]),
-            last=self._last_row(env, is_running) if stretches else earlier.last,
+            last=earlier.last if is_only_loaded else self._last_row(env, is_running),
             seconds=earlier.seconds + rows.step_time * STEP_TIME_UNIT,
         )
 
     def _last_row(self, env: int, is_running: bool) -> dict[str, int]:
+        """From the buffers and not from the log, so a replay must arrive at just what the caller has."""
         own, before, _ = self._states.rows_of(range(env, env + 1))
         row = before.start if is_running else own.start
-        rows = self._rows
-        if rows.buffers.flags[row] & ENDED and not rows.same_step:  # nothing follows it, or it was skipped
+        buffers = self._rows.buffers
+        has_agents = any(column.shown_by for column in buffers.columns.values())
+        if (
+            has_agents and buffers.flags[row] & ENDED and not self._rows.same_step
+        ):  # it may have been skipped since
             return {}
-        return Intake(self._queues, rows, ()).digests.whole(row)
+        return RowDigests(buffers).whole(row)

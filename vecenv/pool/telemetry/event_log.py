@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import json
 import logging
+import time
 from collections import deque
 from collections.abc import Hashable
 
@@ -14,7 +14,7 @@ from vecenv.pool.recovery.failures import name_envs
 from vecenv.records import Event
 
 logger = logging.getLogger("vecenv")
-_KEPT = 1000
+KEPT_EVENTS = 1000
 
 
 class OpenEvent:
@@ -24,6 +24,7 @@ class OpenEvent:
         """If the env that is `doubted` is not resumed, this was an earlier failure over again, and no event."""
         self.event = event
         self.doubted = doubted
+        self.opened_at = time.perf_counter()
         self.awaited: set[Hashable] = set()  # envs, and a process that has yet to end
         self.reasons: dict[int, str | None] = {}  # by env; `None` for one that was resumed
 
@@ -33,8 +34,9 @@ class OpenEvent:
 
     def outcome(self) -> Event:
         by_reason: dict[str | None, list[int]] = {}
-        for env in sorted(self.reasons):
-            by_reason.setdefault(self.reasons[env], []).append(env)
+        unknown = {env: "its replay is under way" for env in self.awaited if isinstance(env, int)}
+        for env, reason in sorted({**self.reasons, **unknown}.items()):
+            by_reason.setdefault(reason, []).append(env)
         resumed = tuple(by_reason.pop(None, ()))
         if len(by_reason) == 1 and not resumed:
             reasons = [str(reason) for reason in by_reason]
@@ -50,7 +52,7 @@ class EventLog:
 
     def __init__(self, folder: LogFolder) -> None:
         self.run = folder.run
-        self.events: list[Event] = []  # oldest first
+        self.events: deque[Event] = deque(maxlen=KEPT_EVENTS)
         self._file = folder.path and folder.path / EVENTS
         self._unlogged: deque[tuple[int, str]] = deque()
         self._warned_of: set[str] = set()
@@ -61,8 +63,7 @@ class EventLog:
         self._unlogged.append((level, event.message))
 
     def add(self, event: Event) -> None:
-        bisect.insort(self.events, event, key=lambda one: one.time)
-        del self.events[:-_KEPT]
+        self.events.append(event)
         if self._file is not None:
             try:
                 with self._file.open("a", encoding="utf-8") as file:

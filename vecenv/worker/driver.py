@@ -21,7 +21,7 @@ from vecenv.worker.runner import EnvRunner
 _STEP, _RESET, _FIRST_RESET = int(Phase.STEP), int(Phase.RESET), int(Phase.FIRST_RESET)
 
 
-class Player:
+class EnvDriver:
     """It has the envs write their rows, and notes their faults. It commits nothing."""
 
     writer: RowWriter
