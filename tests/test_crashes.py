@@ -14,7 +14,7 @@ import pytest
 
 import vecenv
 from tests.pool.recovery.replaying import PATIENT, Wander, play
-from tests.support import kill, wait_until
+from tests.support import WINDOWS, kill, wait_until
 from vecenv.compat.gymnasium import AsyncVectorEnv
 from vecenv.pool.recovery import crash_files
 from vecenv.testing import BattleEnv, FaultyEnv
@@ -57,6 +57,7 @@ def test_the_envs_own_exception_comes_again_in_the_callers_process(make, mode, t
     assert (
         json.loads((tmp_path / "events.jsonl").read_text().splitlines()[0])["crash_file"] == event.crash_file
     )
+    assert WINDOWS or os.stat(event.crash_file).st_mode & 0o077 == 0
     with pytest.raises(RuntimeError) as caught:
         vecenv.replay(event.crash_file, Cliff)
     assert event.message.endswith(str(caught.value))

@@ -10,6 +10,7 @@ from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.crash_path import crash_path
 from scripts.benchmark.engine import generators, many_cores, protocol, release
 from scripts.benchmark.external import external
+from scripts.benchmark.replay import long_episode, replay
 from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
@@ -30,6 +31,8 @@ SECTIONS = {
         failures,
         crash_path,
         restarts,
+        replay,
+        long_episode,
         external,
         policies,
         waits,

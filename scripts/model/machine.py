@@ -80,7 +80,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @initialize(
         mode=st.sampled_from(["same_step", "next_step", "disabled"]),
-        layout=st.sampled_from([(1, None, 0), (2, None, 0), (4, None, 0), (4, 3, 0), (4, 9, 1)]),
+        layout=st.sampled_from([(1, None, 0), (2, None, 0), (4, None, 0), (4, 5, 0), (4, 20, 1)]),
         choice=choices,
     )
     def start(self, mode, layout, choice):
@@ -111,6 +111,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.tally[f"pools over {transport}"] += 1
         self.mode, self.models = mode, [SerialEnv(i, self.several, mode) for i in range(COUNT)]
         self.reset(choice)
+        self.storm(choice)
 
     def teardown(self):
         if self.envs is None:
@@ -254,7 +255,9 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(choice=choices)
     def kill(self, choice):
-        if pids := [worker.pid for worker in self.envs.workers if worker.pid]:
+        self.envs.stats()  # which lets the pool hear of its processes, and is quicker than `workers`
+        processes = [worker.process for worker in self.envs._pool.facts.workers]
+        if pids := [process.pid for process in processes if process and process.pid]:
             self.faults += 1
             with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
                 victim = psutil.Process(pids[choice % len(pids)])
@@ -300,19 +303,25 @@ class PoolMachine(RuleBasedStateMachine):
             choice = rng.randrange(2**30)
             use = rng.choice(["step", "recv", "reset", "set_attr"])
             faults = {
-                functools.partial(self.arm, env, "raise", where): 10,
-                functools.partial(self.interrupt, use, rng.randrange(150), choice): 4,
-                functools.partial(self.arm, env, "die", where): 2,
-                functools.partial(self.kill, choice): 2,
+                functools.partial(self.arm, env, "raise", where): 24,
+                functools.partial(self.interrupt, use, rng.randrange(150), choice): 10,
+                functools.partial(self.arm, env, "die", where): 1.5,
+                functools.partial(self.kill, choice): 1,
                 functools.partial(self.kill_twice, rng.randint(1, 3), choice): 1,
                 functools.partial(self.doom, env, rng.choice(["raise", "raise", "die"]), where): 0.5,
             }
             if rng.random() < 0.3:
                 self.send(rng.sample(range(COUNT), 2), choice)
             rng.choices(list(faults), faults.values())[0]()
-            if rng.random() < 0.2:
-                self.set_attr([env], rng.randrange(999))
-            self.step(choice, 1)
+            uses = {
+                functools.partial(self.step, choice, 1): 10,
+                functools.partial(self.set_attr, [env], rng.randrange(999)): 2,
+                functools.partial(self.recv, 1): 1,
+                functools.partial(self.call, [env]): 1,
+                functools.partial(self.partial_reset, [env], rng.choice([None, choice])): 1,
+                functools.partial(self.rollout, choice, 3, rng.randint(1, COUNT), False): 1,
+            }
+            rng.choices(list(uses), uses.values())[0]()
         self._note_events()
 
     @rule(use=st.sampled_from(["step", "recv", "reset", "set_attr"]), at=st.integers(0, 150), choice=choices)

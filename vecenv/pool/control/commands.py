@@ -161,9 +161,8 @@ class Commands:
         facts = self._facts
         journal = facts.journal
         if columns not in journal.formats:
-            if len(journal.formats) == UNPLAYED:
-                self._forget_formats()
-            journal.formats += (columns,)
+            number = len(journal.formats) if len(journal.formats) < UNPLAYED else self._free_a_format()
+            journal.formats = (*journal.formats[:number], columns, *journal.formats[number + 1 :])
             for worker in facts.workers:
                 if worker.process is not None:
                     self.configure(worker)
@@ -172,14 +171,17 @@ class Commands:
             self.memory_formats[columns] = bits
         return bits
 
-    def _forget_formats(self) -> None:
-        """The numbers in the commands of pending envs then stand for other columns."""
+    def _free_a_format(self) -> int:
+        """One that the command of no pending env names."""
         facts = self._facts
-        for env in facts.objects:
-            if facts.states.is_pending(env.index):
-                facts.journal.lose(env.index, "its actions came in too many combinations of dtypes")
-        facts.journal.formats = ()
-        self.memory_formats.clear()
+        pending = [env.index for env in facts.objects if facts.states.is_pending(env.index)]
+        free = set(range(UNPLAYED)).difference(format_of(self._queues.commands[pending]).tolist())
+        if not free:
+            raise ValueError(
+                f"the running envs' actions have {UNPLAYED} combinations of dtypes: call recv() first"
+            )
+        self.memory_formats.pop(facts.journal.formats[min(free)], None)
+        return min(free)
 
     def _post_log(self, env_ids: list[int], log: ActionLog, parts: np.ndarray | None, now: float) -> None:
         """In a log of several steps each env object gets its own message, since each may stop early."""

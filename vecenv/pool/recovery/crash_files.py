@@ -17,7 +17,7 @@ from vecenv.pool.members import EnvRecord
 from vecenv.pool.states import Instance, State
 from vecenv.pool.telemetry.event_log import EventLog
 from vecenv.records import Event
-from vecenv.transport.queues import format_of
+from vecenv.transport.queues import UNPLAYED, format_of
 from vecenv.version import __version__
 
 MOST_FILES = 100
@@ -50,6 +50,7 @@ class CrashFiles:
             data = recording_files.encode(str(error), about)
         try:
             self._folder.mkdir(exist_ok=True)
+            path.touch(0o600)  # it has the values from `set_attr` and the reset options, which may be secrets
             path.write_bytes(data)
             _make_room(self._folder, path)
         except OSError as error:  # a full disk must not end the run
@@ -93,7 +94,8 @@ class CrashFiles:
             recording = facts.journal.recordings([env.index])[env.index]
         else:
             return self._first_reset(env)
-        if isinstance(recording, str) or not states.is_running(env.index):
+        is_unplayed = format_of(facts.queues.commands.item(env.index)) == UNPLAYED
+        if isinstance(recording, str) or is_unplayed or not states.is_running(env.index):
             return recording
         if states.of_env[env.index] != State.STEPPING and not env.request.resumes:
             return recording.then(Stretch(1, seed=env.request.seed, options=env.request.options))
