@@ -63,6 +63,7 @@ class Replayer:
             row = None if problem or order.row is None else self._last_row()
         with contextlib.suppress(Exception):  # its simulator may have died, which its next use will show
             self._runner.end_replay(is_kept=problem is None)
+        self._host.snapshots.add(self._runner)  # the recording may have given it something to keep
         return m.Replayed(
             order.env,
             problem,
