@@ -280,15 +280,11 @@ def soak_the_model(faults, transports, rng, replay):
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from scripts.model import machine
 
-    machine.PoolMachine.storm_length = 200
-    for several in (False, True):
-        tally = Counter()
-        while machine.count_faults(tally) < faults / 2:
-            tally += machine.run(several, transports, 5, rng.randrange(2**30), steps=60, replay=replay)
-        print(
-            json.dumps({"several_agents": several, "faults": machine.count_faults(tally), **tally}),
-            flush=True,
-        )
+    tally = Counter()
+    while machine.count_faults(tally) < faults:
+        several = rng.random() < 0.3
+        tally += machine.soak(several, transports, rng, replay) + Counter(pools_with_several_agents=several)
+        print(json.dumps({"faults": machine.count_faults(tally), **tally}), flush=True)
 
 
 def main():

@@ -27,6 +27,14 @@ from scripts.model.envs import OneAgent, SeveralAgents
 from scripts.model.serial import SerialEnv, multi_rows, rollout_rows, single_rows
 
 COUNT = 4
+MODES = "same_step", "next_step", "disabled"
+LAYOUTS = (
+    (1, None, 0),
+    (2, None, 0),
+    (4, None, 0),
+    (4, 5, 0),
+    (4, 20, 1),
+)  # workers, episodes to a recycling, spares
 NAMES = "agent", "p_0", "p_1", "p_2", "late_7"
 some_envs = st.lists(st.integers(0, COUNT - 1), min_size=1, unique=True)
 choices = st.integers(0, 2**30)
@@ -68,8 +76,6 @@ def interrupted(work, at, error=KeyboardInterrupt):
 
 
 class PoolMachine(RuleBasedStateMachine):
-    storm_length = 3
-
     def __init__(self, several, transports, tally, replay):
         super().__init__()
         self.several, self.transports, self.tally = several, transports, tally
@@ -79,8 +85,8 @@ class PoolMachine(RuleBasedStateMachine):
         self.events = {}
 
     @initialize(
-        mode=st.sampled_from(["same_step", "next_step", "disabled"]),
-        layout=st.sampled_from([(1, None, 0), (2, None, 0), (4, None, 0), (4, 5, 0), (4, 20, 1)]),
+        mode=st.sampled_from(MODES),
+        layout=st.sampled_from(LAYOUTS),
         choice=choices,
     )
     def start(self, mode, layout, choice):
@@ -88,7 +94,7 @@ class PoolMachine(RuleBasedStateMachine):
         restart = vecenv.RestartPolicy(
             10**6,
             window=1,
-            max_in_a_row=10**6,  # a run may draw nothing but kills, and the pool must not give up
+            max_in_a_row=200,  # a run may draw nothing but kills, and the pool must not give up
             backoff=0,
             recycle_episodes=episodes,
             spares=0 if self.several else spares,  # whose rosters depend on their rows
@@ -281,7 +287,7 @@ class PoolMachine(RuleBasedStateMachine):
     )
     def doom(self, env, how, where):
         """A failure that comes again in the replay."""
-        self.faults += 2  # the reset that prepares it for a call may meet it first
+        self.faults += 2  # an instance that has given no row gets its seed once more
         self.envs.set_attr("doom", [(self.models[env].walk.lineage, f"{how} in {where}")], [env])
 
     @rule(call=st.integers(1, 3), choice=choices)
@@ -295,10 +301,10 @@ class PoolMachine(RuleBasedStateMachine):
         self.kill(choice)
 
     @rule(choice=choices)
-    def storm(self, choice):
+    def storm(self, choice, length=3):
         """Many faults in a row, which would take Hypothesis longer to draw than the pool to survive."""
         rng = random.Random(choice)
-        for _ in range(self.storm_length):
+        for _ in range(length):
             env, where = rng.randrange(COUNT), rng.choice(["step", "step", "reset"])
             choice = rng.randrange(2**30)
             use = rng.choice(["step", "recv", "reset", "set_attr"])
@@ -355,6 +361,20 @@ def run(several, transports, examples, first_seed, steps=60, replay=True):
     )  # fmt: skip
     machine = seed(first_seed)(lambda: PoolMachine(several, transports, tally, replay))
     run_state_machine_as_test(machine, settings=options)
+    return tally
+
+
+def soak(several, transports, rng, replay):
+    """The tally of one pool that meets some hundreds of faults."""
+    tally = Counter()
+    machine = PoolMachine(several, transports, tally, replay)
+    try:
+        machine.start(rng.choice(MODES), rng.choice(LAYOUTS), rng.randrange(2**30))
+        for _ in range(5):
+            machine.storm(rng.randrange(2**30), 100)
+    finally:
+        machine.envs.close()
+    machine.teardown()
     return tally
 
 

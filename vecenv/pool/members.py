@@ -55,7 +55,7 @@ class Resumption:
     is_of_checkpoint: bool = False  # then the caller waits for its last row
     stage: ReplayStage = ReplayStage.UNBUILT
     events: list[OpenEvent] = field(default_factory=list)  # that wait for its outcome
-    cause: tuple[str, int | None] | None = None  # the kind and exit code of its own failure in that step
+    was_at_fault: bool = False  # in the step or reset that was lost
     kills: int = 0  # since the first failure
     weighs: bool = False  # its worker was too large
     has_new_process: bool = False
@@ -111,6 +111,9 @@ class EnvRecord:
     resumption: Resumption | None = None
     differences: int = 0  # replays in a row that gave other results
     first_difference: str = ""
+    was_killed_unused: bool = (
+        False  # an instance has failed before its first row, since the last that gave one
+    )
     ran: bool = False
     request: ResetRequest = field(default_factory=ResetRequest)  # while it is queued or resetting
     kept: SavedState = field(default_factory=SavedState)

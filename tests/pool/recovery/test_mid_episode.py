@@ -6,7 +6,6 @@ import importlib
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from gymnasium import wrappers
 
@@ -30,16 +29,15 @@ def loaded(maker, state, env=Wander, **options):
 @pytest.mark.parametrize("steps", [0, 12, 17])
 def test_it_goes_on_from_the_very_step(make, transport, mode, steps):
     first = make(Wander, 3, num_workers=0, autoreset_mode=mode, seed=0, **OPTIONS)
-    last = [first.reset(), *(play(first, steps) if steps else [])][-1]
+    last = [first.reset(), *play(first, steps)][-1]
     first.set_attr("speed", [1.0, 2.0, 3.0])
     envs = loaded(make, saved(first), num_workers=2, autoreset_mode=mode, transport=transport)
     obs, info = envs.resume()
     assert_same(obs, last[0])
     assert info["resumed"].tolist() == [True] * 3
-    assert (
-        info.get("steps", info.get("began")).tolist()
-        == (last[1:] if len(last) == 2 else last[4:])[0].get("steps", np.array(["here"] * 3)).tolist()
-    )
+    last_info = last[1] if len(last) == 2 else last[4]
+    for key in ("steps", "began"):
+        assert_same(info.get(key), last_info.get(key))
     assert_same(play(envs, 30, kills=2), play(first, 30))
     for key in ("steps", "episodes", "recent_returns"):
         assert envs.stats()[key] == first.stats()[key]

@@ -45,7 +45,7 @@ def crashed(result):
 
 def steps_then_kill(envs, steps):
     """The step after the kill."""
-    play(envs, steps) if steps > 2 else [envs.step(envs.sample_actions()) for _ in range(steps)]
+    play(envs, steps)
     kill(envs.workers[0].pid)
     return envs.step(envs.sample_actions())
 
@@ -154,6 +154,15 @@ def test_a_failure_that_recurs_gives_a_crash_row_and_counts_once(make, fault):
     assert event.resumed == (() if fault == "raise" else (0,))
     assert "recurred" in event.not_resumed
     assert envs.stats()["restarts"] == 1
+
+
+def test_a_step_that_fails_in_another_way_the_second_time_gives_a_crash_row(make):
+    def factory(ctx):
+        return FaultyEnv("segfault" if ctx.restarts else "raise", after=3, **REPLAYABLE)
+
+    envs = started(make, factory, 1)
+    assert crashed(play(envs, 4)[-1]) == [True]
+    assert kinds(envs) == ["exception"]
 
 
 def test_the_crash_row_and_all_that_follows_are_those_without_replay(make, mode):
@@ -408,6 +417,16 @@ def test_recyclings_come_when_they_would_have_without_kills(make, transport):
     envs, calm = (started(make, Wander, 2, restart=restart, transport=transport) for _ in range(2))
     assert_same(play(envs, 150, kills=8), play(calm, 150))
     assert envs.stats()["recycles"] == calm.stats()["recycles"]
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_a_new_instance_that_is_killed_keeps_its_seed_but_only_once(make, kills, tmp_path):
+    restart = replace(PATIENT, recycle_episodes=1)
+    envs = started(make, Wander, 1, restart=restart, wrappers=[functools.partial(Struck, folder=tmp_path)])
+    plant(tmp_path, *["kill-reset-1"] * kills)
+    ours, theirs = (play(pool, 14)[-1][1] for pool in (envs, started(make, Wander, 1, restart=restart)))
+    assert (ours == theirs).all() == (kills == 1)
+    assert kinds(envs) == ["recycle", *["exit"] * kills]
 
 
 def test_a_spare_replays(make):

@@ -204,6 +204,7 @@ class Handlers:
         if env.request.resumes:
             self._facts.rows.restore_outcomes(env.env_ids)
         env.ran = True
+        env.was_killed_unused = False
         if env.kept.snapshot:  # a later instance must not repeat this one's draws
             env.kept = env.kept.without(GENERATOR, GLOBAL)
         self._states.move_instance(env.env_ids, Instance.LIVE)

@@ -193,6 +193,11 @@ class RestartBudget:
     def is_retrying(self) -> bool:
         return bool(self._streak)
 
+    @property
+    def is_almost_spent(self) -> bool:
+        """One more failure in a row would be the last that is survived."""
+        return len(self._streak) + 1 >= self._policy.max_in_a_row
+
     def charge(self, failure: Failure, now: float, ever_ran: bool) -> float | VecEnvError:
         """Seconds to wait before restarting, or the error to raise instead."""
         policy = self._policy

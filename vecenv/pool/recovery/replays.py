@@ -16,6 +16,7 @@ from vecenv.transport.messages import Phase
 _MOST_DIFFERENCES = 3  # in a row
 _MOST_KILLS = 2  # in one recovery, which may have come from outside
 _IN_AN_EPISODE = Phase.STEP, Phase.RESET, Phase.FIRST_RESET
+_AT_WORK = ReplayStage.PLAYING, ReplayStage.RETAKING
 OUTGREW = "it outgrew its memory"
 
 
@@ -53,16 +54,13 @@ class Replays:
         facts = self._facts
         playing = [env for env in envs if env.resumption is None and self._is_playing(env)]
         recordings = facts.journal.recordings([env.index for env in playing]) if playing else {}
-        is_shared = len(facts.workers[envs[0].worker].envs) > 1 if envs else False
         for env in envs:
             env.restarts += 1
             recording = env.resumption.recording if env.resumption else recordings.get(env.index)
             if recording is None:
                 self._follow_unused(env, failure)
                 reason: str | None = NO_EPISODE
-            elif (
-                reason := self.refusal(env, recording) or _would_recur(env, failure, is_shared)
-            ) is not None:
+            elif (reason := self.refusal(env, recording) or self._would_recur(env, failure)) is not None:
                 self.give_up(env, reason)
             else:
                 assert isinstance(recording, Recording)
@@ -71,15 +69,30 @@ class Replays:
             for event in events:
                 event.conclude(env.index, reason)
 
+    def _would_recur(self, env: EnvRecord, failure: Failure | None) -> str | None:
+        """Among neighbours, only a replay can show which env has taken the memory."""
+        if failure is None:
+            return None
+        worker = self._facts.workers[env.worker]
+        if failure.kind == "timeout" and failure.culprit == env.index:
+            return "it hung"
+        if failure.is_of_memory and len(worker.envs) == 1:
+            return OUTGREW
+        has_played = env.resumption is not None and env.resumption.stage in _AT_WORK
+        if has_played and failure.culprit is None and worker.budget.is_almost_spent:
+            return "its worker kept failing after its replays"  # and a new episode may yet save the run
+        return None
+
     def _is_playing(self, env: EnvRecord) -> bool:
         return self._states.instances[env.index] == Instance.LIVE and not self._facts.is_loaded
 
     def _follow_unused(self, env: EnvRecord, failure: Failure | None) -> None:
-        """It has given no row. If it was only killed, its successor may as well have the same seed."""
-        was_killed = (
-            failure is None or failure.may_be_from_outside or failure.culprit not in (None, env.index)
-        )
-        if not (was_killed and self.may_be_replayed(env)):
+        """It has given no row. Its successor has the same seed, unless that may be what it has failed on."""
+        is_suspect = failure is not None and failure.culprit in (None, env.index)
+        if failure is not None and is_suspect:
+            is_suspect = env.was_killed_unused or not failure.may_be_from_outside
+            env.was_killed_unused = True
+        if is_suspect or not self.may_be_replayed(env):
             env.reseed()
 
     def _begin(
@@ -95,18 +108,18 @@ class Replays:
             return
         resumption.weighs = resumption.weighs or failure.is_of_memory
         resumption.has_new_process = resumption.has_new_process or failure.fault is None
-        if failure.culprit == env.index and failure.phase in _IN_AN_EPISODE and resumption.cause is None:
-            resumption.cause = failure.kind, failure.exit_code
+        if failure.culprit == env.index and failure.phase in _IN_AN_EPISODE:
+            resumption.was_at_fault = True
 
     def has_recurred(self, env: EnvRecord, failure: Failure) -> bool:
-        """Whether this failure of the env's is in its replay, or is the same again in the step that it had lost."""
+        """Whether this failure of the env's is in its replay, or is its second in the step that it had lost."""
         resumption = env.resumption
         if resumption is None or failure.kind == "lost" or not failure.blames(env.index):
             return False
         if failure.phase in (Phase.IDLE, Phase.BUILD, Phase.CLOSE) or failure.culprit is None:
             return False
         if resumption.stage is ReplayStage.RETAKING:
-            return resumption.cause == (failure.kind, failure.exit_code)
+            return resumption.was_at_fault
         return resumption.stage is ReplayStage.PLAYING
 
     def gets_another_try(self, env: EnvRecord, failure: Failure) -> bool:
@@ -147,12 +160,3 @@ class Replays:
                 env.end_resumption(None)
             elif states.instances[env.index] == Instance.ABANDONED:
                 self.give_up(env, "the pool has given up on it")
-
-
-def _would_recur(env: EnvRecord, failure: Failure | None, is_shared: bool) -> str | None:
-    """Among neighbours, only a replay can show which env has taken the memory."""
-    if failure is None:
-        return None
-    if failure.kind == "timeout" and failure.culprit == env.index:
-        return "it hung"
-    return OUTGREW if failure.is_of_memory and not is_shared else None
