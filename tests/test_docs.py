@@ -33,6 +33,7 @@ def without_figures(text, language):
     if language == "python":
         return re.sub(r"(mean return|greedy policy:) \d+", r"\1 #", text)
     text = text.replace(f" on {socket.gethostname()},", " on vm,")
+    text = re.sub(r"Crash file: .*", "Crash file:", text)
     return re.sub(r"Run \w+|\d[\d.,:-]*( min \d+| [KMG]iB)?", "#", text)
 
 

@@ -1,5 +1,6 @@
-"""What users stored with a release opens, whole. Each sample in `stored/` is named after the commit that took it."""
+"""What users stored with a release opens, whole. Each sample in `stored/` is named after its commit or format."""
 
+import functools
 import json
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from gymnasium import wrappers
 
 import vecenv
+from tests.pool.recovery.replaying import Wander
 from tests.support import ROOT, run
 
 STORED = ROOT / "tests" / "stored"
@@ -35,6 +37,26 @@ def test_a_checkpoint_with_every_kind_of_part_goes_on_as_it_did(make, caplog):
     assert envs.stats()["recent_returns"] == sample["checkpoint"]["stats"]["recent_returns"]
     assert [envs.reset()[0].tolist(), envs.step([0, 1])[1].tolist()] == sample["what_followed"]
     assert not caplog.text
+    envs.load_state_dict(sample["checkpoint"])
+    assert envs.resume()[1]["resumed"].tolist() == [False, False]
+
+
+def wandering(maker=vecenv.make, **options):
+    """The pool of the samples that have episodes. Its picture is large enough to be sampled."""
+    return maker(Wander, env_kwargs={"padding": 2000}, wrappers=[wrappers.NormalizeReward], **options)
+
+
+def test_a_checkpoint_of_format_2_goes_on_in_mid_episode(make):
+    sample = json.loads((STORED / "checkpoint-format-2.json").read_text())
+    envs = wandering(make)
+    envs.load_state_dict(sample["checkpoint"])
+    assert envs.resume()[1]["resumed"].tolist() == [True]
+    assert [envs.step(envs.sample_actions())[1].item() for _ in range(10)] == sample["what_followed"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_crash_file_of_format_1_plays_with_no_difference():
+    assert wandering(functools.partial(vecenv.replay, STORED / "crash-format-1.npz")) == 5
 
 
 def test_a_log_folder_gives_the_report_that_it_did():

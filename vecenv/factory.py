@@ -147,7 +147,7 @@ def make(
         timeouts: The deadlines after which an env counts as hung.
         memory: Limits on the workers' memory.
         env_vars: Environment variables for workers: a dict, or a function from worker index to dict.
-        log_dir: A folder for each worker's output and for `events.jsonl`.
+        log_dir: A folder for each worker's output, `events.jsonl` and crash files.
         transport: "shared_memory" or "zmq". "auto" takes the first wherever it works.
         cluster: A Ray cluster to place the workers on.
         batched: The env is already vectorized. Each worker builds one, with its share as `num_envs=`. An id

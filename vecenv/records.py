@@ -65,8 +65,8 @@ class Event:
         log_tail: The worker's last lines of output.
         run: An id that all events of one pool share.
         seed: The last seed that the env at fault was given, or `None` where that is unknown.
-        episode: The episodes that it had finished since it was built, likewise.
-        step: The steps that it had finished since it was built, likewise.
+        episode: The episodes that it had finished since it last began anew, likewise.
+        step: The steps that it had finished since then, likewise.
         resumed: Those of `env_ids` whose episodes were replayed, and went on.
         crash_file: The path of a file for `vecenv.replay`, if the pool has a `log_dir`.
         not_resumed: Why the others of `env_ids` were not resumed.

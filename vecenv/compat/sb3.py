@@ -24,7 +24,7 @@ __all__ = ["SubprocVecEnv"]
 class SubprocVecEnv(VecEnv):
     """Stable-Baselines3's class of this name, with restarts. Its methods are the original's.
 
-    An episode that a failure truncates ends as if by a time limit, with `info["crashed"]` set.
+    An episode that cannot be replayed after a failure ends as if by a time limit, with `info["crashed"]` set.
 
     Args:
         env_fns: A function for each env, which builds it.
