@@ -34,12 +34,13 @@ def run_for_a_while():
 
 def crash():
     os.kill(pid, 9)
-    assert step()
+    assert step() == (sys.argv[1] != "a replay")
     assert not step()
 
 start = _thread.start_new_thread
 _thread.start_new_thread = lambda function, args: start(lambda: (sys.setprofile(note), function(*args)), ())
-with vecenv.make("CartPole-v1", 2, seed=0) as envs:
+restart = vecenv.RestartPolicy(replay=False) if sys.argv[1] == "replay=False" else None
+with vecenv.make("CartPole-v1", 2, seed=0, restart=restart) as envs:
     envs.reset()
     pid = envs.workers[0].pid
     sys.setprofile(note)
@@ -51,21 +52,21 @@ with vecenv.make("CartPole-v1", 2, seed=0) as envs:
 """
 
 
-def functions_of_a_crash(folder):
+def functions_of_a_crash(folder, name):
     """Each as its file and its name, from `sys.setprofile` in both of the trainer's threads.
 
     They are given beyond the shortest step, and beyond two seconds of steps, with their episodes' ends and pings.
     """
     variables = {**os.environ, "PYTHONPATH": str(folder)}
-    command = [sys.executable, "-c", _COUNT]
+    command = [sys.executable, "-c", _COUNT, name]
     return json.loads(subprocess.check_output(command, cwd=folder, env=variables))
 
 
 def crash_path():
     with checkout() as released:
-        for name, folder in ((RELEASE, released), ("this checkout", ROOT)):
-            for beyond, functions in functions_of_a_crash(folder).items():
+        for name, folder in ((RELEASE, released), ("replay=False", ROOT), ("a replay", ROOT)):
+            for beyond, functions in functions_of_a_crash(folder, name).items():
                 files = {file for file, _ in functions}
                 report(
-                    f"A killed worker beyond {beyond}, in {name}", f"{len(functions)} in {len(files)} files"
+                    f"A killed worker beyond {beyond}, with {name}", f"{len(functions)} in {len(files)} files"
                 )

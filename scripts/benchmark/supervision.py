@@ -58,7 +58,7 @@ def failures():
             pid, actions = envs.workers[count % 8].pid, envs.sample_actions()
             began = time.perf_counter()
             os.kill(pid, signal.SIGKILL)
-            noticed.append(until(lambda count=count: len(envs.events) > count))
+            noticed.append(until(lambda count=count: envs.stats()["restarts"] > count))
             envs.step(actions)
             replaced.append(time.perf_counter() - began)
             envs.step(actions)

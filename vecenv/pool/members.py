@@ -58,7 +58,7 @@ class Resumption:
     was_at_fault: bool = False  # in the step or reset that was lost
     kills: int = 0  # since the first failure
     weighs: bool = False  # its worker was too large
-    has_new_process: bool = False
+    has_new_process: bool = False  # its failure has cost the old one
     has_caught_up: bool = False
 
 

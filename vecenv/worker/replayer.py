@@ -46,10 +46,10 @@ class Replayer:
         self._steps_played = 0  # in the episode of the latest step
         self._payload: dict[str, Any] = {}  # of the latest row
         self._problem: str | None = None
+        self._first_size = math.inf  # of the worker, after the first reset
 
     def run(self) -> m.Replayed:
         order = self._order
-        size_before = _size() if order.weighs else 0
         with self._aside():
             try:
                 self._play()
@@ -68,7 +68,7 @@ class Replayer:
             order.env,
             problem,
             is_unlike=bool(faults or self._comparison.difference),
-            has_grown=order.weighs and size_before < (1 - _MUCH_GROWTH) * _size(),
+            has_grown=order.weighs and self._first_size < (1 - _MUCH_GROWTH) * _size(),
             steps=self._steps_played,
             row=row,
             needs_own_worker=order.probe and self._runner.needs_own_worker,
@@ -111,6 +111,8 @@ class Replayer:
                 self._problem = f"passed its timeout of {self._order.timeout:g} s"
                 return
             self._play_row(*row)
+            if self._order.weighs and not count:
+                self._first_size = _size()
 
     def _must_stop(self) -> bool:
         for action, error in self._runner.take_problems().items():

@@ -156,6 +156,17 @@ def test_a_failure_that_recurs_gives_a_crash_row_and_counts_once(make, fault):
     assert envs.stats()["restarts"] == 1
 
 
+def test_an_env_that_can_be_built_only_once_in_a_process_gets_a_new_one_after_its_replay(make):
+    def factory():
+        if os.environ.setdefault("BUILT_BY", mark := os.urandom(8).hex()) != mark:
+            raise RuntimeError("there is one already")
+        return FaultyEnv("raise", after=3, **REPLAYABLE)
+
+    envs = started(make, factory, 1)
+    assert crashed(play(envs, 4)[-1]) == [True]
+    assert envs.stats()["restarts"] == 2  # as without replay
+
+
 def test_a_step_that_fails_in_another_way_the_second_time_gives_a_crash_row(make):
     def factory(ctx):
         return FaultyEnv("segfault" if ctx.restarts else "raise", after=3, **REPLAYABLE)
@@ -305,7 +316,7 @@ def test_a_hung_env_is_not_resumed_and_its_neighbours_are(make):
 
 @pytest.mark.parametrize("neighbours", [0, 2])
 def test_an_env_that_outgrew_its_memory_is_not_resumed_and_its_neighbours_are(make, neighbours):
-    calm = {"episode_length": 10**6, **REPLAYABLE}
+    calm = {"episode_length": 10**6, "memory": "30MB", **REPLAYABLE}
     kwargs = [calm, {"leak": "4MB", "step_time": 0.02, **calm}, calm][
         1 - neighbours // 2 : 2 + neighbours // 2
     ]

@@ -11,7 +11,7 @@ from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import InsufficientMemoryError, VecEnvError
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
-from vecenv.pool.members import EnvRecord, Stage, WorkerProcess, WorkerRecord
+from vecenv.pool.members import EnvRecord, Resumption, Stage, WorkerProcess, WorkerRecord
 from vecenv.pool.recovery.failures import Failure, RestartBudget, fatal_error
 from vecenv.pool.recovery.incidents import HOW_TO_KEEP, Incidents, lacks_effects
 from vecenv.pool.recovery.journal import NO_EPISODE
@@ -126,6 +126,8 @@ class Restarts:
                 self._downtime.begin(failure.kind, worker.env_ids, 0.0)
         if is_retry or self._spares.at_stage(Stage.READY):
             self._dismiss(worker, delay, opened)
+            if env.resumption is not None:
+                env.resumption.has_new_process = True
         else:
             env.build_at = time.perf_counter() + delay
 
@@ -149,6 +151,7 @@ class Restarts:
             return
         if replayed.problem is None and not replayed.has_grown:
             resumption.has_caught_up = True
+            resumption.is_of_checkpoint = False  # the caller has its row, whatever happens next
             env.differences = 0
             env.first_difference = ""
             env.ctx_seed = resumption.recording.start.ctx_seed
@@ -158,8 +161,7 @@ class Restarts:
         problem = plain_text(replayed.problem or "", LINE_LIMIT)
         if replayed.is_unlike:
             self.replays.note_difference(env, problem)
-        # Some envs can be built only once in a process.
-        if replayed.has_grown or (resumption.has_new_process and len(worker.envs) == 1):
+        if replayed.has_grown or _wants_new_process(worker, resumption):
             self._dismiss(worker, 0.0, next(iter(resumption.events), None))
         self._states.move_instance(env.env_ids, Instance.DOWN)
         self.replays.give_up(env, OUTGREW if replayed.has_grown else f"its replay {problem}")
@@ -176,6 +178,8 @@ class Restarts:
             self.replays.follow(envs, None, [*events, doubted])
             culprit.restarts -= 1
         else:
+            if _wants_new_process(worker, culprit.resumption):
+                self._dismiss(worker, 0.0, None)
             self.replays.follow(others, None, events)
             recurred = f"the failure recurred in its replay ({failure.reason})"
             self.replays.give_up(culprit, OUTGREW if failure.is_of_memory else recurred)
@@ -290,6 +294,11 @@ class Restarts:
         opened = self.incidents.open(event, culprit, progress, is_raised=True)
         for env in envs:
             opened.conclude(env.index, _IS_RAISED)
+
+
+def _wants_new_process(worker: WorkerRecord, resumption: Resumption) -> bool:
+    """For the instance after a replay that has failed. Some envs can be built only once in a process."""
+    return resumption.has_new_process and len(worker.envs) == 1
 
 
 def _is_hopeless(env: EnvRecord, fault: m.Fault, found: m.Inspected) -> bool:
