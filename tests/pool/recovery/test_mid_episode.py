@@ -9,8 +9,11 @@ from dataclasses import replace
 import pytest
 from gymnasium import wrappers
 
+from scripts.model.envs import SeveralAgents
+from scripts.model.serial import multi_rows
 from tests.pool.recovery.replaying import PATIENT, Struck, Wander, plant, play
 from tests.support import assert_same, kill, wait_until
+from vecenv.compat.gymnasium import AsyncVectorEnv
 from vecenv.testing import FaultyEnv, SimulatorEnv
 
 OPTIONS = {"wrappers": [wrappers.NormalizeReward], "restart": PATIENT}
@@ -176,6 +179,34 @@ def test_several_agents(make_multi, mode):
     assert [info["resumed"] for info in step.infos] == [True] * 4
     assert not step.behaviors["player"].reward.any()
     assert_same(play(envs, 40), play(first, 40))
+
+
+def next_row(envs):
+    """By agents' names, since their slots depend on the rosters that a pool has seen."""
+    step = envs.step({name: [[1] * spec.max_agents] for name, spec in envs.behavior_specs.items()})
+    return multi_rows(step, envs.behavior_specs)
+
+
+def test_a_behavior_that_joined_in_mid_episode_is_there_after_the_resume(make_multi, transport, tmp_path):
+    options = {"env_kwargs": {"traps": str(tmp_path)}, "wrappers": [], "transport": transport}
+    first = make_multi(SeveralAgents, 1, seed=0, **options)
+    first.reset(seed=3)
+    last = play(first, 2)[-1]
+    envs = loaded(make_multi, saved(first), SeveralAgents, **options)
+    step = envs.resume()
+    assert step.new_behaviors == ("p", "late")
+    assert multi_rows(step, envs.behavior_specs)[0].view == multi_rows(last, first.behavior_specs)[0].view
+    for _ in range(10):
+        assert next_row(envs) == next_row(first)
+
+
+def test_the_gymnasium_drop_in():
+    with AsyncVectorEnv([Wander] * 2) as first, AsyncVectorEnv([Wander] * 2) as envs:
+        first.reset(seed=0)
+        last = first.step([1, 2])[0]
+        envs.load_state_dict(saved(first))
+        assert_same(envs.resume()[0], last)
+        assert_same(envs.step([0, 1]), first.step([0, 1]))
 
 
 class Goal:
