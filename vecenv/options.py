@@ -131,7 +131,7 @@ class MemoryPolicy:
 
     Args:
         soft_limit: A worker whose process tree passes it is recycled at its episode's end.
-        hard_limit: A worker whose process tree passes it is replaced at once, with a crash row.
+        hard_limit: A worker whose process tree passes it is replaced at once. The env that has grown gets a crash row.
         total_limit: For all workers of a machine. Past it, the one that has grown most is replaced.
         keep_free: The same happens when less than this is available on the machine.
         per_env: What one env takes. All then start at once, with no first worker measured alone.

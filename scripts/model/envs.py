@@ -86,7 +86,7 @@ class _Hosted:
             self.walk.index, self.walk.lineage = self.index, self._ctx.seed
         faults = [self.fault, self.doom[1] if self.doom and self.doom[0] == self.walk.lineage else None]
         self._calls += 1
-        if self._calls <= 3:
+        if self._traps is not None and self._calls <= 3:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(os.path.join(self._traps, str(self._calls)))
                 faults.append(f"die in {phase}")
@@ -102,7 +102,7 @@ class _Hosted:
 class OneAgent(_Hosted, gymnasium.Env):
     observation_space, action_space = OBS, ACTIONS
 
-    def __init__(self, ctx, traps):
+    def __init__(self, ctx, traps=None):
         super().__init__(ctx, False, traps)
 
     def reset(self, *, seed=None, options=None):
@@ -117,7 +117,7 @@ class OneAgent(_Hosted, gymnasium.Env):
 
 
 class SeveralAgents(_Hosted):
-    def __init__(self, ctx, traps):
+    def __init__(self, ctx, traps=None):
         super().__init__(ctx, True, traps)
         self.possible_agents = self.walk.roster
 

@@ -71,16 +71,6 @@ def test_trajectories_equal_those_on_one_machine(make, make_multi, nodes):
         assert_same(there.step(there.sample_actions()), here.step(here.sample_actions()))
 
 
-def test_the_episodes_of_a_lost_node_go_on_on_another(make, nodes):
-    here, there = (make(Wander, 4, num_workers=4, cluster=cluster, seed=0) for cluster in (None, CLUSTER))
-    assert_same([there.reset(), play(there, 17)], [here.reset(), play(here, 17)])
-    (victim,) = [node for node in nodes if node.host == there.workers[0].host]
-    nodes.remove(victim)
-    victim.kill()
-    assert_same(play(there, 20), play(here, 20))
-    assert there.stats()["resumed"] >= 1
-
-
 def test_every_node_has_the_trainers_hash_seed(make, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     pools = [make(FaultyEnv, 2, wrappers=[Runner], cluster=cluster) for cluster in (None, CLUSTER)]
@@ -256,3 +246,13 @@ def test_a_lost_node_costs_its_own_episodes_and_no_others(make, nodes, tmp_path,
         assert len(envs.events) == 2
     finally:
         victim.kill()
+
+
+def test_the_episodes_of_a_lost_node_go_on_on_another(make, nodes):
+    here, there = (make(Wander, 4, num_workers=4, cluster=cluster, seed=0) for cluster in (None, CLUSTER))
+    assert_same([there.reset(), play(there, 17)], [here.reset(), play(here, 17)])
+    (victim,) = [node for node in nodes if node.host == there.workers[0].host]
+    nodes.remove(victim)
+    victim.kill()
+    assert_same(play(there, 20), play(here, 20))
+    assert there.stats()["resumed"] >= 1

@@ -231,11 +231,8 @@ class WorkerLoop:
         if self._steps >= self._look_at or surroundings.sources.unreported:
             self._look_over(plan)
         retiring = self._recycling.possible and self._is_retiring(ended)
-        paused = (
-            ended
-            and self._driver.autoresets
-            and self._autoreset(plan, sequence, ended, retiring or by_message)
-        )
+        must_reset = ended and self._driver.autoresets
+        paused = must_reset and self._autoreset(plan, sequence, ended, retiring or by_message)
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
@@ -268,9 +265,8 @@ class WorkerLoop:
 
     def _is_retiring(self, ended: list[Member]) -> bool:
         is_due = self._recycling.reason() is not None
-        return (
-            is_due and bool(ended) and not self._driver.evaluating
-        )  # the next reset says whether the game is over
+        # In an evaluation, the next reset says whether the game is over.
+        return is_due and bool(ended) and not self._driver.evaluating
 
     def _refuse_actions(self, plan: StepPlan, actions: Iterable[Any]) -> tuple[list[Member], list[Any]]:
         """Note a fault for each env whose action could not be read. Returns the others, and their actions."""

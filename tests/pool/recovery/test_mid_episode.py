@@ -187,8 +187,8 @@ def next_row(envs):
     return multi_rows(step, envs.behavior_specs)
 
 
-def test_a_behavior_that_joined_in_mid_episode_is_there_after_the_resume(make_multi, transport, tmp_path):
-    options = {"env_kwargs": {"traps": str(tmp_path)}, "wrappers": [], "transport": transport}
+def test_a_behavior_that_joined_in_mid_episode_is_there_after_the_resume(make_multi, transport):
+    options = {"wrappers": [], "transport": transport}
     first = make_multi(SeveralAgents, 1, seed=0, **options)
     first.reset(seed=3)
     last = play(first, 2)[-1]

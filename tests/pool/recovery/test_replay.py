@@ -1,10 +1,12 @@
 """A failure costs no episode where the env can be replayed, and gives a crash row where it cannot."""
 
 import functools
+import importlib.util
 import os
 import random
 import signal
 import time
+import types
 from dataclasses import replace
 
 import gymnasium
@@ -64,6 +66,31 @@ def test_a_run_with_kills_equals_one_without(make, transport, mode):
     assert envs.pop_episodes() == calm.pop_episodes()
     for key in ("steps", "episodes", "recent_returns"):
         assert envs.stats()[key] == calm.stats()[key]
+
+
+class Hoard(Wander):
+    """Its generators are seeded by chance, and lie in containers."""
+
+    def __init__(self, with_torch):
+        super().__init__()
+        self.winds = [np.random.default_rng(), (random.Random(),)]
+        self.by_agent = {"a": types.SimpleNamespace(dice=np.random.RandomState()), 7: np.random.default_rng()}
+        self.torch = importlib.import_module("torch") if with_torch else None
+        self.noise_source = self.torch.Generator() if with_torch else None
+
+    def step(self, action):
+        for generator in (self.winds[0], self.winds[1][0], self.by_agent["a"].dice, self.by_agent[7]):
+            self.place += generator.random()
+        if self.torch is not None:
+            self.place += self.torch.rand(1, generator=self.noise_source).item()
+        return super().step(action)
+
+
+def test_generators_in_containers_and_torchs_are_replayed(make):
+    envs = started(make, Hoard, 1, env_kwargs={"with_torch": importlib.util.find_spec("torch") is not None})
+    assert crashed(steps_then_kill(envs, 12 + 5)) == [False]
+    envs.load_state_dict(envs.state_dict())
+    assert envs.resume()[1]["resumed"].all()
 
 
 def test_an_unseeded_run_goes_on_too(make):

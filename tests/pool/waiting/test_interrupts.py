@@ -120,7 +120,7 @@ def test_at_any_point_of_a_step_that_restarts_a_worker(make, transport):
         struck = interrupted(lambda: envs.step(ones(envs)), at)
         works_again(envs, at)
         assert kinds(envs) == ["exit"] * kills
-        assert envs.get_attr("where")[1][0] == kills
+        assert envs.stats()["resumed"] == kills
         if not struck:
             break
 

@@ -1,5 +1,7 @@
 """Behaviors, slots and actions, whatever the kind of env."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -221,8 +223,12 @@ def test_make_points_to_make_multi_agent(make, factory):
 
 @pytest.mark.parametrize("how", ["recycle", "die in step", "die in reset"])
 def test_a_last_step_keeps_its_agents_though_the_rebuilt_env_has_others(make_multi, transport, how):
-    policy = vecenv.RestartPolicy(recycle_episodes=1 if how == "recycle" else None)
-    envs = make_multi(SeveralAgents, restart=policy, transport=transport)
+    policy = vecenv.RestartPolicy(recycle_episodes=1 if how == "recycle" else None, replay=False)
+    envs = make_multi(
+        lambda ctx: SeveralAgents(SimpleNamespace(index=0, seed=ctx.restarts)),
+        restart=policy,
+        transport=transport,
+    )
     envs.reset(seed=4)
     envs.step({"p": [[0, 0]]})
     envs.call("arm", how)
