@@ -67,7 +67,9 @@ def wait_for_spares(envs, count=1):
     def ready():
         envs.stats()  # which lets the pool hear from them
         processes = [spare.process for spare in envs._pool.facts.spares if spare.process]
-        pids = [one.pid for one in processes if one.stage.name == "READY" and is_alive(one.pid)]
+        pids = [one.pid for one in processes if one.stage.name == "READY"]
+        if envs._pool.settings.cluster is None:  # a node's pids mean nothing here
+            pids = list(filter(is_alive, pids))
         return pids if len(pids) >= count else None
 
     return wait_until(ready, "spares")
