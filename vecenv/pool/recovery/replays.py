@@ -53,7 +53,10 @@ class Replays:
         """These instances are about to go. With no `failure`, that is no fault of theirs."""
         facts = self._facts
         playing = [env for env in envs if env.resumption is None and self._is_playing(env)]
-        recordings = facts.journal.recordings([env.index for env in playing]) if playing else {}
+        recordings: dict[int, Recording | str] = dict.fromkeys([env.index for env in playing], NO_EPISODE)
+        wanted = [env.index for env in playing if self.may_be_replayed(env)]
+        if wanted:
+            recordings.update(facts.journal.recordings(wanted))
         for env in envs:
             env.restarts += 1
             recording = env.resumption.recording if env.resumption else recordings.get(env.index)
