@@ -56,6 +56,11 @@ class Settings:
     def num_envs(self) -> int:
         return len(self.factories)
 
+    @property
+    def same_step(self) -> bool:
+        """As far as is known before a batched env has named its own mode."""
+        return self.mode in (AutoresetMode.SAME_STEP, None)
+
 
 def resolve(
     env: Any,

@@ -7,8 +7,6 @@ import os
 import secrets
 from collections.abc import Iterable
 
-from gymnasium.vector import AutoresetMode
-
 from vecenv.data.descriptions import Descriptions
 from vecenv.data.pickling import Pickled
 from vecenv.data.recordings import SET_OPTIONS, Change
@@ -37,7 +35,7 @@ class Facts:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.shared = not settings.zeromq and not settings.inline
-        self.same_step = settings.mode in (AutoresetMode.SAME_STEP, None)
+        self.same_step = settings.same_step
         self.queues = Queues(settings.num_envs, len(settings.env_vars), shared=self.shared)
         self.states = EnvStates(self.queues)
         self.rows = Rows(self.queues, self.states, self.shared, self.same_step)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import index_of
 from vecenv.data.pickling import Pickled
@@ -28,7 +27,7 @@ def setup_for(settings: Settings) -> m.Setup:
     return m.Setup(
         num_envs=settings.num_envs,
         num_workers=len(settings.env_vars),
-        same_step=settings.mode in (AutoresetMode.SAME_STEP, None),
+        same_step=settings.same_step,
         mode=settings.mode,
         agents=settings.agents,
         adapter=settings.adapter,
