@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 import os
 import uuid
@@ -17,29 +18,39 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
+SHARED_PARAMETERS = "transport", "mode", "device"
+
+
 def pytest_addoption(parser):
-    parser.addoption("--all-combinations", action="store_true", help="of parameters, and not just every pair")
+    parser.addoption(
+        "--everything", action="store_true", help="the long tests, and all combinations of parameters"
+    )
 
 
-def pairs_in(item):
-    """Of its parameters' values. A test with fewer than three has only itself to cover."""
+def covered_by(item):
+    """Each value of its parameters, and each pair of values that are the test's own."""
     given = getattr(getattr(item, "callspec", None), "params", {})
-    if len(given) < 3 or item.get_closest_marker("all_combinations"):
+    # A case that is skipped covers nothing for the others.
+    if not given or given.get("device") == "cuda" or item.get_closest_marker("all_combinations"):
         return {item.nodeid}
-    return set(itertools.combinations([(name, repr(value)) for name, value in given.items()], 2))
+    values = [(name, repr(value)) for name, value in given.items()]
+    own = [value for value in values if value[0] not in SHARED_PARAMETERS]
+    return {*values, *itertools.combinations(own, 2)}
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a test's combinations of parameters, keep enough that every two values meet."""
-    if config.getoption("--all-combinations"):
+    """Of a test's combinations of parameters, keep enough to cover them. Tests differ in which those are."""
+    if config.getoption("--everything"):
         return
     kept = set()
-    for _, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        uncovered = {item: pairs_in(item) for item in cases}
+    short = [item for item in items if not item.get_closest_marker("long")]
+    for _, cases in itertools.groupby(short, lambda item: item.nodeid.partition("[")[0]):
+        shuffled = sorted(cases, key=lambda item: hashlib.sha1(item.name.encode()).digest())
+        uncovered = {item: covered_by(item) for item in shuffled}
         while any(uncovered.values()):
             best = max(uncovered, key=lambda item: len(uncovered[item]))
             kept.add(best)
-            uncovered = {item: pairs - uncovered[best] for item, pairs in uncovered.items()}
+            uncovered = {item: values - uncovered[best] for item, values in uncovered.items()}
     items[:] = [item for item in items if item in kept]
 
 

@@ -59,7 +59,12 @@ def test_rows_equal_those_after_a_rebuild_and_another_spare_follows(make, transp
 
 def test_it_gets_the_rows_options_and_log(make, tmp_path):
     envs = make(
-        Echo, 2, wrappers=[Runner], restart=with_spares(), log_dir=tmp_path, env_vars=lambda i: {"I": i}
+        Echo,
+        2,
+        wrappers=[Runner],
+        restart=with_spares(replay=False),
+        log_dir=tmp_path,
+        env_vars=lambda i: {"I": i},
     )
     envs.set_reset_options({"hard": True}, [1])
     envs.reset()
