@@ -23,6 +23,7 @@ _KEPT = {
     "Monitor": ("t_start", "total_steps", "episode_returns", "episode_lengths", "episode_times"),
 }
 _MOMENTS = "mean", "var", "count"
+_HISTORY = {"BipedalWalker": 50_000}  # steps that a replay can take in some ten seconds
 _ABSENT = object()
 _COARSEST_CLOCK = 2.0  # seconds, of a file system
 
@@ -87,6 +88,12 @@ def is_in_the_middle(layer: Any) -> bool:
     if kind_of(layer) == "RecordVideo":
         return bool(layer.recording) and 0 < layer.video_length < math.inf
     return not layer.was_real_done
+
+
+def steps_of_history(layer: Any) -> int:
+    """`BipedalWalker` keeps one Box2D world, whose order of contacts depends on all its episodes so far."""
+    names = {base.__name__ for base in type(layer).__mro__ if base.__module__.partition(".")[0] in _LIBRARIES}
+    return max((_HISTORY.get(name, 0) for name in names), default=0)
 
 
 def drop_video(layer: Any) -> None:

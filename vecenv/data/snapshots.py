@@ -9,6 +9,7 @@ from vecenv.data.pickling import Pickled
 Snapshot = dict[str, bytes]  # a pickle for each part; a key begins with one of these kinds
 WRAPPER, ATTRIBUTE, STATE = "wrapper", "attribute", "state"
 GENERATOR, GLOBAL = "generator", "global"  # an env's own generators, and its states of the global ones
+CARRIED = "carried"  # only in a start: an attribute that may outlive a reset
 
 
 @dataclass(frozen=True)

@@ -32,12 +32,12 @@ _LARGEST = 1 << 24  # bytes; a larger value is not kept, and a larger array is o
 _ABSENT = object()
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: Any, largest: int = _LARGEST) -> bool:
     """Whether it is a number, string or array, or a container of those, and small enough for every snapshot."""
-    return _size_if_plain(value, _DEEPEST) <= _LARGEST
+    return _size_if_plain(value, _DEEPEST, largest) <= largest
 
 
-def _size_if_plain(value: Any, depth: int) -> float:
+def _size_if_plain(value: Any, depth: int, largest: int) -> float:
     kind = type(value)
     if kind in (str, bytes, bytearray):
         return len(value)
@@ -53,9 +53,9 @@ def _size_if_plain(value: Any, depth: int) -> float:
         return math.inf
     size = 8.0 if depth else math.inf
     for part in parts:
-        if size > _LARGEST:
+        if size > largest:
             break
-        size += _size_if_plain(part, depth - 1)
+        size += _size_if_plain(part, depth - 1, largest)
     return size
 
 
@@ -105,7 +105,7 @@ def _content(value: Any) -> Any:
         return list(value)
     if hasattr(type(value), "requires_grad"):  # a tensor, which counts its changes
         return id(value), getattr(value, "_version", 0)
-    fields = _watched_fields(value)
+    fields = watched_fields(value)
     if fields:
         return fields
     try:
@@ -114,7 +114,7 @@ def _content(value: Any) -> Any:
         return id(value)
 
 
-def _watched_fields(value: Any) -> dict[str, Any]:
+def watched_fields(value: Any) -> dict[str, Any]:
     fields = dict(fields_of(value))
     for name in (*_CACHES, *peek(value, "_vecenv_unkept", ())):
         fields.pop(name, None)
@@ -128,7 +128,7 @@ class CallWatch:
         """It does not look into the `opaque` objects, among which are the layers."""
         self._layers = layers
         self._fingerprint = _Fingerprint(opaque)
-        self._before = [_watched_fields(layer) for layer in layers]
+        self._before = [watched_fields(layer) for layer in layers]
         self._sums: dict[int, int] = {}
         for fields in self._before if deep else ():
             for value in fields.values():
@@ -144,7 +144,7 @@ class CallWatch:
         is_all = True
         is_covered = True
         for place, (layer, before) in enumerate(zip(self._layers, self._before)):
-            after = _watched_fields(layer)
+            after = watched_fields(layer)
             for name in {**before, **after}:
                 value = after.get(name, _ABSENT)
                 if name in kept_anyway or not self._differs(before.get(name, _ABSENT), value):

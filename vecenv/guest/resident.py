@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from vecenv.guest.call_changes import CallWatch
+from vecenv.guest.carried import CarriedAttributes
 from vecenv.guest.context import fields_read
 from vecenv.guest.generators import GlobalGenerators, Streams
 from vecenv.guest.monitor_files import MutedMonitor, file_size, recover_rows
@@ -17,6 +18,8 @@ RESIDENT = "vecenv_resident"  # under this name, each stand-in for a layer in an
 
 class Resident:
     """Beside one env. A place numbers one of the layers that are in this Python, from the outside in."""
+
+    _carried: CarriedAttributes
 
     def __init__(self, generators: GlobalGenerators, sources: FrozenSources, seed: int, ctx: Any) -> None:
         self.streams = Streams(seed)
@@ -78,6 +81,25 @@ class Resident:
 
     def load_generator(self, place: int, dotted_name: str, value: Any) -> None:
         load_generator(self.layers[place], dotted_name, value)
+
+    # Attributes that may outlive a reset
+
+    def note_as_built(self) -> None:
+        if not hasattr(self, "_carried"):
+            self._carried = CarriedAttributes(self.layers, self.all_layers)
+        self._carried.note_as_built()
+
+    def before_reset(self) -> None:
+        self._carried.before_reset()
+
+    def after_reset(self) -> list[tuple[Any, ...]]:
+        return self._carried.after_reset()
+
+    def attribute_checksums(self) -> list[tuple[Any, ...]]:
+        return self._carried.checksums()
+
+    def restore_attribute(self, place: int, dotted_name: str, built: int | None, value: Any) -> None:
+        self._carried.restore(place, dotted_name, built, value)
 
     # Calls
 

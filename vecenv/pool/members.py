@@ -111,6 +111,7 @@ class EnvRecord:
     resumption: Resumption | None = None
     differences: int = 0  # replays in a row that gave other results
     first_difference: str = ""
+    carried: frozenset[str] = frozenset()  # the attributes that have turned out to outlive its resets
     was_killed_unused: bool = (
         False  # an instance has failed before its first row, since the last that gave one
     )

@@ -59,7 +59,7 @@ class FaultyEnv(gymnasium.Env):
     does for other envs, and its count of resets is kept.
     """
 
-    _vecenv_unkept = "_fault", "_phase", "_after"  # a fault is planted in one instance
+    _vecenv_unkept = "_fault", "_phase", "_after", "_held"  # a fault is planted in one instance
 
     def __init__(
         self,

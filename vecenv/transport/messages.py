@@ -145,6 +145,7 @@ class Replay(NamedTuple):
     row: int | None = None  # where the trainer wants the last one, if it does
     weighs: bool = False  # the worker was too large, and this env may be why
     probe: bool = False
+    carried: frozenset[str] = frozenset()  # the keys of the start's carried attributes that are restored
     is_strict: bool = True  # it stops at the first difference
 
 
@@ -282,6 +283,7 @@ class Replayed(NamedTuple):
     is_unlike: bool  # the env's own results were the problem
     has_grown: bool  # by a large part of the worker's size
     steps: int  # of its last episode
+    lacks: set[str]  # the keys of further carried attributes, which another instance must be given
     row: Completion | None
     needs_own_worker: bool
 

@@ -10,13 +10,13 @@ import collections
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from time import perf_counter
 from typing import Any
 
 from vecenv.adapters import known_wrappers
 from vecenv.data import pickling
-from vecenv.data.snapshots import ATTRIBUTE, GENERATOR, GLOBAL, STATE, WRAPPER, Snapshot
+from vecenv.data.snapshots import ATTRIBUTE, CARRIED, GENERATOR, GLOBAL, STATE, WRAPPER, Snapshot
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import BadEnv, SimulatorExited
 from vecenv.guest.call_changes import is_plain
@@ -45,6 +45,7 @@ class KeptState:
         self._monitors: list[str] = []  # by label
         self._keeps_state = keeps_state
         self._layers: dict[str, Any] = {}
+        self._steps_of_history = 0  # for which a replay has to begin with the env's first episode
         self._labels: dict[str, list[str]] = {_WORKER: []}  # of each resident's layers
         self._readers: dict[str, Callable[[], Any]] = {}
         self._idle_calls: collections.Counter[str] = collections.Counter()
@@ -72,6 +73,7 @@ class KeptState:
             self._monitors.append(label)
         if known_wrappers.spans_resets(layer):
             self._spanning.append(layer)
+        self._steps_of_history = max(self._steps_of_history, known_wrappers.steps_of_history(layer))
         if self._keeps_state and has_state_dict(layer):
             self._readers[f"{STATE}:{label}"] = layer.state_dict
             self.has_own_parts = True
@@ -205,6 +207,8 @@ class KeptState:
             resident.recover_monitor_rows(place)
         elif kind == STATE:
             layer.load_state_dict(value)
+        elif kind == CARRIED:
+            resident.restore_attribute(place, name, *value[:2])
         elif kind == GENERATOR:
             resident.load_generator(place, name, value)
         else:
@@ -217,9 +221,42 @@ class KeptState:
 
     # Replays
 
-    def outlives_reset(self) -> bool:
-        """Whether a wrapper would carry more across a reset now than its saved parts."""
-        return any(map(known_wrappers.is_in_the_middle, self._spanning))
+    def outlives_reset(self, steps: int) -> bool:
+        """Whether a layer would carry more across a reset now than its saved parts."""
+        return steps < self._steps_of_history or any(map(known_wrappers.is_in_the_middle, self._spanning))
+
+    def note_as_built(self) -> None:
+        for resident in self.residents.values():
+            resident.note_as_built()
+
+    def before_reset(self) -> None:
+        for resident in self.residents.values():
+            resident.before_reset()
+
+    def save_carried(self, pids: Container[int]) -> Snapshot:
+        """After that reset. No other instance must take one of these `pids` for its own process."""
+        parts = {}
+        for home, resident in self.residents.items():
+            for place, name, built, before, after in resident.after_reset():
+                if type(before) is not int or before not in pids:
+                    parts[f"{CARRIED}:{self._labels[home][place]}:{name}"] = pickling.dumps(
+                        (built, before, after)
+                    )
+        return parts
+
+    def compare_carried(self, parts: Snapshot) -> dict[str, bool]:
+        """For each of a start's attributes that was built alike here: whether it is now as after that reset."""
+        theirs = {key: pickle.loads(part) for key, part in parts.items() if key.startswith(CARRIED)}
+        ours = {}
+        for home, resident in self.residents.items() if theirs else ():
+            for place, name, built, now in resident.attribute_checksums():
+                ours[f"{CARRIED}:{self._labels[home][place]}:{name}"] = built, now
+        is_alike = {}
+        for key, (their_built, _, their_after) in theirs.items():
+            built, now = ours.get(key, (None, None))
+            if built == their_built:
+                is_alike[key] = now == their_after
+        return is_alike
 
     def file_sizes(self) -> dict[str, int]:
         sizes = {}

@@ -46,6 +46,8 @@ class Replayer:
         self._steps_played = 0  # in the episode of the latest step
         self._payload: dict[str, Any] = {}  # of the latest row
         self._problem: str | None = None
+        self._carried = set(order.carried)
+        self._lacks: set[str] = set()  # attributes that the earlier instance carried into this episode
         self._first_size = math.inf  # of the worker, after the first reset
 
     def run(self) -> m.Replayed:
@@ -60,9 +62,10 @@ class Replayer:
             if faults:
                 self._problem = f"failed after step {self._step}: {faults[0].summary}"
             problem = self._comparison.difference or self._problem
-            row = None if problem or order.row is None else self._last_row()
+            is_kept = not (problem or self._lacks)
+            row = None if not is_kept or order.row is None else self._last_row()
         with contextlib.suppress(Exception):  # its simulator may have died, which its next use will show
-            self._runner.end_replay(is_kept=problem is None)
+            self._runner.end_replay(is_kept)
         self._host.snapshots.add(self._runner)  # the recording may have given it something to keep
         return m.Replayed(
             order.env,
@@ -70,6 +73,7 @@ class Replayer:
             is_unlike=bool(faults or self._comparison.difference),
             has_grown=order.weighs and self._first_size < (1 - _MUCH_GROWTH) * _size(),
             steps=self._steps_played,
+            lacks=self._lacks,
             row=row,
             needs_own_worker=order.probe and self._runner.needs_own_worker,
         )
@@ -97,7 +101,9 @@ class Replayer:
     def _play(self) -> None:
         recording = self._order.recording
         self._reporter.enter(Phase.RESTORE, self._order.env)
-        self._runner.begin_replay(recording.start, recording.attributes)
+        if self._runner.has_begun:  # a spare, which is too dear to throw away
+            self._carried |= self._runner.state.compare_carried(recording.start.state).keys()
+        self._runner.begin_replay(recording.start, recording.attributes, self._carried)
         if len(self._writer.env_ids) == 1:
             self._host.earlier_episodes = recording.start.earlier_episodes
         rows = ((stretch, place) for stretch in recording.stretches for place in range(stretch.rows))
@@ -111,8 +117,16 @@ class Replayer:
                 self._problem = f"passed its timeout of {self._order.timeout:g} s"
                 return
             self._play_row(*row)
-            if self._order.weighs and not count:
-                self._first_size = _size()
+            if not count:
+                self._after_first_reset()
+
+    def _after_first_reset(self) -> None:
+        order = self._order
+        if order.weighs:
+            self._first_size = _size()
+        if order.is_strict and not self._reporter.faults:
+            compared = self._runner.state.compare_carried(order.recording.start.state)
+            self._lacks = {key for key, is_alike in compared.items() if not is_alike} - self._carried
 
     def _must_stop(self) -> bool:
         for action, error in self._runner.take_problems().items():

@@ -6,7 +6,7 @@ import errno
 import os
 import pickle
 import traceback
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from vecenv.adapters.base import EPISODES, STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
 from vecenv.data.recordings import EpisodeStart
-from vecenv.data.snapshots import SavedState
+from vecenv.data.snapshots import CARRIED, SavedState
 from vecenv.errors import BadData, BadEnv, MustRebuild
 from vecenv.guest.generators import GlobalGenerators
 from vecenv.guest.monitor_files import sparing_monitor_files
@@ -59,7 +59,7 @@ class EnvRunner:
         self.was_reset = False
         self.playing = False  # it has begun an episode that the trainer knows of
         self.unchanged = False  # no attribute, option or method has come between its latest reset and now
-        self._has_begun = False  # a reset, which may have failed
+        self.has_begun = False  # a reset, which may have failed
         self._request = request
         self._setup = setup
         self._generators = generators
@@ -195,12 +195,17 @@ class EnvRunner:
 
     # Replays
 
-    def begin_replay(self, start: EpisodeStart, attributes: dict[str, Pickled]) -> None:
-        """Become what the earlier instance was then."""
+    def begin_replay(
+        self, start: EpisodeStart, attributes: dict[str, Pickled], carried: Container[str]
+    ) -> None:
+        """Become what the earlier instance was then. Of its carried attributes, only these are restored."""
         self._generators.enter_with_all(self.resident.streams)
         for name, value in attributes.items():
             self.adapter.set_attr(name, value.open())
-        self.state.load(start.state, for_replay=True)
+        parts = {
+            key: part for key, part in start.state.items() if key in carried or not key.startswith(CARRIED)
+        }
+        self.state.load(parts, for_replay=True)
         self.state.mute_files(start.file_sizes)
         self.progress[STEPS] = start.steps
         self.progress[EPISODES] = start.episodes
@@ -265,14 +270,16 @@ class EnvRunner:
         return not seeded and not (options is not None and _open_options(options))
 
     def reset(self, seed: int | None, options: Pickled | None, standing: Pickled | None) -> None:
-        if self._has_begun and self.adapter.must_finish_episode:
+        if self.has_begun and self.adapter.must_finish_episode:
             raise MustRebuild
         given = None if options is None else _open_options(options)
         seed = self._next_seed if seed is None else seed
         starts = self.starts
         if seed is not None or given is not None:
             starts.force()
-        if self.progress[STEPS] >= starts.due_at and starts.wants_one():
+        steps = self.progress[STEPS]
+        saves_start = steps >= starts.due_at and starts.wants_one(steps)
+        if saves_start:
             self._save_start(seed)
         self._generators.enter(self.resident.streams)
         self.unchanged, for_once = False, bool(given)
@@ -280,7 +287,8 @@ class EnvRunner:
             given = {**_open_options(standing), **(given or {})}
         # Most envs start no process, and their resets need not pay for looking.
         before = self._look() if self._children or not self.was_reset else None
-        self._has_begun = True
+        pids = self._children or ()
+        self.has_begun = True
         try:
             self.adapter.reset(seed, given)
         finally:
@@ -288,6 +296,10 @@ class EnvRunner:
                 self._adopt(before)
         if not self.was_reset:
             self.state.find_attributes(required=True)
+            if self._children and starts.is_on:  # the ports and folders of its simulator are this instance's
+                self.state.note_as_built()
+        if saves_start and self.start is not None and self.start[0] is not None:
+            self.start[0].update(self.state.save_carried(pids))
         self.was_reset, self.unchanged = True, not for_once
 
     # Its processes

@@ -45,19 +45,24 @@ class StartKeeper:
         self._cost = math.inf
         self._search_at = 0.0  # like `due_at`, for a search for its generators
 
+    @property
+    def is_on(self) -> bool:
+        return self.due_at != math.inf
+
     def switch_on(self) -> None:
+        self._state.note_as_built()
         self.due_at = _FORCED
 
     def force(self) -> None:
         """The recording so far cannot lead to the next episode."""
-        if self.due_at != math.inf:
+        if self.is_on:
             self.due_at = _FORCED
 
-    def wants_one(self) -> bool:
+    def wants_one(self, steps: int) -> bool:
         """Once it is due."""
         if self._budget.is_replaying:
             return False
-        return self.due_at == _FORCED or not self._state.outlives_reset()
+        return self.due_at == _FORCED or not self._state.outlives_reset(steps)
 
     def save(self, steps: int, is_seeded: bool, built_with: Snapshot | None) -> Snapshot | None:
         """`None` if a part cannot be saved. Before its first reset, those that it was `built_with` will do."""
@@ -70,6 +75,9 @@ class StartKeeper:
             self._search_at = steps + self._budget.steps_that_pay_for(4 * (perf_counter() - began))
             began = perf_counter()
         parts = state.save_exactly(built_with)
+        saved = perf_counter()
+        state.before_reset()
+        began -= perf_counter() - saved  # the attributes are read again after the reset
         # The first takes longer than the others, and so does one in which the machine stalls.
         self._cost = min(perf_counter() - began + _DELIVERY, 2 * self._cost)
         is_free = self._count == 1 or self._budget.is_on_credit(self._cost)
@@ -79,7 +87,7 @@ class StartKeeper:
         return parts
 
     def after_replay(self) -> None:
-        if self.due_at != math.inf:
+        if self.is_on:
             self.due_at = 0
 
     def lose_track(self) -> None:
@@ -90,7 +98,7 @@ class StartKeeper:
     def watching_call(self, name: str) -> Iterator[None]:
         """A call is never run again, so a replay gets what it has changed."""
         state = self._state
-        if self.due_at == math.inf:
+        if not self.is_on:
             with state.watching_call(name):
                 yield
             return

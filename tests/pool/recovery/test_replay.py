@@ -1,5 +1,6 @@
 """A failure costs no episode where the env can be replayed, and gives a crash row where it cannot."""
 
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -236,6 +237,79 @@ def test_an_env_that_is_not_deterministic_gets_crash_rows_and_one_warning(make, 
     assert "earlier replays" in envs.events[-1].not_resumed
     (warning,) = [record.message for record in caplog.records if "differed" in record.message]
     assert f"{leaf} at step 2" in warning
+
+
+class Curriculum:
+    level = 0
+
+    def __init__(self):
+        self.visits = np.zeros(3)
+
+
+class Remembers(Wander):
+    """What it carries from episode to episode shows only in an episode's last reward."""
+
+    def __init__(self):
+        super().__init__()
+        self.curriculum = Curriculum()
+        self.total = 0
+        self.layout = None
+        self.tool = None
+        self.has_tool = False
+        self.own = os.getpid() * 1000
+
+    def reset(self, **arguments):
+        if not self.has_tool:
+            self.has_tool, self.tool = True, object()
+        self.layout = self.layout or str(arguments["seed"])
+        self.began_at = time.time()
+        self.curriculum.level += 1
+        return super().reset(**arguments)
+
+    def step(self, action):
+        assert self.tool is not None
+        self.total += 1
+        self.own += 1
+        self.curriculum.visits[action] += 1
+        obs, reward, terminated, *rest = super().step(action)
+        memory = (
+            self.resets + self.total + self.curriculum.level + self.curriculum.visits[0] + len(self.layout)
+        )
+        return obs, reward + terminated * memory, terminated, *rest
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_what_outlives_a_reset_and_has_not_shown_yet_is_restored(make, spares):
+    def run(kills):
+        envs = started(make, Remembers, 1, restart=dataclasses.replace(PATIENT, spares=spares))
+
+        def between(envs, step):
+            if step % 12 == 11:  # an ordered reset always has a start
+                envs.step([0])
+                envs.reset(options={"start": 1})
+            if step in kills:
+                if spares:
+                    wait_for_spares(envs)
+                kill(envs.workers[0].pid)
+
+        play(envs, 48, between=between)
+        return play(envs, 30), envs.get_attr("own")[0] // 1000 - envs.workers[0].pid, envs.stats()
+
+    results, pid_difference, stats = run(kills=(3, 27, 40))
+    assert_same(results, run(kills=())[0])
+    assert (stats["restarts"], stats["resumed"]) == (3, 3)
+    assert pid_difference == 0  # each instance is built with its own, and keeps that
+
+
+def test_what_outlives_a_reset_is_restored_from_a_checkpoint(make):
+    envs = started(make, Remembers, 1)
+    play(envs, 30)
+    envs.reset(seed=12345)
+    play(envs, 3)
+    resumed = make(Remembers)
+    resumed.load_state_dict(envs.state_dict())
+    assert resumed.resume()[1]["resumed"].all()
+    assert_same(play(resumed, 30), play(envs, 30))
 
 
 def test_a_difference_between_the_samples_of_a_large_observation_shows_in_the_last(make):

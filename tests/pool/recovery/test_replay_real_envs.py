@@ -15,13 +15,17 @@ from tests.support import assert_same, kill
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def build(name, is_wrapped, **kwargs):
+def build(name, wrapping, **kwargs):
     env = gymnasium.make(name, **kwargs)
+    is_wrapped = wrapping != "bare"
     if name.startswith("minigrid"):
         env = importlib.import_module("minigrid.wrappers").ImgObsWrapper(env) if is_wrapped else Words(env)
     if not is_wrapped:
         return env
-    env = wrappers.RecordEpisodeStatistics(wrappers.TimeLimit(env, 25))
+    recorder = wrappers.RecordEpisodeStatistics
+    if wrapping == "monitored":
+        recorder = importlib.import_module("stable_baselines3.common.monitor").Monitor
+    env = recorder(wrappers.TimeLimit(env, 25))
     return wrappers.FrameStackObservation(wrappers.NormalizeReward(wrappers.NormalizeObservation(env)), 3)
 
 
@@ -35,21 +39,22 @@ class Words(gymnasium.Wrapper):
         )
 
 
-@pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "wrapped"])
+@pytest.mark.parametrize("wrapping", ["bare", "wrapped", pytest.param("monitored", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     ("module", "name", "kwargs", "steps"),
     [
         ("gymnasium", "Acrobot-v1", {"max_episode_steps": 40}, 150),
         ("Box2D", "LunarLander-v3", {}, 300),
+        ("Box2D", "BipedalWalker-v3", {"max_episode_steps": 60}, 400),
         ("mujoco", "Hopper-v5", {}, 150),
         ("ale_py", "ale_py:ALE/Breakout-v5", {"obs_type": "grayscale", "max_episode_steps": 70}, 160),
         ("minigrid", "minigrid:MiniGrid-Dynamic-Obstacles-Random-6x6-v0", {}, 150),
     ],
-    ids=["classic", "box2d", "mujoco", "ale", "minigrid"],
+    ids=["classic", "box2d", "one world", "mujoco", "ale", "minigrid"],
 )
-def test_a_gymnasium_env(make, module, name, kwargs, steps, is_wrapped):
+def test_a_gymnasium_env(make, module, name, kwargs, steps, wrapping):
     pytest.importorskip(module)
-    factory = functools.partial(build, name, is_wrapped, **kwargs)
+    factory = functools.partial(build, name, wrapping, **kwargs)
     envs = make(factory, 2, num_workers=1, seed=0, restart=PATIENT)
     plain = gymnasium.vector.SyncVectorEnv([factory] * 2, autoreset_mode="SameStep")
     assert_same(envs.reset()[0], plain.reset(seed=0)[0])
@@ -81,13 +86,21 @@ def test_a_gymnasium_env(make, module, name, kwargs, steps, is_wrapped):
         ("mpe2.simple_tag_v4", "env", {"max_cycles": 6}),
     ],
 )
-def test_a_pettingzoo_env(make_multi, module, maker, kwargs, mode):
+@pytest.mark.parametrize("is_wrapped", [False, True], ids=["bare", "wrapped"])
+def test_a_pettingzoo_env(make_multi, module, maker, kwargs, mode, is_wrapped):
     """Other tests show that a pool with no failure equals a plain loop."""
     pytest.importorskip(module)
 
+    def factory():
+        env = getattr(importlib.import_module(module), maker)(**kwargs)
+        if is_wrapped and "connect_four" not in module:  # whose observations are dicts
+            supersuit = importlib.import_module("supersuit")
+            env = supersuit.frame_stack_v1(supersuit.clip_reward_v0(supersuit.flatten_v0(env)), 3)
+        return env
+
     def run(workers, kills):
         envs = make_multi(
-            lambda: getattr(importlib.import_module(module), maker)(**kwargs),
+            factory,
             2,
             num_workers=workers,
             autoreset_mode=mode,

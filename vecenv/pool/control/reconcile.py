@@ -246,9 +246,10 @@ class Reconciler:
                     states.move(env.env_ids, State.RESETTING)
                     row = states.rows_of(env.env_ids)[0].start
                 timeout = facts.settings.timeouts.replay
-                self._processes.post(
-                    worker, m.Replay(env.index, resumption.recording, timeout, row, resumption.weighs, probe)
+                order = m.Replay(
+                    env.index, resumption.recording, timeout, row, resumption.weighs, probe, env.carried
                 )
+                self._processes.post(worker, order)
             if probe:  # the others may have to move to workers of their own
                 return
 

@@ -73,7 +73,7 @@ def _recordings(pool: Pool) -> dict[int, Recording]:
     return {
         index: recording
         for index, recording in found.items()
-        if isinstance(recording, Recording) and pool.replays.may_be_replayed(facts.envs[index])
+        if isinstance(recording, Recording) and pool.replays.refusal(facts.envs[index]) is None
     }
 
 

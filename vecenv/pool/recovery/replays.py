@@ -8,6 +8,7 @@ from vecenv.data.recordings import Recording
 from vecenv.pool.facts import Facts
 from vecenv.pool.members import EnvRecord, ReplayStage, Resumption
 from vecenv.pool.recovery.failures import Failure
+from vecenv.pool.recovery.incidents import HOW_TO_KEEP, lacks_effects
 from vecenv.pool.recovery.journal import NO_EPISODE
 from vecenv.pool.states import Instance, State
 from vecenv.pool.telemetry.event_log import EventLog, OpenEvent
@@ -28,37 +29,35 @@ class Replays:
         self._states = facts.states
         self._event_log = event_log
 
-    def may_be_replayed(self, env: EnvRecord) -> bool:
-        description = self._facts.descriptions.of_env.get(env.index)
-        is_of_the_kind = description is not None and description.replayable
-        return is_of_the_kind and self._facts.settings.restart.replay and env.differences < _MOST_DIFFERENCES
-
-    def refusal(self, env: EnvRecord, recording: Recording | str) -> str | None:
+    def refusal(self, env: EnvRecord, recording: Recording | str | None = None) -> str | None:
         """Why this env cannot be replayed, whatever has happened to it."""
         settings = self._facts.settings
         limit = settings.timeouts.replay
+        description = self._facts.descriptions.of_env.get(env.index)
         if not settings.restart.replay:
             return "replay is off"
-        if not self._facts.descriptions.of_env[env.index].replayable:
+        if description is None or not description.replayable:
             return "this kind of env is not replayed"
         if env.differences >= _MOST_DIFFERENCES:
             return "its earlier replays have differed"
-        if isinstance(recording, str):
+        if not isinstance(recording, Recording):
             return recording
         if limit is not None and recording.seconds > limit:
             return f"its replay would take {recording.seconds:.3g} s, and the timeout is {limit:g} s"
         return None
 
-    def follow(self, envs: list[EnvRecord], failure: Failure | None, events: list[OpenEvent]) -> None:
-        """These instances are about to go. With no `failure`, that is no fault of theirs."""
+    def take_down(self, envs: list[EnvRecord], failure: Failure | None, events: list[OpenEvent]) -> None:
+        """Each of these instances goes, and its env goes on or not. With no `failure`, that is no fault of theirs."""
         facts = self._facts
-        playing = [env for env in envs if env.resumption is None and self._is_playing(env)]
+        live = [env for env in envs if self._states.instances[env.index] == Instance.LIVE]
+        playing = [env for env in live if env.resumption is None and not facts.is_loaded]
         recordings: dict[int, Recording | str] = dict.fromkeys([env.index for env in playing], NO_EPISODE)
-        wanted = [env.index for env in playing if self.may_be_replayed(env)]
+        wanted = [env.index for env in playing if self.refusal(env) is None]
         if wanted:
             recordings.update(facts.journal.recordings(wanted))
         for env in envs:
             env.restarts += 1
+            self.mark_down(env)
             recording = env.resumption.recording if env.resumption else recordings.get(env.index)
             if recording is None:
                 self._follow_unused(env, failure)
@@ -71,6 +70,12 @@ class Replays:
                 continue
             for event in events:
                 event.conclude(env.index, reason)
+
+    def mark_down(self, env: EnvRecord) -> None:
+        if self._states.instances[env.index] != Instance.ABANDONED:
+            self._states.move_instance(env.env_ids, Instance.DOWN)
+        for name in env.unkept_calls:
+            self._event_log.warn_once(f"A rebuilt env {lacks_effects([name])}{HOW_TO_KEEP}")
 
     def _would_recur(self, env: EnvRecord, failure: Failure | None) -> str | None:
         """Among neighbours, only a replay can show which env has taken the memory."""
@@ -86,16 +91,13 @@ class Replays:
             return "its worker kept failing after its replays"  # and a new episode may yet save the run
         return None
 
-    def _is_playing(self, env: EnvRecord) -> bool:
-        return self._states.instances[env.index] == Instance.LIVE and not self._facts.is_loaded
-
     def _follow_unused(self, env: EnvRecord, failure: Failure | None) -> None:
         """It has given no row. Its successor has the same seed, unless that may be what it has failed on."""
         is_suspect = failure is not None and failure.culprit in (None, env.index)
         if failure is not None and is_suspect:
             is_suspect = env.was_killed_unused or not failure.may_be_from_outside
             env.was_killed_unused = True
-        if is_suspect or not self.may_be_replayed(env):
+        if is_suspect or self.refusal(env) is not None:
             env.reseed()
 
     def _begin(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from vecenv.data.snapshots import ATTRIBUTE, STATE, WRAPPER
@@ -11,9 +11,9 @@ from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import InsufficientMemoryError, VecEnvError
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
-from vecenv.pool.members import EnvRecord, Resumption, Stage, WorkerProcess, WorkerRecord
+from vecenv.pool.members import EnvRecord, ReplayStage, Resumption, Stage, WorkerProcess, WorkerRecord
 from vecenv.pool.recovery.failures import Failure, RestartBudget, fatal_error
-from vecenv.pool.recovery.incidents import HOW_TO_KEEP, Incidents, lacks_effects
+from vecenv.pool.recovery.incidents import Incidents
 from vecenv.pool.recovery.journal import NO_EPISODE
 from vecenv.pool.recovery.replays import OUTGREW, Replays
 from vecenv.pool.recovery.spares import Spares
@@ -56,11 +56,9 @@ class Restarts:
     def judge(self, worker: WorkerRecord) -> None:
         """Go through what a worker's process has reported, oldest first, and then its exit."""
         self.replays.review(worker.envs)
-        if worker.process is not None:
-            self._judge_process(worker, worker.process)
-            self.replays.review(worker.envs)
-
-    def _judge_process(self, worker: WorkerRecord, process: WorkerProcess) -> None:
+        process = worker.process
+        if process is None:
+            return
         while process.reports:
             match report := process.reports.popleft():
                 case m.Built() if worker.node is not None:
@@ -76,6 +74,7 @@ class Restarts:
         if process.exit is not None:
             self._processes.disconnect(worker)
             self._judge_exit(worker, process, process.exit)
+        self.replays.review(worker.envs)
 
     def _judge_faults(self, worker: WorkerRecord, process: WorkerProcess, faults: Sequence[m.Fault]) -> None:
         """Envs have raised, and their process has lived to tell."""
@@ -100,7 +99,7 @@ class Restarts:
                     self._retire(env)
                 self._facts.fail(env.env_ids, fatal_error(failure, fault.kind))
             elif fault.kind == "relaunched":
-                opened = self._open(failure, env)
+                opened = self.incidents.open(failure.event(), env, failure.progress, failure.stalled)
                 opened.conclude(env.index, "this kind of env is not replayed")
                 self._states.move_instance(env.env_ids, Instance.FRESH)
                 self._charge(env.budget, failure, env, env.ran)
@@ -114,8 +113,8 @@ class Restarts:
         is_retry = env.budget.is_retrying and not self._facts.settings.inline
         if env.on_trial:
             self._doubt_snapshot(env, failure)
-        opened = self._open(failure, env)
-        self._take_down([env], failure, opened)
+        opened = self.incidents.open(failure.event(), env, failure.progress, failure.stalled)
+        self.replays.take_down([env], failure, [opened])
         delay = self._charge(env.budget, failure, env, env.ran)
         if delay is None:
             return
@@ -149,7 +148,8 @@ class Restarts:
             if self._states.instances[env.index] == Instance.REPLAYING:
                 self._states.move_instance(env.env_ids, Instance.DOWN)
             return
-        if replayed.problem is None and not replayed.has_grown:
+        is_alike = replayed.problem is None and not replayed.has_grown
+        if is_alike and not replayed.lacks:
             resumption.has_caught_up = True
             resumption.is_of_checkpoint = False  # the caller has its row, whatever happens next
             env.differences = 0
@@ -164,7 +164,11 @@ class Restarts:
         if replayed.has_grown or _wants_new_process(worker, resumption):
             self._dismiss(worker, 0.0, next(iter(resumption.events), None))
         self._states.move_instance(env.env_ids, Instance.DOWN)
-        self.replays.give_up(env, OUTGREW if replayed.has_grown else f"its replay {problem}")
+        if is_alike:  # so far, but a later result may show what it lacks
+            env.carried |= replayed.lacks
+            resumption.stage = ReplayStage.UNBUILT
+        else:
+            self.replays.give_up(env, OUTGREW if replayed.has_grown else f"its replay {problem}")
 
     def _judge_recurrence(
         self, worker: WorkerRecord, envs: list[EnvRecord], culprit: EnvRecord, failure: Failure
@@ -175,15 +179,15 @@ class Restarts:
         others = [env for env in envs if env is not culprit]
         if self.replays.gets_another_try(culprit, failure):
             doubted = self.incidents.open(failure.event(), culprit, failure.progress, is_doubted=True)
-            self.replays.follow(envs, None, [*events, doubted])
+            self.replays.take_down(envs, None, [*events, doubted])
             culprit.restarts -= 1
         else:
             if _wants_new_process(worker, culprit.resumption):
                 self._dismiss(worker, 0.0, None)
-            self.replays.follow(others, None, events)
+            self.replays.take_down(others, None, events)
             recurred = f"the failure recurred in its replay ({failure.reason})"
             self.replays.give_up(culprit, OUTGREW if failure.is_of_memory else recurred)
-        self._mark_down(envs)
+            self.replays.mark_down(culprit)
         if self._downtime is not None:
             self._downtime.begin(failure.kind, [env.index for env in envs], failure.stalled)
 
@@ -216,7 +220,7 @@ class Restarts:
                 call.unasked.update(env_ids)
         if was_asked_to:
             standing = [env for env in worker.envs if self._states.instances[env.index] < Instance.DOWN]
-            self._take_down(standing, None, process.event)
+            self.replays.take_down(standing, None, [process.event] if process.event else [])
             if process.event is not None:
                 process.event.awaited.discard(process)
             worker.launch_at = time.perf_counter() + process.backoff
@@ -228,7 +232,8 @@ class Restarts:
             return
         if culprit is not None and culprit.on_trial:
             self._doubt_snapshot(culprit, failure)
-        self._take_down(worker.envs, failure, self._open(failure, culprit))
+        opened = self.incidents.open(failure.event(), culprit, failure.progress, failure.stalled)
+        self.replays.take_down(worker.envs, failure, [opened])
         delay = self._charge(worker.budget, failure, culprit, any(env.ran for env in suspects))
         worker.launch_at = time.perf_counter() + (delay or 0.0)
 
@@ -250,21 +255,7 @@ class Restarts:
         env.restarts += 1
         env.reseed()
         self._facts.journal.lose(env.index, NO_EPISODE)
-        self._mark_down([env])
-
-    def _take_down(self, envs: list[EnvRecord], failure: Failure | None, opened: OpenEvent | None) -> None:
-        self.replays.follow(envs, failure, [] if opened is None else [opened])
-        self._mark_down(envs)
-
-    def _mark_down(self, envs: Iterable[EnvRecord]) -> None:
-        for env in envs:
-            if self._states.instances[env.index] != Instance.ABANDONED:
-                self._states.move_instance(env.env_ids, Instance.DOWN)
-            for name in env.unkept_calls:
-                self._event_log.warn_once(f"A rebuilt env {lacks_effects([name])}{HOW_TO_KEEP}")
-
-    def _open(self, failure: Failure, culprit: EnvRecord | None) -> OpenEvent:
-        return self.incidents.open(failure.event(), culprit, failure.progress, failure.stalled)
+        self.replays.mark_down(env)
 
     def _charge(
         self, budget: RestartBudget, failure: Failure, culprit: EnvRecord | None, ran: bool
