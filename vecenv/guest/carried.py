@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import pickle
@@ -40,14 +41,15 @@ class CarriedAttributes:
     def after_reset(self) -> list[tuple[Any, ...]]:
         """Those that have changed since the build.
 
-        Each has its place and name, its checksum as built, its value before the reset, and its checksum now.
+        Each has its place and name, its checksum as built, a list with any value before the reset, and its checksum now.
         """
         now = _checksums(self._read())
         changed = []
-        for name, data in self._before.items():
+        for name in {**self._before, **now}:
             built = self._built.get(name)
-            if zlib.crc32(data) != built or now.get(name) != built:
-                changed.append((*name, built, pickle.loads(data), now.get(name)))
+            data = self._before.get(name)
+            if now.get(name) != built or (data is not None and zlib.crc32(data) != built):
+                changed.append((*name, built, [] if data is None else [pickle.loads(data)], now.get(name)))
         self._before = {}
         return changed
 
@@ -56,11 +58,15 @@ class CarriedAttributes:
         now = _checksums(self._read())
         return [(*name, self._built.get(name), now.get(name)) for name in {**self._built, **now}]
 
-    def restore(self, place: int, dotted_name: str, built: int | None, value: Any) -> None:
+    def restore(self, place: int, dotted_name: str, built: int | None, before: list[Any]) -> None:
         self._restored[place, dotted_name] = built
         *way, name = dotted_name.split(".")
-        holder = functools.reduce(object.__getattribute__, way, self._layers[place])
-        object.__setattr__(holder, name, value)
+        with contextlib.suppress(AttributeError):  # the env makes that object, or that attribute, later
+            holder = functools.reduce(object.__getattribute__, way, self._layers[place])
+            if before:
+                object.__setattr__(holder, name, before[0])
+            else:
+                object.__delattr__(holder, name)
 
     def _read(self) -> dict[Name, bytes]:
         seen = set(map(id, self._all_layers))

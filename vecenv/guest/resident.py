@@ -98,8 +98,8 @@ class Resident:
     def attribute_checksums(self) -> list[tuple[Any, ...]]:
         return self._carried.checksums()
 
-    def restore_attribute(self, place: int, dotted_name: str, built: int | None, value: Any) -> None:
-        self._carried.restore(place, dotted_name, built, value)
+    def restore_attribute(self, place: int, dotted_name: str, built: int | None, before: list[Any]) -> None:
+        self._carried.restore(place, dotted_name, built, before)
 
     # Calls
 

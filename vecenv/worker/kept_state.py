@@ -238,7 +238,7 @@ class KeptState:
         parts = {}
         for home, resident in self.residents.items():
             for place, name, built, before, after in resident.after_reset():
-                if type(before) is not int or before not in pids:
+                if not any(type(value) is int and value in pids for value in before):
                     parts[f"{CARRIED}:{self._labels[home][place]}:{name}"] = pickling.dumps(
                         (built, before, after)
                     )
