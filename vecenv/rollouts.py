@@ -16,7 +16,8 @@ class PolicyOutput:
 
     Args:
         actions: As for `step`, for the envs that the policy was given.
-        **extras: Tensors or arrays with a row for each of those envs, or dicts and tuples of them.
+        **extras: Tensors or arrays with a row for each of those envs, or dicts and tuples of them. In a
+            rollout with `hidden=`, the one named `hidden` is the policy's next recurrent state.
     """
 
     def __init__(self, actions: Any, **extras: Any) -> None:
@@ -87,6 +88,8 @@ class Rollout(Generic[ArrayT]):
         infos: The values of the keys that were asked for, or zero.
         last_obs: `[envs, ...]`: where the next rollout begins.
         last_first: `[envs]`: that observation begins an episode.
+        hidden: With `hidden=`: the recurrent state that each step saw.
+        last_hidden: `[envs, ...]`: that state for the next rollout.
     """
 
     obs: Nested[ArrayT]
@@ -103,6 +106,8 @@ class Rollout(Generic[ArrayT]):
     last_first: ArrayT
     # Each property's value, or until its first use a function that builds it. Stored rollouts have this too.
     _later: dict[str, Any] = field(repr=False)
+    hidden: Any = None
+    last_hidden: Any = None
 
     def _get(self, name: str) -> Any:
         if callable(self._later[name]):
@@ -139,6 +144,8 @@ class MultiAgentRollout(Generic[ArrayT]):
         valid: The row is a real transition. Also mask with `seen`'s `active`.
         episodes: Those that ended in these steps, oldest first.
         infos: The values of the keys that were asked for, or zero.
+        hidden: With `hidden=`: the recurrent state that each step saw.
+        last_hidden: `[envs, ...]`: that state for the next rollout.
     """
 
     seen: MultiAgentStep[ArrayT]
@@ -149,3 +156,5 @@ class MultiAgentRollout(Generic[ArrayT]):
     valid: ArrayT
     episodes: list[Episode]
     infos: dict[Any, ArrayT]
+    hidden: Any = None
+    last_hidden: Any = None

@@ -41,6 +41,8 @@ class RowWriter:
         self.action_columns: tuple[str, ...] = ()
         self.payloads: dict[int, dict[str, Any]] = {}  # by row, until they are stored
         self.unsent: dict[int, bytes] = {}  # payloads that have to go in a message
+        self.signatures: dict[int, bytes] = {}  # of infos, by the number that stands for one in a row
+        self.declarations = 0
         self._send = send
         self._queues: Queues | None = setup.shared
         self._latest: Any = setup.shared and setup.shared.latest
@@ -55,21 +57,21 @@ class RowWriter:
 
     def attach(self, message: Configure) -> None:
         self.generation = message.generation
-        self._shared = message.shared is not None
+        self.is_shared = message.shared is not None
         self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
         self._choose_buffers()
 
     @contextlib.contextmanager
     def in_private(self) -> Iterator[None]:
         """In this block rows go where the trainer does not look."""
-        attached = self.attached, self._shared
+        attached = self.attached, self.is_shared
         self.attached = Buffers(self.attached.columns, self._num_envs)
-        self._shared = False
+        self.is_shared = False
         self._choose_buffers()
         try:
             yield
         finally:
-            self.attached, self._shared = attached
+            self.attached, self.is_shared = attached
             self.payloads.clear()
             self._choose_buffers()
 
@@ -77,7 +79,7 @@ class RowWriter:
         buffers = self.attached
         if not covers(buffers.columns, self._needs):
             buffers = Buffers(union(buffers.columns, self._needs), self._num_envs)
-        self.in_place = self._shared and buffers is self.attached
+        self.in_place = self.is_shared and buffers is self.attached
         self.buffers, self.arrays = buffers, buffers.arrays
         # As memoryviews, which are quicker for writing one number.
         self.cells: dict[str, Any] = {
@@ -90,6 +92,7 @@ class RowWriter:
 
     def declare(self, env: int, description: Description) -> None:
         """Tell the trainer what an env is, or has become, and make room for it."""
+        self.declarations += 1
         self._send(Described(env, descriptions.pack(description)))
         self._needs = union(self._needs, description.columns)
         # Until the trainer has made its first buffers, nothing is written.
@@ -100,6 +103,7 @@ class RowWriter:
             self.buffers.copy_from(outgrown, index_of(rows))
 
     def announce(self, record: Record) -> None:
+        self.signatures[record.number] = record.signature
         self._send(InfoKind(record.number, record.signature))
 
     def add_payload(self, row: int, key: str, value: Any) -> None:
@@ -128,7 +132,11 @@ class RowWriter:
                 name: a[row : row + 1].tolist()[0] for name, a in self.buffers.objects.items()
             }
         data = marshal.dumps(payload)
-        if self._queues is not None and len(data) <= self._queues.payload_size * self.rows_each:
+        if (
+            self.is_shared
+            and self._queues is not None
+            and len(data) <= self._queues.payload_size * self.rows_each
+        ):
             self._queues.payload_area(row)[: len(data)] = data
             self.cells["flags"][row] |= HAS_PAYLOAD
         else:

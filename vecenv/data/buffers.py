@@ -126,7 +126,8 @@ class Buffers:
         self.arrays: dict[str, np.ndarray] = {}
         self.actions: dict[str, np.ndarray] = {}
         self.objects: dict[str, np.ndarray] = {}  # the part of `arrays` that only this process sees
-        self._parts = [self.outcomes]  # all the numbers of a row, as bytes
+        self.parts = [self.outcomes]  # all the numbers of a row, as bytes
+        self.part_names = [""]
         for name, column in columns.items():
             if column.role == OUTCOME:
                 self.arrays[name] = records[name]
@@ -135,7 +136,8 @@ class Buffers:
             elif name in numeric:
                 self.arrays[name] = array = numeric[name]
                 if array.size:
-                    self._parts.append(array.reshape(len(array), -1).view(np.uint8))
+                    self.parts.append(array.reshape(len(array), -1).view(np.uint8))
+                    self.part_names.append(name)
             else:
                 self.arrays[name] = self.objects[name] = np.zeros((len(records), *column.shape), object)
         self._final_copies: dict[int, list[tuple[memoryview, memoryview]]] = {}
@@ -149,7 +151,7 @@ class Buffers:
         """Returns the final row."""
         final = FINAL * self.num_envs + row % self.num_envs
         if row not in self._final_copies:
-            self._final_copies[row] = [(part[final].data, part[row].data) for part in self._parts]
+            self._final_copies[row] = [(part[final].data, part[row].data) for part in self.parts]
         for target, source in self._final_copies[row]:
             target[:] = source
         for array in self.objects.values():
@@ -158,14 +160,26 @@ class Buffers:
 
     def export(self, rows: Index) -> bytes:
         """The numbers in these rows."""
-        return b"".join([part[rows].data for part in self._parts])
+        return b"".join([part[rows].data for part in self.parts])
 
     def load(self, rows: Index, count: int, data: bytes) -> None:
         """Take in what `export` gave for buffers with the same columns."""
         offset = 0
-        for part in self._parts:
+        for part in self.parts:
             part[rows] = np.ndarray((count, part.shape[1]), np.uint8, data, offset)
             offset += count * part.shape[1]
+
+    def load_rows(self, rows: np.ndarray, data: bytes) -> None:
+        """Likewise, but each row's parts lie together."""
+        whole = np.frombuffer(data, np.uint8).reshape(len(rows), sum(part.shape[1] for part in self.parts))
+        offset = 0
+        for part in self.parts:
+            part[rows] = whole[:, offset : offset + part.shape[1]]
+            offset += part.shape[1]
+
+    def offset_of(self, part: int) -> int:
+        """In the block's file."""
+        return self.parts[part].ctypes.data - self._block.memory.ctypes.data
 
     def load_objects(self, row: int, values: Mapping[str, Any]) -> None:
         for name, array in self.objects.items():

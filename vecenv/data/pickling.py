@@ -68,7 +68,7 @@ def loads(data: bytes, name: str) -> Any:
         raise Unreadable(f"{name} cannot be unpickled by the trainer ({error!r})") from error
 
 
-class _Pickler(cloudpickle.Pickler):
+class ValuePickler(cloudpickle.Pickler):
     """cloudpickle's, which also keeps the global generators by name, and functions' file names."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -87,7 +87,7 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _dumps_by_value(value: Any, stays_inside: Callable[[pickle.PickleBuffer], bool]) -> bytes:
-    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL, stays_inside).dump(value)
+    ValuePickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL, stays_inside).dump(value)
     return file.getvalue()
 
 

@@ -56,6 +56,11 @@ class Field:
             self.flat[...] = self._padding
         self._host = host_view(self.flat)  # NumPy indexes a few rows several times faster
 
+    @classmethod
+    def over(cls, steps: int, num_envs: int, flat: Any) -> Field:
+        """One whose rows are all there."""
+        return cls(steps, num_envs, lambda *_: flat, flat, None)
+
     def widen(self, width: int) -> None:
         if width > self.shape[0]:
             old = self.flat

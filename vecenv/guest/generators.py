@@ -7,6 +7,7 @@ noticed, a generator is lent to an env only at that draw, and is taken back when
 from __future__ import annotations
 
 import abc
+import builtins
 import contextlib
 import ctypes
 import functools
@@ -242,6 +243,8 @@ class GlobalGenerators:
         self._numpy = NumpyGenerator()
         self._all: list[GlobalGenerator] = [self._python, self._numpy]
         self._unnoticed = list(self._all)
+        self._is_in_policy = False
+        self._policy_has_torch = False  # it has imported torch, and no env has
 
     def start(self, seed: int, shared: bool) -> None:
         """Before the first env is built, with its seed. `shared` says that there will be others."""
@@ -272,6 +275,29 @@ class GlobalGenerators:
         self.enter(streams)
         self._find_torch()
         self._claim_all()
+
+    def enter_policy(self, seed: int) -> None:
+        """For one call of a policy. Its draws depend on that seed alone, so they repeat in any process."""
+        self.enter(Streams(seed))
+        self._is_in_policy = True
+        if self._policy_has_torch:
+            sys.modules["torch"].default_generator.manual_seed(seed)
+
+    def leave_policy(self) -> None:
+        self._is_in_policy = False
+
+    def _leave_torch_to_policy(self) -> None:
+        """Until an env imports it too, no env can draw from it, and so none pays for a swap."""
+        self._policy_has_torch = True
+        original = builtins.__import__
+
+        def noticing(name: str, *arguments: Any, **keywords: Any) -> Any:
+            if self._policy_has_torch and not self._is_in_policy and name.partition(".")[0] == "torch":
+                self._policy_has_torch = False
+                self._find_torch()
+            return original(name, *arguments, **keywords)
+
+        builtins.__import__ = noticing
 
     def switch(self) -> None:
         if self._holder is self.owner:
@@ -304,6 +330,10 @@ class GlobalGenerators:
     def _find_torch(self) -> None:
         torch: Any = sys.modules.get("torch")
         if isinstance(self._all[-1], TorchGenerator) or not hasattr(torch, "default_generator"):
+            return
+        if self._is_in_policy and self._own_process and not self._policy_has_torch:
+            self._leave_torch_to_policy()
+        if self._policy_has_torch:
             return
         generator = TorchGenerator(torch)
         if self._own_process:

@@ -19,6 +19,7 @@ from vecenv.launch import open_launcher
 from vecenv.pool.control.calls import Calls
 from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.handlers import Handlers
+from vecenv.pool.control.lanes import Lanes
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.control.reconcile import Reconciler
 from vecenv.pool.facts import Facts
@@ -83,7 +84,7 @@ class BasePool:
         self._shield = Shield(self.event_log.flush, repair)
         self._trials = WaitTrials(self._queues, shares_cores=not settings.inline and settings.cluster is None)
         self._waiter = Waiter(facts, self._reconciler, self._launcher.poller, self._shield, self._trials)
-        self._memory_formats = self._commands.memory_formats
+        self._memory_formats = facts.memory_formats
         self._sent_at = self._trials.sent_at
         if not settings.inline:  # whose fork has envs of its own
             _open_pools.add(self)
@@ -105,6 +106,7 @@ class BasePool:
         self._reconciler = Reconciler(
             facts, processes, self._commands, self._handlers, self._restarts, spares, record
         )
+        self._lanes = Lanes(facts, processes, self._commands, self._reconciler)
 
     def apply(self, change: Callable[..., Result], *arguments: Any) -> Result:
         """Change the facts where no interrupt can land, and have `reconcile` act on them."""

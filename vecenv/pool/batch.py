@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from vecenv.data import batched_infos, infos, pickling
-from vecenv.data.buffers import ENDED, FINAL, HAS_PAYLOAD, HAS_RECORD
+from vecenv.data.buffers import ENDED, FINAL, HAS_PAYLOAD, HAS_RECORD, Buffers
 from vecenv.data.infos import INFO_DATA, INFO_KIND, Packed
 from vecenv.errors import Unreadable
-from vecenv.pool.rows import Rows
-from vecenv.pool.states import StateChange
+from vecenv.pool.states import Selection, StateChange
 
 _MOST_CACHED = 64
 _BATCHED = {"infos", "final_infos"}  # in a payload
@@ -34,6 +33,16 @@ def _marked(marks: bytes) -> list[int]:
     return positions
 
 
+class RowSource(Protocol):
+    """Buffers, and what is needed to read them."""
+
+    buffers: Buffers
+    signatures: dict[int, bytes]
+    same_step: bool
+
+    def payload(self, row: int, flags: int) -> dict[str, Any]: ...
+
+
 class Batch:
     """A position counts along `selection`, and a row is in the buffers.
 
@@ -41,11 +50,12 @@ class Batch:
     `outcome_bytes`. That is itself a view where `rows` is a slice, and else a copy that `read` renews.
     """
 
-    def __init__(self, source: Rows, change: StateChange) -> None:
+    def __init__(self, source: RowSource, change: StateChange) -> None:
         buffers = source.buffers
         selection = change.selection
         rows = change.rows
         self.selection = selection
+        self.env_ids = selection.array
         self.rows = rows
         self.arrays = buffers.arrays
         self.cache: dict[Any, Any] = {}
@@ -66,7 +76,16 @@ class Batch:
         self._flag_bytes = buffers.flag_bytes
         self._first_final = FINAL * buffers.num_envs
         self._final_flags = buffers.flags[self._first_final :]
+        self._near_final_flags = self._final_flags[
+            selection.index if isinstance(selection.index, slice) else slice(None)
+        ]
         change.batch = self
+
+    @classmethod
+    def of_slot(cls, source: RowSource, env_ids: np.ndarray, slot: int) -> Batch:
+        """For buffers whose envs have no states."""
+        slots = np.full(len(env_ids), slot, np.uint8)
+        return cls(source, StateChange(Selection(env_ids), slots, b"", source.buffers.num_envs))
 
     def read(self, only: Container[int] | None = None) -> None:
         """Look at the rows as they are now. Envs that are not in `only` show their observations alone."""
@@ -87,7 +106,7 @@ class Batch:
         self.has_final_infos, self.payloads, self._batches = False, {}, []
         self.has_finals = resets = bool(self.ended) and self._source.same_step
         # Most envs never leave an info in a final row, which one look at all of them shows.
-        if resets and self._final_flags.tobytes().translate(None, _NO_INFO):
+        if resets and self._near_final_flags.tobytes().translate(None, _NO_INFO):
             final_flags = self._all_flags[self.final_rows].tobytes()
             self.has_final_infos = bool(final_flags.translate(None, _NO_INFO))
         if self.has_infos or self.has_final_infos:

@@ -18,7 +18,7 @@ from vecenv.pool.rows import Rows
 from vecenv.pool.states import EnvStates, Instance
 from vecenv.settings import Settings
 from vecenv.system.trees import system
-from vecenv.transport.queues import ORDERED_RESET, UNPLAYED, Queues
+from vecenv.transport.queues import ORDERED_RESET, UNPLAYED, Queues, format_of
 
 
 class Sharing(enum.Enum):
@@ -43,6 +43,8 @@ class Facts:
         self.objects = _env_records(settings)
         self.envs = [env for env in self.objects for _ in env.env_ids]  # by row
         self.journal = Journal(self.queues, self.states, self.rows, self.envs)
+        # The bits of a command that stand for some action columns, where memory can carry those.
+        self.memory_formats: dict[tuple[str, ...], int] = {}
         self.is_loaded = False  # from a checkpoint, and neither reset nor resumed since
         self.workers: list[WorkerRecord] = []
         self.unsettled: set[WorkerRecord] = set()  # something has changed for them since `reconcile` last ran
@@ -51,6 +53,7 @@ class Facts:
         self.spares = [WorkerRecord(i, RestartBudget(settings.restart), i, launch_at=NEVER) for i in places]
         self.sharing = Sharing.PROBING if settings.most_workers > len(self.workers) else Sharing.DECIDED
         self.evaluating = False
+        self.agents_episodes: list[tuple[float, int]] = []  # from tapes, and not yet counted
         self.sources: dict[str, tuple[str, bytes]] = {}  # the user's modules, as the run first imported them
         self.errors: dict[int | None, VecEnvError] = {}  # by env, and not yet raised
         self.unlogged_errors: list[VecEnvError] = []  # they end the run, and have no event yet
@@ -95,6 +98,26 @@ class Facts:
 
     def unsettle_all(self) -> None:
         self.unsettled.update(self.workers, self.spares)
+
+    def format_number(self, columns: tuple[str, ...]) -> int:
+        """What stands for these action columns in a command. Workers have yet to be told of a new one."""
+        journal = self.journal
+        if columns not in journal.formats:
+            number = len(journal.formats) if len(journal.formats) < UNPLAYED else self._free_a_format()
+            journal.formats = (*journal.formats[:number], columns, *journal.formats[number + 1 :])
+            self.unsettle_all()
+        return journal.formats.index(columns)
+
+    def _free_a_format(self) -> int:
+        """One that the command of no pending env names."""
+        pending = [env.index for env in self.objects if self.states.is_pending(env.index)]
+        free = set(range(UNPLAYED)).difference(format_of(self.queues.commands[pending]).tolist())
+        if not free:
+            raise ValueError(
+                f"the running envs' actions have {UNPLAYED} combinations of dtypes: call recv() first"
+            )
+        self.memory_formats.pop(self.journal.formats[min(free)], None)
+        return min(free)
 
     # What the caller wants
 

@@ -87,6 +87,9 @@ class WorkerProcess:
     )  # unanswered, by the envs asked
     backoff: float = 0.0  # seconds from the exit of a leaving process to the next launch
     event: OpenEvent | None = None  # for which it is leaving, if other envs go with it
+    command: Any = None  # a `TapedCommand` that it is carrying out
+    policy: Any = None  # the `SentPolicy` that it has
+    has_torch: bool = False  # for a policy
     # What has been heard from it or about it, and not yet acted on.
     reports: deque[Any] = field(default_factory=deque)
     exit: m.Exited | None = None

@@ -18,12 +18,12 @@ import numpy as np
 from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import EnvError, ErrorPhase, Unreadable, blamed
-from vecenv.pool.base import BasePool
 from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import NEVER, ResetRequest
 from vecenv.pool.recovery.failures import name_envs
 from vecenv.pool.states import Instance, Selection, State
+from vecenv.pool.worker_rollouts import RolloutPool
 from vecenv.transport.messages import Progress
 from vecenv.transport.queues import REORDERS, fence, give_way
 
@@ -40,7 +40,7 @@ _STILL_PENDING = (
 _NOTHING_PENDING = "no env is running: call send() or async_reset() before recv()"
 
 
-class Pool(BasePool):
+class Pool(RolloutPool):
     """Sends, receives, resets and calls, for envs of any kind."""
 
     # Sending
@@ -49,7 +49,11 @@ class Pool(BasePool):
         self, selection: Selection, write: ActionWriter, actions: Any, parts: np.ndarray | None = None
     ) -> None:
         """Step these envs, with the action columns that `write` fills and names."""
-        plain = None if self._shield.job or self._errors else self.states.plan_plain_send(selection)
+        plain = (
+            None
+            if self._shield.job or self._errors or self.rollout
+            else self.states.plan_plain_send(selection)
+        )
         if plain is None:
             self.check_sendable(selection)
         if not selection.count:
@@ -99,6 +103,7 @@ class Pool(BasePool):
 
     def check_sendable(self, selection: Selection) -> None:
         self.check_usable()
+        self.refuse_during_rollout()
         if self.states.plan_plain_send(selection):
             return
         allowed = [State.IDLE]
@@ -121,8 +126,9 @@ class Pool(BasePool):
     ) -> Result:
         """What `build` makes of the first `batch_size` envs to finish, or of all that are pending."""
         states = self.states
-        if self._shield.job is not None or self._errors:
+        if self._shield.job is not None or self._errors or self.rollout:
             self.check_usable()
+            self.refuse_during_rollout()
         if batch_size is None:
             if not self.wait(states.all_finished, timeout):
                 self._give_up(None, timeout)
@@ -177,7 +183,7 @@ class Pool(BasePool):
         self.states.receive(change, batch.ended if self._manual and not self.facts.evaluating else b"")
         self.uses += 1
         endings = self._take_payloads(batch) if batch.payloads else {}
-        if batch.ended and not self.facts.evaluating:
+        if batch.ended and not self.facts.evaluating and not self.rollout:
             self.episodes.add(batch.selection.array, batch.outcome_type, batch.outcomes, endings)
         if self.rows.sent_payloads:
             self.rows.forget_payloads(change.selection.env_ids, but=batch.payloads)
@@ -237,6 +243,7 @@ class Pool(BasePool):
     ) -> None:
         """Start these resets, in place of whatever those envs were doing. `prepare` runs just before, shielded."""
         self.check_open()
+        self.end_rollout()
         self.end_evaluation()
         self.begin_own_reset(requests, prepare)
 
@@ -295,6 +302,7 @@ class Pool(BasePool):
 
     def set_options(self, options: dict[int, Pickled | None]) -> None:
         self.check_open()
+        self.finish_rollout()
         self.apply(self.facts.set_options, options)
 
     # Evaluations
@@ -303,6 +311,7 @@ class Pool(BasePool):
     def evaluation(self) -> Iterator[None]:
         """In this block envs are reset only on request, and episodes are not counted. Afterwards they need a reset."""
         self.check_open()
+        self.end_rollout()
         self.end_evaluation()
         self.discard_results()
         self.apply(self.facts.set_evaluating, True)
@@ -334,6 +343,7 @@ class Pool(BasePool):
 
     def finish_call(self, call: PendingCall, timeout: float | None = None) -> tuple[Any, ...]:
         self.check_usable()
+        self.finish_rollout()
         deadline = NEVER if timeout is None else perf_counter() + timeout
         in_time = self._waiter.for_messages(lambda: self.calls.ask(call), deadline)
         if len(call.results) == len(call.arguments):

@@ -7,6 +7,8 @@ import time
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
+
 from vecenv.data.buffers import (
     ACTION,
     COMMON_COLUMNS,
@@ -20,6 +22,7 @@ from vecenv.data.buffers import (
     index_of,
     union,
 )
+from vecenv.data.tapes import Finals
 from vecenv.errors import InsufficientMemoryError
 from vecenv.pool.states import EnvStates
 from vecenv.sizes import format_size
@@ -100,6 +103,14 @@ class Rows:
         else:
             theirs = Buffers(columns, self.buffers.num_envs)
             theirs.load(rows, len(sent.rows), sent.data)
+            self.buffers.copy_from(theirs, rows)
+
+    def take_in_finals(self, rows: np.ndarray, finals: Finals, columns: Columns) -> None:
+        """From a tape that was written under these columns."""
+        self.sent_payloads.update(finals.payloads)
+        theirs = self.buffers if columns is self.buffers.columns else Buffers(columns, self.buffers.num_envs)
+        theirs.load_rows(rows, finals.rows)
+        if theirs is not self.buffers:
             self.buffers.copy_from(theirs, rows)
 
     # The rows of one pending env object

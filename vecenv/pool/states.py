@@ -354,6 +354,11 @@ class EnvStates:
         self._queues.finished[index] = when
         self._queues.commits[index] = command_after(commands, -steps_left) if steps_left else commands
 
+    def commit_last_steps(self, env_ids: Sequence[int]) -> None:
+        """For a worker whose tape has these envs' final rows."""
+        index = np.array(env_ids, np.int64)
+        self._queues.commits[index] = self._queues.commands[index] + LAST_STEP
+
     def shorten(self, env_ids: range, steps: int) -> None:
         """Take so many steps off the end of a log."""
         index = slice(env_ids.start, env_ids.stop)

@@ -10,7 +10,7 @@ from vecenv.sizes import format_size
 from vecenv.supervisor.memory import Limits, pick_victim, soft_threshold
 from vecenv.supervisor.watched import WatchedWorker
 from vecenv.system.trees import system
-from vecenv.transport.messages import OverSoftLimit, Shortage, Surveyed, Warned
+from vecenv.transport.messages import OverSoftLimit, Phase, Shortage, Surveyed, Warned
 
 _REPEAT_WARNING = 600.0
 # Seconds: a worker that is to go again this soon may need that memory, so it gets a moment to stop growing.
@@ -50,6 +50,15 @@ class MemoryGuard:
                 f"It will be recycled at {format_size(soft_threshold(soft, size))} instead."
             )
             self._tell(Warned(message))
+
+    def follow_policy(self, worker: WatchedWorker, now: float) -> None:
+        """What a worker takes for its first policy is no growth: its successor would take as much."""
+        is_loading = worker.reading.phase == Phase.LOAD_POLICY
+        if is_loading:
+            worker.meter.baseline = None
+        elif worker.was_loading_policy:
+            self.settle(worker, now)
+        worker.was_loading_policy = is_loading
 
     def survey(self, asked: list[WatchedWorker], everyone: list[WatchedWorker], now: float) -> Surveyed:
         sizes = {worker.order.launch: self.measure(worker, now) for worker in asked}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -55,6 +56,7 @@ class Supervisor:
         self._ticked_at = self._pinged_at = self._spoke_at = time.monotonic()
         self._stop_at = self._stop_busy_at = math.inf
         self._stopping = False
+        self._weights = contextlib.ExitStack()
         self._oom_kills, self._oom_at = system.oom_kills(), -math.inf
         self._handlers: dict[type, Callable[[Any], None]] = {
             m.Launch: self._launch,
@@ -64,6 +66,7 @@ class Supervisor:
             m.Settle: self._settle,
             m.Rebuilt: self._rebuilt,
             m.Inspect: self._inspect,
+            m.Store: self._store,
             m.Publish: lambda message: self._feed.add_event(message.event),
             m.Stop: lambda message: self._stop(message.grace, message.busy_timeout),
         }
@@ -86,6 +89,7 @@ class Supervisor:
                     self._tick()
         finally:
             self._feed.close()
+            self._weights.close()
             trees.end(trees.walk(system.children(os.getpid())))
             self._spawner.reap()
             for terminal in self._terminals:
@@ -222,6 +226,15 @@ class Supervisor:
         )
         self._control.send(m.Inspected(self._last_output(worker), dead_child))
 
+    def _store(self, store: m.Store) -> None:
+        self._weights.close()
+        file, path = system.scratch_file()
+        self._weights.callback(system.discard_scratch, path)
+        self._weights.callback(file.close)
+        with open(file.fileno(), "wb", closefd=False) as whole_writes:
+            whole_writes.write(store.data)
+        self._control.send(m.Stored(path))
+
     def _stop(self, grace: float | None, busy_timeout: float | None) -> None:
         now, self._stopping = time.monotonic(), True
         self._stop_at = min(self._stop_at, math.inf if grace is None else now + grace)
@@ -242,6 +255,7 @@ class Supervisor:
         for worker in self._watched():
             self._show_life()
             worker.read_heartbeat(elapsed)
+            self._guard.follow_policy(worker, now)
             if walking:
                 worker.walk()
             if worker.stalled and (grace := self._config.timeouts.dead_simulator) is not None:

@@ -15,7 +15,7 @@ from vecenv.system import trees
 from vecenv.system.process import Process, describe_exit
 from vecenv.system.trees import system
 from vecenv.transport import heartbeat
-from vecenv.transport.messages import Exited, Launch, Phase
+from vecenv.transport.messages import POLICY_PHASES, Exited, Launch, Phase
 
 _DEADLINE_OF = {
     Phase.IDLE: "step",
@@ -26,6 +26,8 @@ _DEADLINE_OF = {
     Phase.STEP: "step",
     Phase.CALL: "step",
     Phase.CLOSE: "close",
+    Phase.LOAD_POLICY: "start",
+    Phase.POLICY: "step",
 }
 # A worker that is between calls may only be waiting for a core.
 _LEAST_IDLE_DEADLINE = 2.0
@@ -48,6 +50,7 @@ class WatchedWorker:
         self.tail = Tail()
         self.log: Sink | None = None
         self.over_soft_limit = False
+        self.was_loading_policy = False  # at the last tick
         self.report: Exited | None = None  # why we killed it
         self.died_at: float | None = None
         self._awaited: heartbeat.Reading | None = None
@@ -113,7 +116,10 @@ class WatchedWorker:
             self.kill("timeout", f"it passed its {name} timeout of {limit:g} s", with_stack=True)
 
     def check_simulator(self, clock: float, grace: float) -> None:
-        if self.reading.phase in (Phase.IDLE, Phase.CLOSE) or not self.child_deaths.suspicious:
+        if (
+            self.reading.phase in (Phase.IDLE, Phase.CLOSE, *POLICY_PHASES)
+            or not self.child_deaths.suspicious
+        ):
             return
         if target := self._monitor.signalled():
             self.child_deaths.signalled(target)

@@ -13,6 +13,7 @@ from vecenv.data.buffers import Columns
 from vecenv.data.factories import EnvFactory
 from vecenv.data.inherited_state import InheritedState
 from vecenv.data.pickling import Pickled
+from vecenv.data.policies import PackedPolicy
 from vecenv.data.recordings import Recording
 from vecenv.data.snapshots import SavedState, Snapshot
 
@@ -28,6 +29,11 @@ class Phase(enum.IntEnum):
     CALL = 5
     CLOSE = 6
     RESTORE = 7  # the end of a build, in which the env gets its kept state
+    LOAD_POLICY = 8  # for the first time in its process, which may import torch
+    POLICY = 9
+
+
+POLICY_PHASES = Phase.LOAD_POLICY, Phase.POLICY
 
 
 class Progress(NamedTuple):
@@ -134,6 +140,34 @@ class Step(NamedTuple):
     log: list[list[Any]]  # for each step and each action column: its rows as bytes, or a list of pickles
     sent_at: float
     spin: float
+
+
+class Act(NamedTuple):
+    """A command for all of a worker's envs, whose actions come from a policy. Any later message ends it early."""
+
+    step: int  # of the rollout, at which they stand
+    steps: int  # with none, the policy only decides, and the trainer sends that step
+    slot: int
+    seed: int  # of the policy's stream at step 0
+    policy: PackedPolicy | Pickled | None  # `None` if the worker has it
+    needs_torch: bool
+    decider: Pickled  # what makes one
+    # The rows that they have last delivered, which a new instance lacks.
+    rows: list[int]
+    data: bytes
+    payloads: dict[int, bytes]
+    signatures: dict[int, bytes]
+    same_step: bool
+    direct: dict[
+        int, int
+    ]  # the parts of a row that go straight into the table's file, each with its offset there
+    sent_at: float
+    files: int  # descriptors that come along: the tape's, and the table's
+    shared: Any = None
+
+
+class Halt(NamedTuple):
+    """Only ends an `Act`."""
 
 
 class Replay(NamedTuple):
@@ -262,6 +296,14 @@ class Completion(NamedTuple):
     columns: Columns | None = None  # in place of those, if it has outgrown them
 
 
+class Taped(NamedTuple):
+    """The answer to `Act`, ahead of its last step's completion. `data` is more of a tape that is in no file."""
+
+    data: bytes
+    is_last: bool
+    fault: Fault | None  # the policy's
+
+
 class Returned(NamedTuple):
     """The answer to `Call`."""
 
@@ -338,6 +380,12 @@ class Inspect(NamedTuple):
 
     launch: int
     wait: bool  # give a dying simulator time to finish dying
+
+
+class Store(NamedTuple):
+    """Keep a policy's weights for this machine's workers, in place of the last. Asks for a `Stored`."""
+
+    data: bytes
 
 
 class Publish(NamedTuple):
@@ -429,6 +477,12 @@ class Inspected(NamedTuple):
 
     log_tail: str = ""
     dead_child: str | None = None
+
+
+class Stored(NamedTuple):
+    """The answer to `Store`."""
+
+    path: str
 
 
 _KINDS: list[Any] = [

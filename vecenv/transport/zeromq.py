@@ -20,6 +20,7 @@ from vecenv.version import __version__
 _ZAP = "inproc://zeromq.zap.01"
 # The trainer answers handshakes only while it waits for envs, which may be long after one began.
 _HANDSHAKE_MS = 3_600_000
+_LOOK_EVERY = 0.02  # seconds
 
 
 def versions() -> str:
@@ -159,12 +160,21 @@ class ZmqChannel:
         sock.connect(address.endpoint)
         self._poller = zmq.Poller()
         self._poller.register(sock, zmq.POLLIN)
+        self._look_at = 0.0
         self.send(Hello())
 
     def send(self, message: Any) -> None:
         """After the trainer has hung up it goes nowhere. Until then there is always room for it."""
         with contextlib.suppress(zmq.Again):
             self.sock.send(encode(message), 1)  # NOBLOCK
+
+    def has_mail(self) -> bool:
+        """It may be asked at every step, so it looks only now and then."""
+        now = time.perf_counter()
+        if now < self._look_at:
+            return False
+        self._look_at = now + _LOOK_EVERY
+        return bool(self._poller.poll(0))
 
     def receive(self, spin: float = 0.0) -> Any:
         """The next message. Polls for `spin` seconds before it sleeps."""

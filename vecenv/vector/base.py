@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,18 +14,19 @@ from vecenv.data.pickling import Pickled
 from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
-from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import ResetRequest
-from vecenv.pool.pool import ActionWriter, Pool
+from vecenv.pool.pool import Pool
 from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
-from vecenv.vector.rollout.collecting import Collector
+from vecenv.vector.rollout.collecting import Collector, RolloutRequest
 from vecenv.vector.rollout.evaluation import Evaluation, unused_seed
+from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Policy
+from vecenv.vector.rollout.recorder import Recorder
 from vecenv.vector.tensors import Output
 from vecenv.vector.threads import one_thread_at_a_time
 
@@ -48,6 +49,9 @@ def _close(pool: Pool, output: Output, hurry: bool) -> None:
 class BaseVectorEnv(Generic[ArrayT]):
     """Resets, calls, checkpoints and closing, for both kinds of pool."""
 
+    _observer: Observer
+    _recorder_class: Callable[..., Recorder]
+
     def __init__(self, settings: Settings, output: Output) -> None:
         self.num_envs = settings.num_envs
         self.device: torch.device | None = output.device
@@ -59,7 +63,6 @@ class BaseVectorEnv(Generic[ArrayT]):
         # Runs when this object is collected, or at the latest when the interpreter exits.
         weakref.finalize(self, _close, pool, output, True)
         self._warned_of_seed = False
-        self._collector = Collector(pool, output)
         try:
             pool.start()
             self.autoreset_mode = pool.mode
@@ -67,6 +70,7 @@ class BaseVectorEnv(Generic[ArrayT]):
             self.metadata: dict[str, Any] = {**self._described[0].metadata, "autoreset_mode": pool.mode}
             self.render_mode: str | None = self._described[0].render_mode
             self._adopt_specs()
+            self._collector = Collector(pool, self._observer, self._recorder_class)
             # Such a batched env has a default seed, so it could not be rebuilt.
             if settings.seed is not None or (settings.batched and pool.num_workers == 1):
                 self._warn_of_seed(
@@ -84,15 +88,23 @@ class BaseVectorEnv(Generic[ArrayT]):
         """The generators from which `sample_actions` draws."""
         raise NotImplementedError
 
+    def _collect(self, request: RolloutRequest) -> Generator[Any, None, None]:
+        return self._collector.collect(self._collector.checked(request), self._as_own_method, self._user)
+
+    @one_thread_at_a_time
+    def _as_own_method(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
     def _evaluate(
         self,
-        policy: Policy,
+        function: Callable[..., Any],
+        inputs: Iterable[str],
         episodes: int,
         seed: Seed,
         max_steps: int | None,
-        observe: Callable[[Batch], Any],
-        write: ActionWriter,
     ) -> list[Episode]:
+        observer = self._observer
+        policy = Policy(function, inputs, observer, self._pool)
         count = check_count("episodes", episodes, 1)
         if max_steps is not None:
             max_steps = check_count("max_steps", max_steps, 1)
@@ -102,10 +114,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._warn_of_seed([env for env, one in enumerate(given) if one is not None])
         unused = unused_seed(self._pool)
         seeds = [unused + env if one is None else one for env, one in enumerate(given)]
-        return Evaluation(self._pool, count, seeds, max_steps).run(policy, observe, write)
-
-    def _env_ids(self, batch: Batch, _: Any) -> Any:
-        return self._output.deliver([batch.selection.array.copy()])[0]
+        return Evaluation(self._pool, count, seeds, max_steps).run(policy, observer.observe, observer.write)
 
     @one_thread_at_a_time
     def pop_episodes(self) -> list[Episode]:

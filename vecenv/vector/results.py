@@ -36,11 +36,11 @@ class Results:
         """`final_info` is a sample of what every episode's last info is known to have."""
         self._final_keys = infos.batch([infos.pack(final_info)]) if final_info else {}
         self.obs = obs
-        self._output = output
+        self.output = output
         self._same_step = same_step
         self._on_device = output.device is not None
         # Columns, each with the dtype that it is delivered in.
-        self._leaves = [
+        self.leaf_columns = [
             (f"obs{i}", output.obs_dtype(leaf.dtype))
             for i, leaf in enumerate(obs.leaves)
             if leaf.dtype is not OBJECT
@@ -49,10 +49,10 @@ class Results:
         if self._on_device:
             self._outcomes.append(("crashed", _BOOL))
         self._first_leaf = len(self._outcomes)
-        self._first_final = self._first_leaf + len(self._leaves)
+        self._first_final = self._first_leaf + len(self.leaf_columns)
         # `final_obs` is a copy of `obs`, but for the envs that were reset. On the CPU, a second read is cheapest.
         self._reads_twice = same_step and self._on_device and not output.uploads
-        self._is_one_array = obs.flat and bool(self._leaves) and not output.casts_late
+        self._is_one_array = obs.flat and bool(self.leaf_columns) and not output.casts_late
         self.info_keys = InfoKeys()
 
     def of_reset(self, batch: Batch) -> tuple[Any, dict[str, Any]]:
@@ -60,7 +60,7 @@ class Results:
 
     def of_resume(self, batch: Batch, resumed: list[bool]) -> tuple[Any, dict[str, Any]]:
         obs, info = self.of_reset(batch)
-        (info["resumed"],) = self._output.deliver([np.array(resumed)])
+        (info["resumed"],) = self.output.deliver([np.array(resumed)])
         if not self._on_device:
             info["_resumed"] = np.ones(len(resumed), bool)
         return obs, info
@@ -68,9 +68,9 @@ class Results:
     def own_leaves(self, batch: Batch) -> list[Any]:
         """The numeric leaves of the observations, and never views."""
         if "leaves" not in batch.cache:
-            batch.cache["leaves"] = self._leaf_readers(batch, copy=not self._output.uploads)
-        values = self._output.deliver(map(_run, batch.cache["leaves"]))
-        return list(map(self._output.finish_obs, values)) if self._output.casts_late else values
+            batch.cache["leaves"] = self._leaf_readers(batch, copy=not self.output.uploads)
+        values = self.output.deliver(map(_run, batch.cache["leaves"]))
+        return list(map(self.output.finish_obs, values)) if self.output.casts_late else values
 
     def own_observations(self, batch: Batch) -> Any:
         return self._join(self.own_leaves(batch), batch, last=False)
@@ -78,10 +78,12 @@ class Results:
     def final_leaves(self, batch: Batch) -> list[np.ndarray]:
         """Of those envs alone that were reset in this step."""
         rows = batch.final_rows
-        return [batch.arrays[name].take(rows, 0).astype(dtype, copy=False) for name, dtype in self._leaves]
+        return [
+            batch.arrays[name].take(rows, 0).astype(dtype, copy=False) for name, dtype in self.leaf_columns
+        ]
 
     def observations(self, batch: Batch) -> Any:
-        values = self._output.deliver(map(_run, self._leaf_readers(batch, self._output.copy)))
+        values = self.output.deliver(map(_run, self._leaf_readers(batch, self.output.copy)))
         return self._join(values, batch, last=False)
 
     def _leaf_readers(self, batch: Batch, copy: bool) -> list[partial[np.ndarray]]:
@@ -89,15 +91,15 @@ class Results:
         arrays = batch.arrays
         rows = batch.rows
         if isinstance(rows, slice):
-            return [_cast(arrays[name][rows], dtype, copy) for name, dtype in self._leaves]
-        return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self._leaves]
+            return [_cast(arrays[name][rows], dtype, copy) for name, dtype in self.leaf_columns]
+        return [partial(_gather, arrays[name], rows, dtype) for name, dtype in self.leaf_columns]
 
     def _step_readers(self, batch: Batch) -> dict[bool, list[partial[np.ndarray]]]:
         """By whether some episode has ended. Then rows of `final_obs` are written over, so it is no view."""
         records = batch.outcome_bytes.view(batch.outcome_type)[:, 0]
         reward, *flags = [_cast(records[name], dtype, copy=True) for name, dtype in self._outcomes]
         blanks = [partial(np.zeros(len(records), bool).copy)] * len(flags)
-        leaves = self._leaf_readers(batch, self._output.copy)
+        leaves = self._leaf_readers(batch, self.output.copy)
         readers = {False: [reward, *blanks, *leaves], True: [reward, *flags, *leaves]}
         if self._reads_twice:
             readers[False] += leaves
@@ -114,7 +116,7 @@ class Results:
             info["_final_info"] = _frombuffer(bytearray(batch.ended), _BOOL)
             if self._reads_twice:
                 self._put_final_rows(arrays[self._first_final :], batch)
-        values = self._output.deliver(arrays)
+        values = self.output.deliver(arrays)
         first = self._first_leaf
         obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
         if not self._on_device:
@@ -129,7 +131,7 @@ class Results:
 
     def _put_final_rows(self, leaves: list[np.ndarray], batch: Batch) -> None:
         rows = batch.final_rows_by_position()
-        for leaf, (name, _) in zip(leaves, self._leaves):
+        for leaf, (name, _) in zip(leaves, self.leaf_columns):
             source = batch.arrays[name]
             for position in rows:  # there are few, and right after a wait NumPy's own indexing runs cold
                 leaf[position] = source[rows[position]]
@@ -137,8 +139,8 @@ class Results:
     def _finals_on_device(self, values: list[Any], batch: Batch) -> list[Any]:
         """Only the rows of envs that were reset go up."""
         rows = batch.final_rows_by_position()
-        delivered = zip(values[self._first_leaf :], self._leaves)
-        return [self._output.with_rows(leaf, batch.arrays[name], rows) for leaf, (name, _) in delivered]
+        delivered = zip(values[self._first_leaf :], self.leaf_columns)
+        return [self.output.with_rows(leaf, batch.arrays[name], rows) for leaf, (name, _) in delivered]
 
     def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
@@ -149,7 +151,7 @@ class Results:
                 pickles = batch.arrays[f"obs{i}"][batch.rows_before_resets() if last else batch.rows]
                 leaves.append(tuple(pickling.loads(data, leaf.label) for data in pickles))
             else:
-                leaves.append(self._output.finish_obs(next(given)))
+                leaves.append(self.output.finish_obs(next(given)))
         return self.obs.join(leaves)
 
     def infos(self, batch: Batch) -> dict[str, Any]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -19,8 +18,9 @@ from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
 from vecenv.vector.results import Results
-from vecenv.vector.rollout.policy import Policy, Source
-from vecenv.vector.rollout.single_recorder import SingleAgentRecorder, begins_episode
+from vecenv.vector.rollout.collecting import RolloutRequest, Where
+from vecenv.vector.rollout.observers import SingleAgentObserver
+from vecenv.vector.rollout.single_recorder import SingleAgentRecorder
 from vecenv.vector.threads import one_thread_at_a_time
 
 
@@ -70,6 +70,9 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         obs = Tree(behavior.observation_space, "obs")
         final_info = self._described[0].final_info
         self._results = self._results_class(obs, self._output, self._pool.rows.same_step, final_info)
+        rows = self._pool.rows
+        self._observer = SingleAgentObserver(self._results, self._actions, lambda: rows.same_step)
+        self._recorder_class = SingleAgentRecorder
         if (memory := self._pool.rows.buffers.shared_memory) is not None:
             self._output.pin(memory)
 
@@ -237,6 +240,8 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         infos: Iterable[Any] = (),
         batch_size: int | None = None,
         reproducible: bool = False,
+        where: Where = "trainer",
+        hidden: Any = None,
     ) -> Rollout[ArrayT]:
         """Take exactly `steps` steps in every env, from where each stands, with actions from `policy`.
 
@@ -252,6 +257,10 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             infos: Keys of numeric infos to keep for each step.
             batch_size: How many envs a call waits for. By default the pool chooses from what it measures.
             reproducible: Call the policy on fixed groups in a fixed order, so that a seeded one repeats.
+            where: With "workers", each worker calls its own copy of the policy on its own envs, on the CPU. The
+                policy is sent as it is now, and must not change itself. A seeded pool then repeats.
+            hidden: Recurrent state: a tensor or a nest of them, `[envs, ...]`. The policy gets its envs' rows as
+                `hidden`, zeroed where an episode begins, and returns `PolicyOutput(actions, hidden=...)`.
 
         Returns:
             The steps, as `[steps, envs, ...]`. Learn only from the rows that are `valid`.
@@ -259,6 +268,8 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         Raises:
             ValueError: The policy's actions or extras do not fit, a space has no fixed shape, autoreset is
                 disabled, or an env has to be reset or received first. If the rollout had begun, call `reset`.
+                In the workers, also if the policy changes its own state.
+            TypeError: The policy cannot be sent to the workers.
             InsufficientMemoryError: The rollout does not fit in memory. Nothing was sent.
             EnvError: An env has a bug, or gave data that does not fit its spaces.
             RestartLimitError: An env failed too often.
@@ -272,9 +283,48 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             >>> batch.obs.shape, batch.extras["angle"].shape
             (torch.Size([128, 4, 4]), torch.Size([128, 4]))
         """
-        recorder = functools.partial(SingleAgentRecorder, self._results, self._actions)
-        return self._collector.rollout(
-            recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
+        request = RolloutRequest(policy, steps, inputs, infos, batch_size, reproducible, where, hidden)
+        return self._collector.rollout(request)
+
+    @one_thread_at_a_time
+    def collect(
+        self,
+        policy: Callable[..., Any],
+        steps: int,
+        *,
+        inputs: Iterable[str] = (),
+        infos: Iterable[Any] = (),
+        batch_size: int | None = None,
+        reproducible: bool = False,
+        where: Where = "workers",
+        hidden: Any = None,
+    ) -> Generator[Rollout[ArrayT], None, None]:
+        """Play rollouts without end. The workers simulate the next while you learn from this one.
+
+        Each is begun, with the policy as it then stands, just before the one before is handed over. So the
+        policy lags by exactly one update. `call`, `get_attr` and `state_dict` wait for the batch under way, and
+        keep it. Closing or dropping the iterator ends that batch, and `reset` then makes the pool usable.
+
+        Args:
+            policy, steps, inputs, infos, batch_size, reproducible, where: As in `rollout`. Nothing overlaps
+                with `where="trainer"`.
+            hidden: The recurrent state for the first batch. Each later one goes on from the one before.
+
+        Returns:
+            An endless iterator of rollouts.
+
+        Raises:
+            ValueError: An argument does not fit. The iterator raises what `rollout` does.
+
+        Example:
+            >>> with vecenv.make("CartPole-v1", 4, device=None) as envs:
+            ...     _ = envs.reset()
+            ...     batches = envs.collect(lambda obs: (obs[:, 2] > 0).astype(int), 128)
+            ...     [next(batches).obs.shape for _ in range(2)]
+            [(128, 4, 4), (128, 4, 4)]
+        """
+        return self._collect(
+            RolloutRequest(policy, steps, inputs, infos, batch_size, reproducible, where, hidden)
         )
 
     @one_thread_at_a_time
@@ -314,19 +364,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             >>> [episode.env_id for episode in played]
             [0, 0, 1]
         """
-        observe = self._results.own_observations
-        write = self._actions.write
-        return self._evaluate(self._policy(policy, inputs), episodes, seed, max_steps, observe, write)
-
-    def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
-        output = self._output
-        rows = self._pool.rows
-        sources: dict[str, Source] = {
-            "env_ids": self._env_ids,
-            "first": lambda batch, _: output.deliver([begins_episode(batch.records(), rows.same_step)])[0],
-            "info": lambda batch, _: self._results.infos(batch) if batch.has_infos else {},
-        }
-        return Policy(policy, inputs, sources, self._pool)
+        return self._evaluate(policy, inputs, episodes, seed, max_steps)
 
     @one_thread_at_a_time
     def sample_actions(self) -> Nested[ArrayT]:

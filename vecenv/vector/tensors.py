@@ -6,10 +6,11 @@ torch is imported only once a device is asked for.
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,10 @@ class Output:
         """A copy of a delivered tensor of observations, which at some positions has these rows of `source`."""
         raise NotImplementedError
 
+    def on_the_cpu(self) -> Callable[[], Output]:
+        """What makes its like in a worker. It can be pickled."""
+        return functools.partial(Output, True)
+
     def pin(self, memory: np.ndarray) -> None:
         """Results will come from this shared memory, until `close`."""
 
@@ -93,6 +98,9 @@ class CpuOutput(Output):
             return value.detach().to(self.device)
         return self.deliver([as_array(value, label).copy()])[0]
 
+    def on_the_cpu(self) -> Callable[[], Output]:
+        return functools.partial(_cpu_output, str(self._obs_dtype))
+
     def finish_obs(self, leaf: Any) -> Any:
         return leaf.to(self._obs_dtype) if self.casts_late and leaf.is_floating_point() else leaf
 
@@ -124,6 +132,11 @@ class DeviceOutput(CpuOutput):
             return list(map(self._link.upload, arrays))
         finally:
             self._link.wait()  # from now on, workers may write there again
+
+
+@functools.cache
+def _cpu_output(obs_dtype: str) -> Output:
+    return make_output("cpu", obs_dtype, True)
 
 
 def without_gradients() -> contextlib.AbstractContextManager[Any]:

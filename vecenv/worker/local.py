@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 from collections.abc import Callable
@@ -39,6 +40,7 @@ class LocalServer:
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
         self._worker = WorkerLoop(self._stream.send, heartbeat, own_process=True)
+        self._worker.has_mail = lambda: self._queues.posted[self._index] > self._done
         self._env_ids = range(0)
         self._generation = 0  # of the buffers
         self._done = 0  # the sequence number up to which everything has been handled
@@ -136,4 +138,14 @@ class LocalServer:
             self._env_ids = env_ids = message.env_ids
             self._commands = self._queues.commands[env_ids.start : env_ids.stop].data
             self._return_to_core = None if message.core is None else system.core_returner(message.core)
+        elif isinstance(message, m.Act):
+            self._act(message, [fds.popleft() for _ in range(message.files)])
+            return
         self._worker.handle(message)
+
+    def _act(self, order: m.Act, fds: list[int]) -> None:
+        if self._return_to_core is not None:
+            self._return_to_core()
+        self._worker.handle(order._replace(shared=fds))
+        for fd in fds:
+            os.close(fd)

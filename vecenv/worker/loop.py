@@ -27,6 +27,8 @@ from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
 from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
+from vecenv.worker.policies import PolicyHost
+from vecenv.worker.policy_runs import PolicyRun
 from vecenv.worker.recycling import Recycling
 from vecenv.worker.replayer import Replayer
 from vecenv.worker.reporter import Reporter
@@ -45,6 +47,7 @@ class WorkerLoop:
     _queues: Queues | None  # None over ZeroMQ
 
     def __init__(self, send: Callable[[Any], None], heartbeat: memoryview, own_process: bool) -> None:
+        self.has_mail: Callable[[], bool] = bool  # whether a message waits for the end of this one
         self.closed = False
         self.spin = 0.0  # over ZeroMQ: seconds to poll for the next command
         self.idle_since = self.busy_for = 0.0
@@ -57,6 +60,7 @@ class WorkerLoop:
         self._generators = host.generators
         self._driver = EnvDriver(host, self._reporter)
         self._start_budget = host.start_budget
+        self._policy = PolicyHost(self._reporter, host.generators)
         self._retired = False
         self._warned_of_nan = False
         self._steps = 0
@@ -72,6 +76,8 @@ class WorkerLoop:
             m.Build: host.build,
             m.Reset: self._reset,
             m.Step: self._play_log,
+            m.Act: self._play_policy,
+            m.Halt: lambda _: None,
             m.Replay: self._replay,
             m.Call: host.call,
             m.Retire: self._retire,
@@ -93,7 +99,7 @@ class WorkerLoop:
         if self._retired and not isinstance(message, m.Close):
             return
         # The supervisor takes a whole command as proof that the envs work. A step counts itself.
-        if isinstance(message, m.Prepare | m.Build | m.Reset | m.Replay | m.Call):
+        if isinstance(message, m.Prepare | m.Build | m.Reset | m.Act | m.Replay | m.Call):
             self._heartbeat[COMMANDS] += 1
         if isinstance(message, m.Configure | m.Build | m.Close):
             self._plans.clear()  # they hold the envs' adapters, and views of the buffers
@@ -189,6 +195,16 @@ class WorkerLoop:
             ):
                 return
 
+    def _play_policy(self, order: m.Act) -> None:
+        """Take steps for as long as none needs the trainer."""
+        writer = self._writer
+        self.spin = 0.0
+        with writer.in_private() if writer.is_shared else contextlib.nullcontext():
+            run = PolicyRun(order, self._policy, self._runners, writer, self._reporter, self.has_mail)
+            goes_on = run.begin()
+            while goes_on:
+                goes_on = self.step(writer.env_ids, order.slot, 0, order.sent_at, run=run)
+
     def _plan(self, key: object, env_ids: Sequence[int], codes: Codes) -> StepPlan:
         if len(self._plans) >= _MOST_PLANS:
             self._plans.clear()
@@ -204,16 +220,17 @@ class WorkerLoop:
         sent_at: float,
         sent: list[Any] | None = None,
         steps_left: int = 0,
+        run: PolicyRun | None = None,
     ) -> bool:
         """Take one step of a command, and commit it. Returns whether the command goes on.
 
-        The actions are in the action buffer, unless they were `sent` in a log.
+        The actions are in the action buffer, unless they were `sent` in a log. A policy's `run` has put them there.
         """
         if self._retired:
             return False
         began = perf_counter()
         key = codes if type(codes) is int else (env_ids, codes)
-        plan = self._plans.get(key) or self._plan(key, env_ids, codes)
+        plan = run.plan if run else self._plans.get(key) or self._plan(key, env_ids, codes)
         writer = self._writer
         heartbeat = self._heartbeat
         reporter = self._reporter
@@ -232,7 +249,7 @@ class WorkerLoop:
             self._look_over(plan)
         retiring = self._recycling.possible and self._is_retiring(ended)
         must_reset = ended and self._driver.autoresets
-        paused = must_reset and self._autoreset(plan, sequence, ended, retiring or by_message)
+        paused = must_reset and self._autoreset(plan, sequence, ended, retiring or by_message, run)
         if writer.payloads or writer.buffers.objects:
             writer.store_payloads(plan.rows)
 
@@ -249,6 +266,10 @@ class WorkerLoop:
         stops_early = steps_left and (ended or no_step)
         # An env that has just failed is unproven too.
         unproven = reporter.unproven and not reporter.unproven.isdisjoint(env_ids)
+        if run:
+            if not (retiring or paused or unproven) and run.go_on():
+                return True
+            run.end()
         if reporter.announced or retiring or paused or stops_early or unproven or not writer.can_commit():
             goes_on = steps_left > 0 and not stops_early
             fields = {"seconds": seconds, "steps_left": steps_left, "goes_on": goes_on}
@@ -295,18 +316,20 @@ class WorkerLoop:
             self._reporter.announce(m.Warned(text, "NaN"))
             self._warned_of_nan = True
 
-    def _autoreset(self, plan: StepPlan, sequence: int, ended: list[Member], must_pause: bool) -> bool:
+    def _autoreset(
+        self, plan: StepPlan, sequence: int, ended: list[Member], must_pause: bool, run: PolicyRun | None
+    ) -> bool:
         """Reset envs whose last steps are safe with the trainer. Returns true if it must order that itself."""
         writer = self._writer
         for adapter, _, row, _, _ in ended:
             if self._setup.raw_finals and (raw := adapter.raw_final()) is not None:
                 writer.add_payload(row, "obs", raw)
             writer.keep_final(row)
-        if must_pause or not writer.can_commit():
+        if must_pause or not (run or writer).can_commit():
             return True
         if self._heartbeat[KILLED]:
             os._exit(1)
-        plan.commit_last_steps(sequence, ended)
+        (run or plan).commit_last_steps(sequence, ended)
         for _, env, row, _, _ in ended:
             self._driver.begin_episode(env, row)
         self._reporter.enter(_STEP)

@@ -106,5 +106,6 @@ def _serve_over_zeromq(address: Any, beat: memoryview) -> None:
 
     channel = ZmqChannel(address)
     worker = WorkerLoop(channel.send, beat, own_process=True)
+    worker.has_mail = channel.has_mail
     while not worker.closed:
         worker.handle(channel.receive(worker.spin).message)

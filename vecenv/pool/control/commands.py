@@ -53,8 +53,6 @@ class Commands:
         self._facts = facts
         self._queues = facts.queues
         self._processes = processes
-        # The bits of a command that stand for some action columns, where memory can carry those.
-        self.memory_formats: dict[tuple[str, ...], int] = {}
         self._first_envs = np.zeros(0, np.int64)  # of each worker
         self._setup = setup_for(facts.settings)
 
@@ -119,7 +117,7 @@ class Commands:
         if change is None:
             healthy, skipped = self._set_aside_unfit(selection.env_ids, bits, now)
             change = states.plan_send(states.select(healthy))
-        if log is None and columns in self.memory_formats:
+        if log is None and columns in self._facts.memory_formats:
             states.send(change, bits, now, parts)
             self.wake()
         else:
@@ -158,29 +156,13 @@ class Commands:
 
     def _format_of(self, columns: tuple[str, ...]) -> int:
         facts = self._facts
-        journal = facts.journal
-        if columns not in journal.formats:
-            number = len(journal.formats) if len(journal.formats) < UNPLAYED else self._free_a_format()
-            journal.formats = (*journal.formats[:number], columns, *journal.formats[number + 1 :])
-            for worker in facts.workers:
-                if worker.process is not None:
-                    self.configure(worker)
-        bits = journal.formats.index(columns) << FORMAT_SHIFT
+        bits = facts.format_number(columns) << FORMAT_SHIFT
+        for worker in facts.workers:
+            if worker.process is not None and worker.process.configuration.formats != facts.journal.formats:
+                self.configure(worker)
         if facts.shared and all(facts.rows.buffers.actions[name].dtype != object for name in columns):
-            self.memory_formats[columns] = bits
+            facts.memory_formats[columns] = bits
         return bits
-
-    def _free_a_format(self) -> int:
-        """One that the command of no pending env names."""
-        facts = self._facts
-        pending = [env.index for env in facts.objects if facts.states.is_pending(env.index)]
-        free = set(range(UNPLAYED)).difference(format_of(self._queues.commands[pending]).tolist())
-        if not free:
-            raise ValueError(
-                f"the running envs' actions have {UNPLAYED} combinations of dtypes: call recv() first"
-            )
-        self.memory_formats.pop(facts.journal.formats[min(free)], None)
-        return min(free)
 
     def _post_log(self, env_ids: list[int], log: ActionLog, parts: np.ndarray | None, now: float) -> None:
         """In a log of several steps each env object gets its own message, since each may stop early."""

@@ -13,6 +13,7 @@ from vecenv.data.snapshots import GENERATOR, GLOBAL
 from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError
 from vecenv.launch.base import Node
 from vecenv.pool.control.processes import TICK, Processes
+from vecenv.pool.control.tapes import hear_of_tape
 from vecenv.pool.facts import Facts, Sharing
 from vecenv.pool.members import EnvRecord, ReplayStage, ResetRequest, Stage, WorkerProcess, WorkerRecord
 from vecenv.pool.states import Instance, State
@@ -115,6 +116,8 @@ class Handlers:
                 self._from_spare(worker, process, message)
             case m.Completion():
                 self._completed(worker, process, message)
+            case m.Taped():
+                hear_of_tape(self._facts, worker, process, message)
             case m.Built():
                 self._built(worker, process, message)
             case m.Replayed():

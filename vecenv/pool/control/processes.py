@@ -20,7 +20,7 @@ TICK = 0.05
 PING_EVERY = 0.5
 # A longer gap means that the trainer was busy elsewhere, which is not the node's fault.
 _LONGEST_TICK = 0.5
-_ANSWERS = (m.Surveyed, m.Inspected)
+_ANSWERS = (m.Surveyed, m.Inspected, m.Stored)
 _CLEANUP = 3.0
 _LAST_SURVEY = 0.5
 
@@ -151,7 +151,7 @@ class Processes:
         return stalled
 
     def _owes_an_answer(self, process: WorkerProcess) -> bool:
-        if process.calls or process.stage is Stage.LEAVING:
+        if process.calls or process.command or process.stage is Stage.LEAVING:
             return True
         states = self._facts.states
         env_ids = [env.index for env in process.connection.owner.envs]

@@ -19,6 +19,7 @@ from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
 from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.handlers import Handlers
 from vecenv.pool.control.processes import PING_EVERY, TICK, Processes
+from vecenv.pool.control.tapes import take_last_tape
 from vecenv.pool.facts import Facts, Sharing
 from vecenv.pool.members import (
     NEVER,
@@ -119,6 +120,9 @@ class Reconciler:
 
     def _reconcile_worker(self, worker: WorkerRecord) -> None:
         facts = self._facts
+        process = worker.process
+        if process is not None and process.command and process.exit is not None:
+            take_last_tape(facts, worker, process, process.exit)
         if worker.envs:
             self._restarts.judge(worker)
         else:

@@ -27,7 +27,7 @@ def wave_size(needs: Sequence[float], room: int) -> int:
     return count
 
 
-def _room(survey: Surveyed) -> int:
+def room_in(survey: Surveyed) -> int:
     return survey.available if survey.under_limit is None else min(survey.available, survey.under_limit)
 
 
@@ -36,9 +36,9 @@ def _held(survey: Surveyed, worker: WorkerRecord) -> int | None:
 
 
 def _refusal(each: float, wanted: int, running: int, survey: Surveyed, held: int) -> InsufficientMemoryError:
-    room = _room(survey) + held
+    room = room_in(survey) + held
     fits = max(0, min(wanted - 1, running + int(room // each)))
-    source = "under total_limit" if _room(survey) < survey.available else "on the machine"
+    source = "under total_limit" if room_in(survey) < survey.available else "on the machine"
     return InsufficientMemoryError(
         f"{wanted} envs do not fit in memory: one takes {format_size(each)}, and "
         f"{format_size(max(0.0, room + running * each))} is available for them {source}, so {fits} fit. "
@@ -91,13 +91,13 @@ class Gate:
             return [asking]
         self.each = sum(survey.own.values()) / sum(len(worker.env_ids) for worker in measured)
         waiting = list(self.waiting)
-        count = wave_size([self.each * len(worker.env_ids) for worker in waiting], _room(survey))
+        count = wave_size([self.each * len(worker.env_ids) for worker in waiting], room_in(survey))
         if not count:
             # Only now is it worth measuring what those who wait hold already.
             survey = self._processes.survey(waiting).get(asking.node, survey)  # type: ignore[arg-type]
             held = [_held(survey, worker) or 0 for worker in waiting]
             needs = [max(0.0, self.each * len(w.env_ids) - has) for w, has in zip(waiting, held)]
-            if not (count := wave_size(needs, _room(survey))):
+            if not (count := wave_size(needs, room_in(survey))):
                 running = self._wanted - sum(len(worker.env_ids) for worker in waiting)
                 raise _refusal(self.each, self._wanted, running, survey, sum(held))
         return waiting[:count]
@@ -106,7 +106,7 @@ class Gate:
         survey = self._processes.survey(self.waiting).get(asking.node)  # type: ignore[arg-type]
         if survey is not None and survey.per_env is not None:
             self.each, held = survey.per_env, sum(survey.own.values())
-            if self.each * self._wanted > _room(survey) + held:
+            if self.each * self._wanted > room_in(survey) + held:
                 raise _refusal(self.each, self._wanted, 0, survey, held)
         return list(self.waiting)
 
@@ -169,7 +169,7 @@ class Admission:
             here = [(one, one.process) for one in self._facts.workers if one.node is node and one.process]
             running = sum(len(one.env_ids) for one, process in here if process.stage is Stage.RUNNING)
             wanted = sum(len(one.env_ids) for one, _ in here)
-            if each * (wanted - running) > _room(survey):
+            if each * (wanted - running) > room_in(survey):
                 raise _refusal(each, wanted, running, survey, 0)
         self._hosts[worker] = node.host
         worker.admitted_on = None

@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 def save(pool: Pool, samplers: list[np.random.Generator]) -> dict[str, Any]:
     """`samplers` are the generators behind `sample_actions`."""
     pool.check_open()
+    pool.finish_rollout()
     pool.catch_up()
     envs = pool.facts.objects
     call = PendingCall.of("checkpoint", [env.index for env in envs], pool.units)
@@ -119,8 +120,10 @@ def load(pool: Pool, given: Any, trust: bool, samplers: list[np.random.Generator
     saved, unopened = read(given, pool.facts, trust)
     sampler_states = samplers_of(saved, len(samplers))
     episodes = episodes_of(saved, trust)
+    pool.finish_rollout()
     _try_unpickling(pool, unopened)
     pool.uses += 1
+    pool.end_rollout()
     pool.end_evaluation()
     pool.discard_results()
     pool.catch_up()  # for the snapshots of those steps

@@ -35,6 +35,8 @@ _PHASES: dict[Phase, tuple[str, ErrorPhase | None]] = {
     Phase.STEP: ("in step", "step"),
     Phase.CALL: ("in a call", "call"),
     Phase.CLOSE: ("in close", "close"),
+    Phase.LOAD_POLICY: ("while loading the policy", None),
+    Phase.POLICY: ("in the policy", None),
 }
 _LONGEST_BACKOFF = 600.0
 _KILLS = (9, 15) if sys.platform == "win32" else (-9, -15)  # exit codes after SIGKILL and SIGTERM

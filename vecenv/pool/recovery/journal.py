@@ -28,7 +28,7 @@ from vecenv.data.recordings import (
 from vecenv.pool.batch import Batch
 from vecenv.pool.members import EnvRecord
 from vecenv.pool.recovery.intake import Intake, Segment
-from vecenv.pool.recovery.row_blocks import EnvRows, RowBlocks
+from vecenv.pool.recovery.row_blocks import EnvRows, RowBlock, RowBlocks
 from vecenv.pool.rows import Rows
 from vecenv.pool.states import EnvStates, State, StateChange
 from vecenv.sizes import format_size
@@ -127,6 +127,15 @@ class Journal:
             if self.is_on:
                 intake.digests.note_payload(row, payload)
 
+    def note_blocks(self, blocks: list[RowBlock], starts: dict[int, tuple[int, Any]]) -> None:
+        """Rows from a tape, which are later than all others of their envs. Each start has its row's command."""
+        self.is_on = True
+        for env, (command, fields) in starts.items():
+            self._new_starts[env] = command, fields, None
+        self.tidy(digests_all=True)
+        for block in blocks:
+            self._keep(block.since(self._since))
+
     def note_change(self, env: int, change: Change) -> None:
         self._tracks[env].changes.append(change)
         self._changed.add(env)
@@ -196,8 +205,10 @@ class Journal:
         del self._intakes[:-1]
 
     def _digest(self, segment: Segment) -> None:
-        block = segment.intake.block_of(segment.pieces, self._since)
-        if block is not None:
+        self._keep(segment.intake.block_of(segment.pieces, self._since))
+
+    def _keep(self, block: RowBlock | None) -> None:
+        if block:
             sizes = np.bincount(block.env_ids, block.sizes(), len(self._envs)).astype(np.int64)
             self._row_bytes += sizes
             self._blocks.add(block, int(sizes.sum()))

@@ -193,7 +193,10 @@ class Restarts:
 
     def _doubt_snapshot(self, env: EnvRecord, failure: Failure) -> None:
         """Drop one that two instances in a row have failed on. The wrappers' statistics seldom are the cause."""
-        if failure.phase in (m.Phase.IDLE, m.Phase.BUILD, m.Phase.CLOSE) or failure.kind == "lost":
+        if (
+            failure.phase in (m.Phase.IDLE, m.Phase.BUILD, m.Phase.CLOSE, *m.POLICY_PHASES)
+            or failure.kind == "lost"
+        ):
             return
         env.failed_trials += 1
         if env.failed_trials < 2:

@@ -9,6 +9,7 @@ import numpy as np
 
 from vecenv.data import pickling
 from vecenv.data.buffers import ENDED, Index
+from vecenv.data.descriptions import Description
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
 from vecenv.steps import AgentBatch, MultiAgentStep
@@ -26,9 +27,28 @@ class Assembly:
         self.rosters: dict[str, Roster] = {}
         self.state: Tree | None = None
         self.team_reward = False
+        self.episode_limit: int | None = None
         self.info_keys = InfoKeys()
-        self._output = output
-        self._same_step = same_step
+        self.output = output
+        self.same_step = same_step
+
+    def merge(self, changes: list[tuple[int, Description]]) -> None:
+        """Take in what envs have said of themselves since the last time. An interrupt only makes it repeat."""
+        if not changes:
+            return
+        taken = changes[:]
+        # In env order, so that slots do not depend on which worker was faster.
+        for _, described in sorted(taken, key=lambda change: change[0]):
+            for name, behavior in described.behaviors.items():
+                if name not in self.rosters:
+                    self.rosters[name] = Roster(name, behavior)
+                self.rosters[name].include(described.roster_key, behavior)
+            if self.state is None and described.state_space is not None:
+                self.state = Tree(described.state_space, "state")
+            if described.episode_limit is not None:
+                self.episode_limit = max(self.episode_limit or 0, described.episode_limit)
+            self.team_reward = self.team_reward or described.team_reward
+        del changes[: len(taken)]
 
     def step(self, batch: Batch, new: tuple[str, ...], untouched: Sequence[int] = ()) -> MultiAgentStep[Any]:
         """`untouched` are the positions of envs that a partial reset left alone."""
@@ -43,7 +63,7 @@ class Assembly:
         return self._build(values, batch, new, infos, self._build(values, batch, new, last_infos, None))
 
     def _deliver(self, fields: list[Any]) -> Iterator[Any]:
-        delivered = iter(self._output.deliver([field for field in fields if type(field) is np.ndarray]))
+        delivered = iter(self.output.deliver([field for field in fields if type(field) is np.ndarray]))
         return iter([next(delivered) if type(field) is np.ndarray else field for field in fields])
 
     def _fields(
@@ -60,15 +80,15 @@ class Assembly:
             fields.append(
                 _unpickle(column)
                 if leaf.dtype is OBJECT
-                else column.astype(self._output.obs_dtype(leaf.dtype))
+                else column.astype(self.output.obs_dtype(leaf.dtype))
             )
         team_reward = (
-            arrays["team_reward"][rows].astype(self._output.reward_dtype) if self.team_reward else None
+            arrays["team_reward"][rows].astype(self.output.reward_dtype) if self.team_reward else None
         )
         first, terminated, truncated, crashed = [arrays[name][rows].copy() for name in _ENV_FLAGS]
         if untouched:  # their rewards and last steps must not be delivered twice
             ended = arrays["flags"][rows] & ENDED
-            playing = [i for i in untouched if self._same_step or not ended[i]]
+            playing = [i for i in untouched if self.same_step or not ended[i]]
             terminated[playing] = truncated[playing] = crashed[untouched] = False
             if team_reward is not None:
                 team_reward[untouched] = 0
@@ -77,7 +97,7 @@ class Assembly:
     def _agent_fields(
         self, roster: Roster, views: AgentRows, outcomes: AgentRows, untouched: list[int]
     ) -> list[Any]:
-        output = self._output
+        output = self.output
         present = views.read("present")
         active = views.read("active")
         reward = outcomes.read("reward", output.reward_dtype)
@@ -126,13 +146,13 @@ class Assembly:
             behaviors[name] = AgentBatch(self._join(roster.obs, values), *[next(values) for _ in range(9)])
         state = None if self.state is None else self._join(self.state, values)
         team_reward, first, terminated, truncated, crashed = [next(values) for _ in range(5)]
-        env_ids = batch.selection.array.copy()
+        env_ids = batch.env_ids.copy()
         return MultiAgentStep(
             behaviors, new, state, team_reward, first, terminated, truncated, crashed, env_ids, infos, final
         )
 
     def _join(self, tree: Tree, values: Iterator[Any]) -> Any:
-        finish = self._output.finish_obs
+        finish = self.output.finish_obs
         return tree.join(
             [next(values) if leaf.dtype is OBJECT else finish(next(values)) for leaf in tree.leaves]
         )

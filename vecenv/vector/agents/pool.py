@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
-from vecenv.pool.states import Selection
 from vecenv.rollouts import Episode, MultiAgentRollout
 from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
 from vecenv.vector.actions import Actions
-from vecenv.vector.agents.actions import ActingAgents
 from vecenv.vector.agents.assembly import Assembly
+from vecenv.vector.agents.observer import MultiAgentObserver
 from vecenv.vector.agents.recorder import MultiAgentRecorder
-from vecenv.vector.agents.roster import AgentRows, Roster
 from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
-from vecenv.vector.rollout.policy import Policy, Source
+from vecenv.vector.rollout.collecting import RolloutRequest, Where
 from vecenv.vector.threads import one_thread_at_a_time
 
 
@@ -42,36 +38,24 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         MultiAgentVectorEnv('BattleEnv', num_envs=2, num_workers=2, device='cpu')
     """
 
+    _observer: MultiAgentObserver
+
     def _adopt_specs(self) -> None:
-        self._assembly = Assembly(self._output, self._pool.rows.same_step)
+        pool = self._pool
+        self._assembly = Assembly(self._output, pool.rows.same_step)
         self._rosters = self._assembly.rosters
-        self._announced = 0  # of the behaviors, in their order
-        self._episode_limit: int | None = None
-        self._rng = np.random.default_rng(self._pool.settings.seed)
+        self._merge = functools.partial(self._assembly.merge, pool.descriptions.changes)
+        self._observer = MultiAgentObserver(
+            self._assembly,
+            self._merge,
+            lambda selection: (pool.rows.buffers.arrays, pool.states.received_rows(selection)),
+        )
+        self._recorder_class = MultiAgentRecorder
+        self._rng = np.random.default_rng(pool.settings.seed)
         self._merge()
 
     def _samplers(self) -> list[np.random.Generator]:
         return [self._rng]
-
-    def _merge(self) -> None:
-        """Take in what envs have said of themselves since the last time. An interrupt only makes it repeat."""
-        changes = self._pool.descriptions.changes
-        assembly = self._assembly
-        if not changes:
-            return
-        taken = changes[:]
-        # In env order, so that slots do not depend on which worker was faster.
-        for _, described in sorted(taken, key=lambda change: change[0]):
-            for name, behavior in described.behaviors.items():
-                if name not in self._rosters:
-                    self._rosters[name] = Roster(name, behavior)
-                self._rosters[name].include(described.roster_key, behavior)
-            if assembly.state is None and described.state_space is not None:
-                assembly.state = Tree(described.state_space, "state")
-            if described.episode_limit is not None:
-                self._episode_limit = max(self._episode_limit or 0, described.episode_limit)
-            assembly.team_reward = assembly.team_reward or described.team_reward
-        del changes[: len(taken)]
 
     @property
     def behavior_specs(self) -> dict[str, BehaviorSpec]:
@@ -88,7 +72,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
     @property
     def episode_limit(self) -> int | None:
         """The longest of the envs' episode limits."""
-        return self._episode_limit
+        return self._assembly.episode_limit
 
     @one_thread_at_a_time
     def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep[ArrayT]:
@@ -116,7 +100,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         were_reset = self._begin_reset(seed, options)
         untouched = sorted(set(range(self.num_envs)).difference(were_reset))
-        return self._pool.end_reset(lambda batch: self._step_of(batch, untouched), were_reset, None)
+        return self._pool.end_reset(lambda batch: self._observer.observe(batch, untouched), were_reset, None)
 
     @one_thread_at_a_time
     def resume(self) -> MultiAgentStep[ArrayT]:
@@ -142,7 +126,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         return checkpoints.resume(self._pool, self._resumed_step)
 
     def _resumed_step(self, batch: Batch, resumed: list[bool]) -> MultiAgentStep[ArrayT]:
-        step = self._step_of(batch, np.flatnonzero(resumed).tolist())
+        step = self._observer.observe(batch, np.flatnonzero(resumed).tolist())
         for info, has_gone_on in zip(step.infos, resumed):
             info["resumed"] = has_gone_on
         return step
@@ -170,8 +154,8 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     envs.step({"agent": [[1, 1, 1], [1, 1, 1]]}).team_reward
             tensor([0., 0.])
         """
-        self._pool.send(self._everyone, self._write_actions, actions)
-        return self._pool.receive(self._step_of)
+        self._pool.send(self._everyone, self._observer.write, actions)
+        return self._pool.receive(self._observer.observe)
 
     @one_thread_at_a_time
     def send(self, actions: Mapping[str, Actions], env_ids: EnvIds = None) -> None:
@@ -191,7 +175,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     envs.recv().env_ids
             array([1])
         """
-        self._pool.send(self._select(env_ids), self._write_actions, actions)
+        self._pool.send(self._select(env_ids), self._observer.write, actions)
 
     @one_thread_at_a_time
     def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep[ArrayT]:
@@ -217,7 +201,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     envs.recv(batch_size=2).first
             tensor([True, True])
         """
-        return self._pool.receive(self._step_of, self._check_recv(batch_size, timeout), timeout)
+        return self._pool.receive(self._observer.observe, self._check_recv(batch_size, timeout), timeout)
 
     @one_thread_at_a_time
     def rollout(
@@ -229,13 +213,15 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         infos: Iterable[Any] = (),
         batch_size: int | None = None,
         reproducible: bool = False,
+        where: Where = "trainer",
+        hidden: Any = None,
     ) -> MultiAgentRollout[ArrayT]:
         """Take exactly `steps` steps in every env, from where each stands, with actions from `policy`.
 
         Args:
             policy: Gets a `MultiAgentStep` of some envs, and returns their actions or a `PolicyOutput`. An
                 extra is `[envs, ...]`, or a dict by behavior of `[envs, agent slots, ...]`.
-            steps, inputs, infos, batch_size, reproducible: As in `VectorEnv.rollout`.
+            steps, inputs, infos, batch_size, reproducible, where, hidden: As in `VectorEnv.rollout`.
 
         Returns:
             The steps, as `[steps, envs, ...]`. Learn only from rows that are `valid`, and agents that
@@ -257,9 +243,44 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             torch.Size([16, 2, 3, 10])
         """
         self._merge()
-        recorder = functools.partial(MultiAgentRecorder, self._assembly, self._step_of, self._write_actions)
-        return self._collector.rollout(
-            recorder, self._policy(policy, inputs), steps, infos, batch_size, reproducible
+        request = RolloutRequest(policy, steps, inputs, infos, batch_size, reproducible, where, hidden)
+        return self._collector.rollout(request)
+
+    @one_thread_at_a_time
+    def collect(
+        self,
+        policy: Callable[..., Any],
+        steps: int,
+        *,
+        inputs: Iterable[str] = (),
+        infos: Iterable[Any] = (),
+        batch_size: int | None = None,
+        reproducible: bool = False,
+        where: Where = "workers",
+        hidden: Any = None,
+    ) -> Generator[MultiAgentRollout[ArrayT], None, None]:
+        """Play rollouts without end, as `VectorEnv.collect` does.
+
+        Args:
+            policy, steps, inputs, infos, batch_size, reproducible, where, hidden: As in `rollout`.
+
+        Returns:
+            An endless iterator of rollouts.
+
+        Raises:
+            ValueError: An argument does not fit. The iterator raises what `rollout` does.
+
+        Example:
+            >>> def policy(step):
+            ...     return {"agent": step.behaviors["agent"].action_mask.argmax(axis=2)}
+            >>> with vecenv.make_multi_agent(vecenv.testing.BattleEnv, 2, device=None) as envs:
+            ...     _ = envs.reset()
+            ...     next(envs.collect(policy, 16)).valid.shape
+            (16, 2)
+        """
+        self._merge()
+        return self._collect(
+            RolloutRequest(policy, steps, inputs, infos, batch_size, reproducible, where, hidden)
         )
 
     @one_thread_at_a_time
@@ -296,17 +317,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     [episode.info["battle_won"] for episode in envs.evaluate(policy, 2)]
             [False, False]
         """
-        return self._evaluate(
-            self._policy(policy, inputs), episodes, seed, max_steps, self._step_of, self._write_actions
-        )
-
-    def _policy(self, policy: Callable[..., Any], inputs: Iterable[str]) -> Policy:
-        sources: dict[str, Source] = {
-            "env_ids": self._env_ids,
-            "first": lambda _, step: step.first,
-            "info": lambda _, step: step.infos,
-        }
-        return Policy(policy, inputs, sources, self._pool)
+        return self._evaluate(policy, inputs, episodes, seed, max_steps)
 
     @one_thread_at_a_time
     def sample_actions(self) -> dict[str, Nested[ArrayT]]:
@@ -323,55 +334,10 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         """
         self._pool.check_open()
         actions = {}
-        for name, turn in self._turns(self._everyone).items():
+        for name, turn in self._observer.turns(self._everyone).items():
             values = turn.sample(self._rng)
             arrays = iter(self._output.deliver([value for value in values if isinstance(value, np.ndarray)]))
             actions[name] = turn.roster.actions.join(
                 [next(arrays) if isinstance(v, np.ndarray) else v for v in values]
             )
         return actions
-
-    def _write_actions(
-        self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
-    ) -> tuple[str, ...]:
-        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
-        if not isinstance(actions, Mapping):
-            raise ValueError(
-                f"actions must be a dict from behavior name to batch, not a {type(actions).__name__}"
-            )
-        turns = self._turns(selection)
-        columns = {}
-        for name in actions:
-            if name not in turns:
-                close = difflib.get_close_matches(str(name), list(turns), 1)
-                hint = f" Did you mean {close[0]!r}?" if close else ""
-                raise ValueError(f"there is no behavior {name!r}; there are {list(turns)}.{hint}")
-        for name, turn in turns.items():
-            if name in actions:
-                columns.update(turn.encode(actions[name]))
-            elif turn.active.any():
-                raise ValueError(f"{turn.first_active()} must act, but there are no actions for {name!r}")
-        for name, array in columns.items():
-            if array.dtype == object:
-                targets[name][selection.index] = array
-            else:
-                width = min(array.shape[1], targets[name].shape[1])
-                targets[name][selection.index, :width] = array[:, :width]
-        return tuple(columns)
-
-    def _turns(self, selection: Selection) -> dict[str, ActingAgents]:
-        self._merge()
-        arrays = self._pool.rows.buffers.arrays
-        rows = self._pool.states.received_rows(selection)
-        return {
-            name: ActingAgents(roster, selection.env_ids, AgentRows(roster, arrays, rows))
-            for name, roster in self._rosters.items()
-        }
-
-    def _step_of(self, batch: Batch, untouched: Sequence[int] = ()) -> MultiAgentStep[ArrayT]:
-        self._merge()
-        step = self._assembly.step(batch, tuple(self._rosters)[self._announced :], untouched)
-        for roster in self._rosters.values():
-            roster.earlier_slots.add(roster.slots)
-        self._announced = len(self._rosters)
-        return step

@@ -11,15 +11,13 @@ import numpy as np
 
 from vecenv.data import infos
 from vecenv.data.buffers import Index
-from vecenv.data.spaces import as_array
 from vecenv.pool.batch import Batch
-from vecenv.pool.pool import ActionWriter
+from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.pool.telemetry.episodes import episodes_in
 from vecenv.rollouts import MultiAgentRollout
 from vecenv.steps import AgentBatch, MultiAgentStep
-from vecenv.vector.actions import plain
-from vecenv.vector.agents.assembly import Assembly
+from vecenv.vector.agents.observer import MultiAgentObserver
 from vecenv.vector.rollout.nests import Path, map_leaves
 from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
 
@@ -38,17 +36,10 @@ def _map_arrays(function: Callable[[Path, Any], Any], step: MultiAgentStep[Any])
 class MultiAgentRecorder(Recorder):
     """It keeps each step twice: as the policy saw it, and as it was before any reset."""
 
-    def __init__(
-        self,
-        assembly: Assembly,
-        step_of: Callable[[Batch], MultiAgentStep[Any]],
-        write: ActionWriter,
-        *common: Any,
-    ) -> None:
-        super().__init__(*common)
-        self._assembly = assembly
-        self._step_of = step_of
-        self._write = write
+    def __init__(self, observer: MultiAgentObserver, *common: Any) -> None:
+        super().__init__(observer, *common)
+        self._observer = observer
+        self._assembly = observer.assembly
         self._new: tuple[str, ...] = ()
         self._slots: dict[str, int] = {}
         self._check_spaces()
@@ -62,7 +53,7 @@ class MultiAgentRecorder(Recorder):
         return self._slots
 
     def record(self, batch: Batch) -> MultiAgentStep[Any]:
-        step = self._step_of(batch)
+        step = self._observer.observe(batch)
         places = self.places
         if step.new_behaviors:
             self._check_spaces()
@@ -80,6 +71,16 @@ class MultiAgentRecorder(Recorder):
                 self._keep_info(key, places, values)
         return step
 
+    def record_table(self, table: RowTable) -> MultiAgentStep[Any]:
+        for first, end in ((0, 1), (1, table.steps + 1)):
+            self.places = slice(first * table.num_envs, end * table.num_envs)
+            self.stepped = first > 0
+            self.record(table.batch(first, end))
+        return self._observer.observe(table.batch(table.steps, table.steps + 1))
+
+    def _firsts(self, result: MultiAgentRollout[Any]) -> tuple[Any, Any]:
+        return result.seen.first, result.last.first
+
     def _put(self, kind: str, places: Index, step: MultiAgentStep[Any], own_infos: list[Any]) -> None:
         put = functools.partial(self._trajectory.put, kind)
         _map_arrays(lambda path, values: put(path, places, values, _PADDING.get(path[1], 0)), step)
@@ -88,21 +89,9 @@ class MultiAgentRecorder(Recorder):
     def write_actions(
         self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
     ) -> tuple[str, ...]:
-        columns = self._write(actions, targets, selection)
-        values = (
-            value
-            for name, roster in self._assembly.rosters.items()
-            if name in actions
-            for value in roster.actions.split(actions[name])
-        )
-        for column, value in zip(columns, values):
-            with np.errstate(invalid="ignore"):  # an inactive slot may hold anything
-                self._trajectory.put(
-                    "action",
-                    column,
-                    self.places,
-                    as_array(plain(value), column).astype(targets[column].dtype),
-                )
+        columns = self._observer.write(actions, targets, selection)
+        for column, values in zip(columns, self._observer.as_given(actions, targets, columns)):
+            self.keep_actions(column, self.places, values)
         return columns
 
     def _result(self, last: MultiAgentStep[Any], episodes: list[np.ndarray]) -> MultiAgentRollout[Any]:

@@ -48,6 +48,9 @@ class Roster:
         self._names[number] = name
         return number
 
+    def count_names(self) -> int:
+        return len(self._ids)
+
     @property
     def spec(self) -> BehaviorSpec:
         names: Mapping[int, Hashable] | None = None

@@ -1,58 +1,110 @@
-"""The loop in which a policy plays a rollout."""
+"""Rollouts, with the policy in the trainer or in the workers, one at a time or one after the other."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Generator, Iterable, Sized
+from dataclasses import dataclass, replace
 from time import perf_counter, thread_time
-from typing import Any
+from typing import Any, Literal
 
 from gymnasium.vector import AutoresetMode
 
 from vecenv.options import check_count
 from vecenv.pool.pool import Pool
 from vecenv.vector.rollout.batch_sizes import BatchSizer
+from vecenv.vector.rollout.hidden import HiddenState
+from vecenv.vector.rollout.in_workers import RolloutInWorkers
 from vecenv.vector.rollout.memory import RolloutBudget, UsedTables
+from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Policy, names_in
 from vecenv.vector.rollout.recorder import Recorder
 from vecenv.vector.rollout.schedule import Schedule
-from vecenv.vector.tensors import Output, without_gradients
+from vecenv.vector.tensors import without_gradients
+
+Where = Literal["trainer", "workers"]
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """The arguments of `rollout`."""
+
+    policy: Callable[..., Any]
+    steps: int
+    inputs: Iterable[str]
+    infos: Iterable[Any]
+    batch_size: int | None
+    reproducible: bool
+    where: Where
+    hidden: Any
 
 
 class Collector:
     """It keeps what one rollout can use of those before."""
 
-    def __init__(self, pool: Pool, output: Output) -> None:
+    def __init__(self, pool: Pool, observer: Observer, make_recorder: Callable[..., Recorder]) -> None:
         self._pool = pool
-        self._output = output
+        self._observer = observer
+        self._make_recorder = make_recorder
         self._sizer = BatchSizer(pool)
         self._used_tables = UsedTables()
 
     def release(self) -> None:
         self._used_tables = UsedTables()
 
-    def rollout(
-        self,
-        make_recorder: Callable[..., Recorder],
-        policy: Policy,
-        steps: int,
-        infos: Iterable[Any],
-        batch_size: int | None,
-        reproducible: bool,
-    ) -> Any:
-        pool = self._pool
+    def checked(self, request: RolloutRequest) -> RolloutRequest:
         num_envs = self._pool.settings.num_envs
-        steps = check_count("steps", steps, 1)
+        batch_size = request.batch_size
+        if request.where not in ("trainer", "workers"):
+            raise ValueError(f"where must be 'trainer' or 'workers', not {request.where!r}")
         if batch_size is not None and (batch_size := check_count("batch_size", batch_size, 1)) > num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are only {num_envs} envs")
-        if pool.mode == AutoresetMode.DISABLED:
+        if batch_size is not None and request.where == "workers":
+            raise ValueError("in the workers each call gets one worker's envs, so leave batch_size out")
+        if self._pool.mode == AutoresetMode.DISABLED:
             raise ValueError("a rollout needs autoreset: make the pool with 'same_step' or 'next_step'")
-        budget = RolloutBudget(steps, num_envs, self._used_tables)
-        recorder = make_recorder(budget, self._output, pool.rows.same_step, names_in(infos, "infos"))
+        return replace(
+            request,
+            steps=check_count("steps", request.steps, 1),
+            inputs=Policy(request.policy, request.inputs, self._observer, self._pool).inputs,
+            infos=names_in(request.infos, "infos"),
+            batch_size=batch_size,
+        )
+
+    def rollout(self, request: RolloutRequest) -> Any:
+        return self._begin(self.checked(request))()
+
+    def collect(
+        self, request: RolloutRequest, guard: Callable[..., Any], user: Sized
+    ) -> Generator[Any, None, None]:
+        """`guard` calls a function as one of the pool's own methods, and `user` is empty between those."""
+        finish = guard(self._begin, request)
+        try:
+            while True:
+                batches = [guard(finish)]
+                request = replace(request, hidden=batches[0].last_hidden)
+                finish = guard(self._begin, request)
+                yield batches.pop()  # so that this frame does not hold it
+        finally:
+            if isinstance(finish, RolloutInWorkers):
+                finish.drop(halts=not user)  # the garbage collector may come here in the middle of any
+
+    def _begin(self, request: RolloutRequest) -> Callable[[], Any]:
+        """Returns a function that gives the rollout."""
+        pool = self._pool
+        observer = self._observer
+        num_envs = pool.settings.num_envs
+        hidden = None if request.hidden is None else HiddenState(request.hidden, observer.output, num_envs)
+        budget = RolloutBudget(request.steps, num_envs, self._used_tables)
+        recorder = self._make_recorder(observer, budget, pool.rows.same_step, request.infos, hidden)
         pool.check_sendable(pool.states.everyone)
-        schedule = Schedule(pool, steps, self._sizer, batch_size, reproducible)
+        policy = Policy(request.policy, request.inputs, observer, pool, hidden)
+        if request.where == "workers":
+            return RolloutInWorkers(pool, observer, policy, recorder, budget)
+        schedule = Schedule(pool, request.steps, self._sizer, request.batch_size, request.reproducible)
         with without_gradients(), pool.episodes.watching() as episodes:
             last = self._play(policy, schedule, recorder)
-        return recorder.result(last, episodes)
+        return functools.partial(recorder.result, last, episodes)
 
     def _play(self, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:
         """Returns what the policy would see next."""

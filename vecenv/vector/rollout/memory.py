@@ -59,7 +59,7 @@ class RolloutBudget:
                 array = self._array(size, shape, host.dtype, zeroed)
                 return array if host is like else sys.modules["torch"].from_numpy(array)
             if like.device.type == "cpu":
-                self._take(size)
+                self.reserve(size)
             return like.new_zeros(shape)
 
     @contextlib.contextmanager
@@ -75,15 +75,15 @@ class RolloutBudget:
 
     def _array(self, size: int, shape: tuple[int, ...], dtype: np.dtype, zeroed: bool) -> np.ndarray:
         if zeroed or size < _LARGE:
-            self._take(size)
+            self.reserve(size)
             return np.zeros(shape, dtype)
         number = next(self._numbers)
         if (block := self._used.take(number, size)) is None:
-            self._take(size)
+            self.reserve(size)
             block = np.empty(size, np.uint8)
         return self._used.lend(number, block).view(dtype).reshape(shape)
 
-    def _take(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         self._taken += size
         if self._taken > _ALWAYS_FITS:
             available = self._available = self._available or system.memory()[1]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -16,3 +18,15 @@ def map_leaves(function: Callable[[Path, Any], Any], value: Any, path: Path = ()
         parts = [map_leaves(function, part, (*path, i)) for i, part in enumerate(value)]
         return getattr(type(value), "_make", tuple)(parts)
     return None if value is None else function(path, value)
+
+
+def leaves_of(nesting: Any, value: Any) -> list[Any]:
+    """In the order of `nesting`, which `value` shares but for the order of its keys."""
+    leaves: list[Any] = []
+    map_leaves(lambda path, _: leaves.append(functools.reduce(operator.getitem, path, value)), nesting)
+    return leaves
+
+
+def with_leaves(nesting: Any, leaves: Iterable[Any]) -> Any:
+    given = iter(leaves)
+    return map_leaves(lambda *_: next(given), nesting)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from vecenv.data.buffers import Index
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.data.trajectory import Trajectory
 from vecenv.pool.batch import Batch
+from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
+from vecenv.vector.rollout.hidden import HIDDEN, HiddenState
 from vecenv.vector.rollout.info_keys import InfoKeys
 from vecenv.vector.rollout.memory import RolloutBudget
+from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Extras
-from vecenv.vector.tensors import Output
 
 
 def require_fixed_shapes(*trees: Tree) -> None:
@@ -34,9 +37,17 @@ class Recorder(abc.ABC):
     places: Index  # of the envs whose turn it is
     stepped: bool  # false for the rows that the rollout begins from
 
-    def __init__(self, budget: RolloutBudget, output: Output, same_step: bool, info_keys: list[Any]) -> None:
+    def __init__(
+        self,
+        observer: Observer,
+        budget: RolloutBudget,
+        same_step: bool,
+        info_keys: list[Any],
+        hidden: HiddenState | None,
+    ) -> None:
         self._budget = budget
-        self._output = output
+        self._output = output = observer.output
+        self._hidden = hidden
         self._same_step = same_step
         self._info_keys = info_keys
         self._trajectory = trajectory = Trajectory(budget.steps, budget.num_envs, budget.allocate)
@@ -50,6 +61,13 @@ class Recorder(abc.ABC):
         """Returns what the policy sees."""
 
     @abc.abstractmethod
+    def record_table(self, table: RowTable) -> Any:
+        """All rows at once. Returns what the policy would see next."""
+
+    def keep_actions(self, column: str, places: Index, values: np.ndarray) -> None:
+        self._trajectory.put("action", column, places, values)
+
+    @abc.abstractmethod
     def write_actions(
         self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
     ) -> tuple[str, ...]:
@@ -57,7 +75,15 @@ class Recorder(abc.ABC):
 
     def result(self, last: Any, episodes: list[np.ndarray]) -> Any:
         with self._budget.refusing("more memory for its result"):
-            return self._result(last, episodes)
+            result = self._result(last, episodes)
+            if self._hidden is None:
+                return result
+            hidden, last_hidden = self._hidden.result(result.extras.pop(HIDDEN), *self._firsts(result))
+            return replace(result, hidden=hidden, last_hidden=last_hidden)
+
+    @abc.abstractmethod
+    def _firsts(self, result: Any) -> tuple[Any, Any]:
+        """Where its observations begin an episode, and where its last ones do."""
 
     @abc.abstractmethod
     def _result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...

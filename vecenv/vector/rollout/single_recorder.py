@@ -10,24 +10,21 @@ import numpy as np
 from vecenv.data.buffers import ENDED, Index
 from vecenv.data.trajectory import Field, put_rows
 from vecenv.pool.batch import Batch
+from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.pool.telemetry.episodes import episodes_in
 from vecenv.rollouts import Rollout
-from vecenv.vector.actions import SingleAgentActions
-from vecenv.vector.results import Results
+from vecenv.vector.rollout.observers import SingleAgentObserver, begins_episode
 from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
-
-
-def begins_episode(outcomes: np.ndarray, same_step: bool) -> np.ndarray:
-    """Whether the observations that came with these outcomes do."""
-    return np.where(outcomes["flags"] & ENDED, same_step, outcomes["episode_length"] == 0)
 
 
 class SingleAgentRecorder(Recorder):
     """It keeps final observations apart until the end, when it fills `next_obs`."""
 
-    def __init__(self, results: Results, actions: SingleAgentActions, *common: Any) -> None:
-        super().__init__(*common)
+    def __init__(self, observer: SingleAgentObserver, *common: Any) -> None:
+        super().__init__(observer, *common)
+        results = observer.results
+        actions = observer.actions
         require_fixed_shapes(results.obs, actions.tree)
         self._results = results
         self._writer = actions
@@ -36,6 +33,7 @@ class SingleAgentRecorder(Recorder):
         self._next_obs: list[Field] = []  # filled at the end, but they must fit before anything is sent
         # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
         self._finals: list[list[np.ndarray]] = []
+        self._has_successors = False  # `next_obs` has the rows of `obs`
 
     def record(self, batch: Batch) -> Any:
         leaves = self._results.own_leaves(batch)
@@ -56,6 +54,33 @@ class SingleAgentRecorder(Recorder):
         if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):
             self._record_infos(batch, places)
         return leaves[0] if self._flat else self._results.obs.join(leaves)
+
+    def record_table(self, table: RowTable) -> Any:
+        output = self._output
+        steps = table.steps
+        count = table.num_envs
+        for name, dtype in self._results.leaf_columns:
+            obs, successors = table.column_twice(name, dtype)
+            delivered = output.finish_obs(*output.deliver([obs]))
+            is_shared = not (output.uploads or (output.casts_late and dtype.kind == "f"))
+            self._obs.append(Field.over(steps, count, delivered))
+            self._next_obs.append(
+                Field.over(steps, count, output.deliver([successors])[0] if is_shared else delivered.clone())
+            )
+        self._has_successors = True
+        self._outcomes = Field.over(steps, count, table.buffers.outcomes[: (steps + 1) * count])
+        self._outcome_type = table.buffers.outcome_type
+        batch = table.batch(1, steps + 1)
+        if batch.has_finals:
+            self._finals.append([batch.finals + count, *self._results.final_leaves(batch)])
+        for step in range(1, steps + 1) if self._info_keys else ():
+            batch = table.batch(step, step + 1)
+            if batch.has_infos or batch.has_final_infos:
+                self._record_infos(batch, slice(step * count, (step + 1) * count))
+        return self._results.own_observations(table.batch(steps, steps + 1))
+
+    def _firsts(self, result: Rollout[Any]) -> tuple[Any, Any]:
+        return result.first, result.last_first
 
     def _record_infos(self, batch: Batch, places: Index) -> None:
         infos = batch.merged_infos() if batch.has_infos else {}
@@ -119,7 +144,8 @@ class SingleAgentRecorder(Recorder):
         stayed = np.flatnonzero(ignored)
         columns = [np.concatenate(column) for column in zip(*self._finals)]
         for i, (obs, successors) in enumerate(zip(self._obs, self._next_obs)):
-            successors.put(slice(None), obs.flat)
+            if not self._has_successors:
+                successors.put(slice(None), obs.flat)
             if columns:
                 successors.put(columns[0], output.finish_obs(*output.deliver([columns[i + 1]])))
             if stayed.size:

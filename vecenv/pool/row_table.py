@@ -1,0 +1,149 @@
+"""The rows of a rollout that the workers play: buffers with a row for each step and env.
+
+A row's place is `step * num_envs + env`, as in a `Trajectory`, and step 0 has the rows that the rollout began from.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+from typing import Any
+
+import numpy as np
+
+from vecenv.data import tapes
+from vecenv.data.buffers import FINAL, HAS_PAYLOAD, PAYLOAD_SENT, Buffers, Columns, Index, buffers_size
+from vecenv.pool.batch import Batch
+from vecenv.pool.rows import Rows
+from vecenv.system.trees import system
+
+_LARGE = 1024  # bytes in a row
+
+
+def large_columns(buffers: Buffers) -> dict[str, int]:
+    """Each one's place among the parts of a row."""
+    return {
+        name: place
+        for place, name in enumerate(buffers.part_names)
+        if name and buffers.parts[place].shape[1] > _LARGE
+    }
+
+
+class RowTable:
+    """A `Batch` reads it as it does the pool's `Rows`."""
+
+    def __init__(self, rows: Rows, steps: int, may_share: bool) -> None:
+        """If it `may_share`, its columns never grow, and workers write the large ones straight into its file."""
+        self.signatures = rows.signatures
+        self.same_step = rows.same_step
+        self.steps = steps
+        self.num_envs = rows.buffers.num_envs
+        self.payloads: dict[int, dict[str, Any]] = {}  # by place
+        self._rows = rows
+        self._size = (steps + 1) * self.num_envs
+        self._large = large_columns(rows.buffers) if may_share else {}
+        self.buffers = Buffers(rows.buffers.columns, self._size, shared=bool(self._large))
+        self.direct = {place: self.buffers.offset_of(place) for place in self._large.values()}
+
+    def payload(self, row: int, flags: int) -> dict[str, Any]:
+        return self.payloads[row]
+
+    def batch(self, first_step: int, end_step: int) -> Batch:
+        places = np.arange(first_step * self.num_envs, end_step * self.num_envs)
+        batch = Batch.of_slot(self, places, 0)
+        batch.env_ids = places % self.num_envs
+        batch.read()
+        return batch
+
+    def places(self, first_step: int, steps: int, env_ids: range) -> np.ndarray:
+        starts = np.arange(first_step, first_step + steps) * self.num_envs
+        return (starts[:, None] + np.arange(env_ids.start, env_ids.stop)).ravel()
+
+    def column_twice(self, name: str, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """Two arrays of all its rows, each the caller's own. Nothing may be written in the table afterwards."""
+        column = self.buffers.arrays[name][: self._size]
+        if name not in self._large or column.dtype != dtype:
+            first = column.astype(
+                dtype, copy=column[:1].nbytes <= _LARGE
+            )  # a small one must not hold the table
+            return first, first.copy()
+        # Each maps the file copy-on-write, so nothing is copied unless the caller writes there.
+        path = f"/proc/{os.getpid()}/fd/{self.buffers.descriptors[0]}"
+        offset = self.direct[self._large[name]]
+        first, second = [
+            np.ndarray(column.shape, dtype, system.map_privately(path, 0, offset + column.nbytes), offset)
+            for _ in range(2)
+        ]
+        return first, second
+
+    # Filling it
+
+    def _follow_growth(self) -> None:
+        columns = self._rows.buffers.columns
+        if columns is not self.buffers.columns:
+            old = self.buffers
+            self.buffers = Buffers(columns, self._size)
+            self.buffers.copy_from(old, slice(None))
+
+    def put_batch(self, step: int, batch: Batch) -> None:
+        """Rows that have come through the pool's buffers."""
+        self._follow_growth()
+        source = self._rows.buffers
+        start = step * self.num_envs
+        moves: list[tuple[Index, Index]] = [(batch.selection.array + start, batch.rows)]
+        if batch.has_finals:
+            moves.append((batch.selection.array[batch.finals] + start + FINAL * self._size, batch.final_rows))
+        for places, rows in moves:
+            for target, part in zip(self.buffers.parts, source.parts):
+                target[places] = part[rows]
+        for row, payload in batch.payloads.items():
+            self.payloads[self._place_of(row, step)] = dict(payload)
+
+    def _place_of(self, row: int, step: int) -> int:
+        slot, env = divmod(row, self.num_envs)
+        return step * self.num_envs + env + (slot == FINAL) * FINAL * self._size
+
+    def put_tape(
+        self, tape: tapes.Tape, step: int, env_ids: range, columns: Columns
+    ) -> dict[int, dict[str, Any]]:
+        """The finished steps of one that began from this step, under these columns. Returns their payloads."""
+        self._follow_growth()
+        is_current = columns is self.buffers.columns
+        target = self.buffers if is_current else Buffers(columns, self._size)
+        count = len(tape.rows)
+        taped = [part for place, part in enumerate(target.parts) if place not in self.direct]
+        pieces = tapes.side_by_side(tape.rows, [part.shape[1] * len(env_ids) for part in taped])
+        for part, piece in zip(taped, pieces):
+            by_step = part[: self._size].reshape(self.steps + 1, -1)
+            width = part.shape[1]
+            by_step[step + 1 : step + 1 + count, env_ids.start * width : env_ids.stop * width] = piece
+        finals = {step + 1 + i: one for i, one in tape.finals.items() if i < count}
+        ended = [one * self.num_envs + env for one, own in finals.items() for env in own.env_ids]
+        final_places = np.array(ended, np.int64) + FINAL * self._size
+        target.load_rows(final_places, b"".join(one.rows for one in finals.values()))
+        if not is_current:
+            self.buffers.copy_from(
+                target, np.concatenate([self.places(step + 1, count, env_ids), final_places])
+            )
+        by_step_and_row = [(step + 1 + i, own) for i, own in tape.payloads.items()]
+        by_step_and_row += [(one, own.payloads) for one, own in finals.items() if own.payloads]
+        payloads = {
+            self._place_of(row, one): marshal.loads(data)
+            for one, own in by_step_and_row
+            for row, data in own.items()
+        }
+        self.payloads.update(payloads)
+        return payloads
+
+    def copy_to_pool(self, step: int, env_ids: range, rows: slice) -> None:
+        """As those envs' last good rows, whose payloads nobody reads again."""
+        start = step * self.num_envs
+        buffers = self._rows.buffers
+        for target, part in zip(buffers.parts, self.buffers.parts):
+            target[rows] = part[start + env_ids.start : start + env_ids.stop]
+        buffers.arrays["flags"][rows] &= 0xFF ^ (HAS_PAYLOAD | PAYLOAD_SENT)
+
+
+def table_size(columns: Columns, steps: int, num_envs: int) -> int:
+    """The bytes that are written in a table, besides those of final rows."""
+    return buffers_size(columns, (steps + 1) * num_envs) // 3

@@ -1,0 +1,111 @@
+"""The part of a rollout that runs in a worker: the policy's inputs, its call, and its decision as bytes."""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.data import tapes
+from vecenv.data.buffers import Buffers
+from vecenv.data.host_arrays import to_host
+from vecenv.data.tapes import DecisionField, DecisionLayout, Payloads
+from vecenv.pool.batch import Batch
+from vecenv.vector.rollout.hidden import HiddenState, hidden_from_host
+from vecenv.vector.rollout.nests import Path, map_leaves
+from vecenv.vector.rollout.observers import LatestRows, Observer
+from vecenv.vector.rollout.policy import Policy, adopt_extra, names_by_behavior
+from vecenv.vector.tensors import Output
+
+
+class Brief(NamedTuple):
+    """What the trainer tells a worker, besides the policy. Calling it gives the worker's `Decider`."""
+
+    make_observer: Callable[[Output, LatestRows], Observer]
+    make_output: Callable[[], Output]
+    inputs: list[str]
+    same_step: bool
+    hidden: (
+        tuple[Any, list[tuple[np.ndarray, str]]] | None
+    )  # its nesting, and the leaves of the worker's envs
+
+    def __call__(self, function: Any, buffers: Buffers, env_ids: range, signatures: dict[int, bytes]) -> Any:
+        return WorkersPolicy(self, function, buffers, env_ids, signatures)
+
+
+class WorkersPolicy:
+    """The policy, on all of one worker's envs. A `Batch` reads it as it does the pool's `Rows`."""
+
+    uses = 0  # a worker's policy cannot reach the pool
+    _batch: Batch
+
+    def __init__(
+        self, brief: Brief, function: Any, buffers: Buffers, env_ids: range, signatures: dict[int, bytes]
+    ) -> None:
+        self.buffers = buffers
+        self.signatures = signatures
+        self.same_step = brief.same_step
+        self._payloads: Payloads = {}
+        self._output = output = brief.make_output()
+        self._observer = observer = brief.make_observer(output, lambda _: (buffers.arrays, self._batch.rows))
+        self._count = len(env_ids)
+        hidden = (
+            None
+            if brief.hidden is None
+            else HiddenState(hidden_from_host(*brief.hidden), output, self._count)
+        )
+        self._policy = Policy(function, brief.inputs, observer, self, hidden, env_ids.start)
+        self._observe = self._policy.observing(observer.observe)
+        self._must_read = bool(observer.reads_outcomes or brief.inputs or hidden)
+        self._batches = [Batch.of_slot(self, np.array(env_ids), slot) for slot in (0, 1)]
+        self._actions = {
+            name: column[env_ids.start : env_ids.stop] for name, column in buffers.actions.items()
+        }
+        self._layout = DecisionLayout((), [], {}, {})
+        self._key: Any = None  # changes with the layout
+
+    def payload(self, row: int, flags: int) -> dict[str, Any]:
+        return marshal.loads(self._payloads[row])
+
+    def decide(self, slot: int, payloads: Payloads) -> tuple[DecisionLayout, bytes] | None:
+        observer = self._observer
+        self._batch = batch = self._batches[slot]
+        if self._must_read:
+            self._payloads = payloads
+            batch.read()
+        seen = self._observe(batch)
+        if observer.has_met_strangers():
+            return None
+        actions, extras = self._policy.act(seen)
+        columns = observer.write(actions, self.buffers.actions, batch.selection)
+        fields: list[Any] = []  # all but the action columns, each as a `DecisionField` is
+        pieces = [self._actions[name].tobytes() for name in columns]
+        for name, array in zip(columns, observer.as_given(actions, self.buffers.actions, columns)):
+            fields.append((tapes.GIVEN, name, array.dtype, array.shape, ""))
+            pieces.append(array.tobytes())
+        nesting = extras and self._add_extras(extras, fields, pieces)
+        key = columns, fields, nesting
+        if key != self._key:
+            self._key = key
+            written = [
+                (tapes.ACTION, name, self._actions[name].dtype, self._actions[name].shape) for name in columns
+            ]
+            described = [DecisionField(*field) for field in written + fields]
+            self._layout = DecisionLayout(columns, described, nesting, observer.slots())
+        return self._layout, b"".join(pieces)
+
+    def _add_extras(self, extras: dict[str, Any], fields: list[Any], pieces: list[bytes]) -> dict[str, Any]:
+        """Returns their nesting. The trainer checks that they stay the same from call to call."""
+        slots = self._observer.slots()
+        by_behavior = names_by_behavior(extras, slots)
+
+        def add_leaf(path: Path, given: Any) -> Any:
+            leading = (self._count, slots[path[1]]) if path[0] in by_behavior else (self._count,)
+            array, torch_dtype = to_host(adopt_extra(self._output, path, given, leading))
+            fields.append((tapes.EXTRA, path, array.dtype, array.shape, torch_dtype))
+            pieces.append(array.tobytes())
+            return ...
+
+        return map_leaves(add_leaf, extras)

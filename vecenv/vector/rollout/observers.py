@@ -1,0 +1,100 @@
+"""What a policy is shown of some rows, and how its actions are taken. The same code serves in a worker."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from vecenv.data.buffers import ENDED, Index
+from vecenv.data.spaces import Tree
+from vecenv.pool.batch import Batch
+from vecenv.pool.states import Selection
+from vecenv.vector.actions import SingleAgentActions
+from vecenv.vector.results import Results
+from vecenv.vector.tensors import Output
+
+# The arrays, and the rows in them, that some envs have last delivered.
+LatestRows = Callable[[Selection], tuple[Mapping[str, np.ndarray], Index]]
+
+
+def begins_episode(outcomes: np.ndarray, same_step: bool) -> np.ndarray:
+    """Whether the observations that came with these outcomes do."""
+    return np.where(outcomes["flags"] & ENDED, same_step, outcomes["episode_length"] == 0)
+
+
+class Observer(abc.ABC):
+    """For one kind of pool. `env_ids`, `first` and `info` are a policy's further inputs."""
+
+    output: Output
+    reads_outcomes = True  # `observe` needs a batch that has been read
+
+    @abc.abstractmethod
+    def observe(self, batch: Batch) -> Any: ...
+
+    def env_ids(self, batch: Batch, seen: Any) -> Any:
+        return self.output.deliver([batch.selection.array.copy()])[0]
+
+    @abc.abstractmethod
+    def first(self, batch: Batch, seen: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def info(self, batch: Batch, seen: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
+        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
+
+    def as_given(
+        self, actions: Any, targets: dict[str, np.ndarray], columns: tuple[str, ...]
+    ) -> list[np.ndarray]:
+        """For each of those columns, what a rollout keeps, unless that is just what was written."""
+        return []
+
+    def slots(self) -> dict[str, int]:
+        """For each behavior, in the latest rows."""
+        return {}
+
+    def has_met_strangers(self) -> bool:
+        """In a worker: whether the latest rows have agents to which the trainer has yet to give ids."""
+        return False
+
+    @abc.abstractmethod
+    def for_worker(self, batch: Batch) -> Callable[[Output, LatestRows], Observer]:
+        """What makes its like in the worker that stands at these rows. It can be pickled."""
+
+
+class SingleAgentObserver(Observer):
+    """A policy sees observations."""
+
+    reads_outcomes = False
+
+    def __init__(self, results: Results, actions: SingleAgentActions, same_step: Callable[[], bool]) -> None:
+        self.output = results.output
+        self.results = results
+        self.actions = actions
+        self._same_step = same_step
+
+    def observe(self, batch: Batch) -> Any:
+        return self.results.own_observations(batch)
+
+    def first(self, batch: Batch, seen: Any) -> Any:
+        return self.output.deliver([begins_episode(batch.records(), self._same_step())])[0]
+
+    def info(self, batch: Batch, seen: Any) -> Any:
+        return self.results.infos(batch) if batch.has_infos else {}
+
+    def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
+        return self.actions.write(actions, targets, selection)
+
+    def for_worker(self, batch: Batch) -> Callable[[Output, LatestRows], Observer]:
+        return functools.partial(_in_worker, self.results.obs, self.actions.tree, self._same_step())
+
+
+def _in_worker(obs: Tree, actions: Tree, same_step: bool, output: Output, _: LatestRows) -> Observer:
+    return SingleAgentObserver(
+        Results(obs, output, same_step, {}), SingleAgentActions(actions), lambda: same_step
+    )
