@@ -10,6 +10,7 @@ from scripts.benchmark.cluster import cluster, inside_namespace
 from scripts.benchmark.crash_path import crash_path
 from scripts.benchmark.engine import generators, many_cores, protocol, release
 from scripts.benchmark.external import external
+from scripts.benchmark.in_workers import in_workers
 from scripts.benchmark.replay import long_episode, replay
 from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
@@ -24,6 +25,7 @@ SECTIONS = {
         generators,
         protocol,
         rollouts,
+        in_workers,
         batched,
         many_cores,
         agents,

@@ -15,7 +15,7 @@ FORK = multiprocessing.get_context("fork")
 _LINE = 8  # words in a cache line
 
 
-def _shared(shape, dtype):
+def shared_array(shape, dtype):
     return np.ndarray(shape, dtype, mmap.mmap(-1, max(1, int(np.prod(shape)) * np.dtype(dtype).itemsize)))
 
 
@@ -42,9 +42,9 @@ def bare_loop(name, count, workers):
     """A meter. Its workers spin while it measures, and sleep in between."""
     with gymnasium.make(name) as env:
         seen, space = env.observation_space, env.action_space
-    obs = _shared((count, *seen.shape), np.float32 if seen.dtype.kind == "f" else seen.dtype)
-    outcomes, actions = _shared((count, 3), np.float32), _shared((count, *space.shape), space.dtype)
-    order, *answers = [line.data for line in _shared((1 + workers, _LINE), np.int64)]
+    obs = shared_array((count, *seen.shape), np.float32 if seen.dtype.kind == "f" else seen.dtype)
+    outcomes, actions = shared_array((count, 3), np.float32), shared_array((count, *space.shape), space.dtype)
+    order, *answers = [line.data for line in shared_array((1 + workers, _LINE), np.int64)]
     tensors = [torch.from_numpy(array) for array in (obs, outcomes, actions)]
     resumes, processes, turns = [FORK.Semaphore(0) for _ in answers], [], 0
 

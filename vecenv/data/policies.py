@@ -45,7 +45,7 @@ class PackedPolicy(NamedTuple):
         return self.spans[-1][1] if self.spans else 0
 
 
-def users_module(value: Any) -> ModuleType | None:
+def _users_module(value: Any) -> ModuleType | None:
     """This module, or that of this function or class, if it is one of the user's own."""
     module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
     path = getattr(module, "__dict__", {}).get("__file__")
@@ -75,7 +75,7 @@ class _PolicyPickler(pickling.ValuePickler):
             return self._reduce_tensor(value)
         if torch is not None and type(value) is torch.device:
             return torch.device, ("cpu",)
-        module = users_module(value) if isinstance(value, FunctionType | type | ModuleType) else None
+        module = _users_module(value) if isinstance(value, FunctionType | type | ModuleType) else None
         if module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._stack.callback(cloudpickle.unregister_pickle_by_value, module)

@@ -16,7 +16,7 @@ import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
-from types import BuiltinMethodType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Streams:
         self.seed = seed
         self.saved = dict(saved or {})  # from a checkpoint, until each is first used
         self.held: dict[str, Any] = {}  # of those that it has used, while another env has the generator
+        self.to_reseed: set[str] = set()  # of those, the ones that begin again from `seed`
         # For `GlobalGenerators.save`, each by a generator's name.
         self.unsaved: set[str] = set()  # it has had these since
         self.moved: dict[str, Any] = {}  # the saved states of those that it has drawn from
@@ -48,6 +49,10 @@ class GlobalGenerator(abc.ABC):
 
     @abc.abstractmethod
     def seed(self, seed: int) -> None: ...
+
+    def reseed(self, seed: int) -> None:
+        """Likewise, but it may write over the state that is in place."""
+        self.seed(seed)
 
     @abc.abstractmethod
     def take(self) -> Any: ...
@@ -164,6 +169,9 @@ class NumpyGenerator(GlobalGenerator):
     def seed(self, seed: int) -> None:
         _NUMPY.__init__(seed % 2**32)
 
+    def reseed(self, seed: int) -> None:
+        _NUMPY.seed(seed % 2**32)  # a new bit generator takes seventy times as long
+
     def take(self) -> Any:
         # A cached normal deviate can be read only with the whole state, which is slow unless that is empty.
         bits = _NUMPY._bit_generator
@@ -233,6 +241,7 @@ class GlobalGenerators:
     def __init__(self, own_process: bool) -> None:
         """The caller's own process is entered through `borrowed`."""
         self._for_imports = Streams(0)
+        self._for_policy = Streams(0)
         self.owner = self._holder = self._for_imports
         self.lent: list[GlobalGenerator] = []
         self._own_process = own_process
@@ -243,8 +252,8 @@ class GlobalGenerators:
         self._numpy = NumpyGenerator()
         self._all: list[GlobalGenerator] = [self._python, self._numpy]
         self._unnoticed = list(self._all)
-        self._is_in_policy = False
-        self._policy_has_torch = False  # it has imported torch, and no env has
+        self.is_in_policy = False  # from `enter_policy`, until its caller clears it
+        self._policys_torch: Any = None  # torch's generator, if a policy has imported that and no env has
 
     def start(self, seed: int, shared: bool) -> None:
         """Before the first env is built, with its seed. `shared` says that there will be others."""
@@ -278,22 +287,24 @@ class GlobalGenerators:
 
     def enter_policy(self, seed: int) -> None:
         """For one call of a policy. Its draws depend on that seed alone, so they repeat in any process."""
-        self.enter(Streams(seed))
-        self._is_in_policy = True
-        if self._policy_has_torch:
-            sys.modules["torch"].default_generator.manual_seed(seed)
-
-    def leave_policy(self) -> None:
-        self._is_in_policy = False
+        streams = self._for_policy
+        streams.seed = seed
+        if self.owner is streams:
+            self.enter(self._for_imports)
+        streams.to_reseed.update(streams.held)
+        self.enter(streams)
+        self.is_in_policy = True
+        if self._policys_torch is not None:
+            self._policys_torch.manual_seed(seed)
 
     def _leave_torch_to_policy(self) -> None:
         """Until an env imports it too, no env can draw from it, and so none pays for a swap."""
-        self._policy_has_torch = True
+        self._policys_torch = sys.modules["torch"].default_generator
         original = builtins.__import__
 
         def noticing(name: str, *arguments: Any, **keywords: Any) -> Any:
-            if self._policy_has_torch and not self._is_in_policy and name.partition(".")[0] == "torch":
-                self._policy_has_torch = False
+            if self._policys_torch and not self.is_in_policy and name.partition(".")[0] == "torch":
+                self._policys_torch = None
                 self._find_torch()
             return original(name, *arguments, **keywords)
 
@@ -318,10 +329,13 @@ class GlobalGenerators:
         streams.unsaved.add(generator.name)
         if generator.name in streams.held:
             generator.put(streams.held[generator.name])
+            if generator.name in streams.to_reseed:
+                generator.reseed(streams.seed)
         elif generator.name in streams.saved:
             generator.load(streams.saved.pop(generator.name))
         else:
             generator.seed(streams.seed)
+        streams.to_reseed.discard(generator.name)
 
     def _claim_all(self) -> None:
         for generator in self._all:
@@ -331,9 +345,9 @@ class GlobalGenerators:
         torch: Any = sys.modules.get("torch")
         if isinstance(self._all[-1], TorchGenerator) or not hasattr(torch, "default_generator"):
             return
-        if self._is_in_policy and self._own_process and not self._policy_has_torch:
+        if self.is_in_policy and self._own_process and not self._policys_torch:
             self._leave_torch_to_policy()
-        if self._policy_has_torch:
+        if self._policys_torch:
             return
         generator = TorchGenerator(torch)
         if self._own_process:
@@ -411,6 +425,8 @@ class GlobalGenerators:
 
 def name_of_global(value: Any) -> tuple[str, str] | None:
     """The module and name of a global generator, or of one of its methods. A pickled copy would be neither."""
+    if isinstance(value, (type, FunctionType, dict, np.ndarray)):  # as most are
+        return None
     for module, name in (
         ("random", "_inst"),
         ("numpy.random.mtrand", "_rand"),

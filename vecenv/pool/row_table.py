@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import marshal
 import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,18 @@ from vecenv.pool.rows import Rows
 from vecenv.system.trees import system
 
 _LARGE = 1024  # bytes in a row
+_MOST_USES = 32  # each leaves some more pages of final rows behind
+_tables: weakref.WeakSet[RowTable] = weakref.WeakSet()
+
+
+def _retire_tables() -> None:
+    """A fork may go on reading what this process has let go of."""
+    for table in list(_tables):
+        table.uses = _MOST_USES
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_retire_tables)
 
 
 def large_columns(buffers: Buffers) -> dict[str, int]:
@@ -44,6 +57,24 @@ class RowTable:
         self._large = large_columns(rows.buffers) if may_share else {}
         self.buffers = Buffers(rows.buffers.columns, self._size, shared=bool(self._large))
         self.direct = {place: self.buffers.offset_of(place) for place in self._large.values()}
+        self.uses = 0
+        self._lent: list[weakref.ref[np.ndarray]] = []
+        _tables.add(self)
+
+    def can_serve_again(self, steps: int) -> bool:
+        """Fresh pages take longer to fault in than to fill."""
+        is_alike = steps == self.steps and self.buffers.columns is self._rows.buffers.columns
+        return is_alike and self.uses < _MOST_USES and all(lent() is None for lent in self._lent)
+
+    def begin(self, first_rows: Batch) -> None:
+        self.uses += 1
+        self._lent.clear()
+        self.put_batch(0, first_rows)
+
+    def _lend(self, memory: memoryview, like: np.ndarray, offset: int) -> np.ndarray:
+        base = np.frombuffer(memory, np.uint8)  # NumPy makes this one the base of all further views
+        self._lent.append(weakref.ref(base))
+        return base[offset : offset + like.nbytes].view(like.dtype).reshape(like.shape)
 
     def payload(self, row: int, flags: int) -> dict[str, Any]:
         return self.payloads[row]
@@ -62,19 +93,16 @@ class RowTable:
     def column_twice(self, name: str, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """Two arrays of all its rows, each the caller's own. Nothing may be written in the table afterwards."""
         column = self.buffers.arrays[name][: self._size]
-        if name not in self._large or column.dtype != dtype:
-            first = column.astype(
-                dtype, copy=column[:1].nbytes <= _LARGE
-            )  # a small one must not hold the table
+        if column.dtype != dtype or column[:1].nbytes <= _LARGE:
+            first = column.astype(dtype)
             return first, first.copy()
+        if name not in self._large:
+            return self._lend(column.data.cast("B"), column, 0), column.copy()
         # Each maps the file copy-on-write, so nothing is copied unless the caller writes there.
         path = f"/proc/{os.getpid()}/fd/{self.buffers.descriptors[0]}"
         offset = self.direct[self._large[name]]
-        first, second = [
-            np.ndarray(column.shape, dtype, system.map_privately(path, 0, offset + column.nbytes), offset)
-            for _ in range(2)
-        ]
-        return first, second
+        mappings = [system.map_privately(path, 0, offset + column.nbytes) for _ in range(2)]
+        return self._lend(mappings[0], column, offset), self._lend(mappings[1], column, offset)
 
     # Filling it
 

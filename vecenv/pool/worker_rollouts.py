@@ -24,6 +24,7 @@ class RolloutPool(BasePool, abc.ABC):
     """While there is a `rollout`, its envs take no other step."""
 
     rollout: PlayedRollout | None = None
+    _used_tables: tuple[RowTable, ...] = ()  # the caller mostly holds one batch while it gets the next
 
     @abc.abstractmethod
     def take(self, selection: Selection | None, build: Callable[[Batch], Any]) -> Any: ...
@@ -33,6 +34,7 @@ class RolloutPool(BasePool, abc.ABC):
 
     def close(self, hurry: bool = False) -> None:
         self.rollout = None
+        self._used_tables = ()
         super().close(hurry)
 
     def begin_rollout(
@@ -41,10 +43,12 @@ class RolloutPool(BasePool, abc.ABC):
         """Every env can step."""
         facts = self.facts
         states = self.states
-        table = RowTable(self.rows, steps, may_share=facts.shared and self.settings.agents is None)
+        table = next((table for table in self._used_tables if table.can_serve_again(steps)), None)
+        self._used_tables = tuple(other for other in self._used_tables if other is not table)
+        table = table or RowTable(self.rows, steps, may_share=facts.shared and self.settings.agents is None)
         first_rows = Batch(self.rows, states.as_they_stand(states.everyone))
         first_rows.read()
-        table.put_batch(0, first_rows)
+        table.begin(first_rows)
         lanes = []
         for worker in facts.workers:
             # A checkpoint has all of these, so a resumed run draws on as it would have.
@@ -104,6 +108,11 @@ class RolloutPool(BasePool, abc.ABC):
             raise ValueError("this batch of collect() was ended by a reset or an error: call collect() again")
         self.finish_rollout()
         self._shield.run(self._let_go)
+
+    def give_back(self, table: RowTable) -> None:
+        """Once a result has been made from it."""
+        table.payloads.clear()
+        self._used_tables = (*self._used_tables[-1:], table)
 
     def _let_go(self) -> None:
         self.rollout = None

@@ -73,7 +73,8 @@ class Results:
         return list(map(self.output.finish_obs, values)) if self.output.casts_late else values
 
     def own_observations(self, batch: Batch) -> Any:
-        return self._join(self.own_leaves(batch), batch, last=False)
+        leaves = self.own_leaves(batch)
+        return leaves[0] if self._is_one_array else self._join(leaves, batch, last=False)
 
     def final_leaves(self, batch: Batch) -> list[np.ndarray]:
         """Of those envs alone that were reset in this step."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -28,48 +29,43 @@ class PolicyHost:
         self._reporter = reporter
         self._heartbeat = reporter.heartbeat
         self._generators = generators
-        self._torch: Any = None
-        self._threads = 1  # of torch, as the envs have them
+        # Torch's settings: each one's function, with its value for the policy and its value for the envs.
+        self._switches: list[tuple[Callable[[Any], None], Any, Any]] = []
 
     def load(self, policy: PackedPolicy | Pickled, needs_torch: bool) -> None:
-        is_first = self.function is None or (needs_torch and self._torch is None)
+        is_first = self.function is None or (needs_torch and "torch" not in sys.modules)
         self._reporter.enter(Phase.LOAD_POLICY if is_first else Phase.POLICY)
         self.function = None
         self._generators.enter_policy(0)
         try:
             if needs_torch:
-                import torch  # noqa: F401
+                import torch
             self.function = policy.open()
         except Exception as error:
             raise TypeError(f"the policy cannot be loaded in a worker ({error!r})") from error
         finally:
-            self._generators.leave_policy()
+            self._generators.is_in_policy = False
         self._state = PolicyState(self.function)
-        self._torch = sys.modules.get("torch")
-        if self._torch is not None and self._reporter.own_process:
-            self._threads = self._torch.get_num_threads()
+        torch: Any = sys.modules.get("torch")
+        self._switches = []
+        if torch is not None:
+            # Right after an env's own code, `no_grad` would run cold, and take a tenth of a small network's time.
+            self._switches.append((torch._C._set_grad_enabled, False, torch.is_grad_enabled()))
+        if torch is not None and self._reporter.own_process and torch.get_num_threads() > 1:
+            self._switches.append((torch.set_num_threads, 1, torch.get_num_threads()))
 
     def run(self, seed: int, function: Callable[..., Result], *arguments: Any) -> Result:
         """With the global generators seeded for it, without gradients, and on one thread."""
         self._heartbeat[PHASE] = _POLICY
         self._generators.enter_policy(seed)
+        for switch, value, _ in self._switches:
+            switch(value)
         try:
-            if self._torch is None:
-                return function(*arguments)
-            return self._run_with_torch(function, arguments)
+            return function(*arguments)
         finally:
-            self._generators.leave_policy()
-
-    def _run_with_torch(self, function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-        torch = self._torch
-        if self._threads > 1:
-            torch.set_num_threads(1)
-        try:
-            with torch.set_grad_enabled(False):
-                return function(*arguments)
-        finally:
-            if self._threads > 1:
-                torch.set_num_threads(self._threads)
+            self._generators.is_in_policy = False
+            for switch, _, value in self._switches:
+                switch(value)
 
     def check_unchanged(self) -> None:
         self._reporter.enter(Phase.POLICY)

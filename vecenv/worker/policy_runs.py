@@ -77,7 +77,11 @@ class PolicyRun:
         for place, offset in order.direct.items():
             size = buffers.parts[place].shape[1]
             self._direct.append(
-                (buffers.parts[place][rows].data, offset + envs.start * size, buffers.num_envs * size)
+                (
+                    buffers.parts[place][rows].data.cast("B"),
+                    offset + envs.start * size,
+                    buffers.num_envs * size,
+                )
             )
         self._final_parts: dict[int, list[memoryview]] = {}
 
@@ -203,8 +207,6 @@ class PolicyRun:
 
 def _write_whole(fd: int, data: Any, offset: int) -> None:
     """Not through a mapping, whose pages would count against the worker's memory limits."""
-    view = memoryview(data).cast("B")
-    while view:
-        written = os.pwrite(fd, view, offset)
-        view = view[written:]
+    while (written := os.pwrite(fd, data, offset)) < len(data):
+        data = data[written:]
         offset += written

@@ -7,15 +7,15 @@ import contextlib
 import functools
 import logging
 import pickle
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from vecenv.data.host_arrays import to_host
-from vecenv.data.policies import users_module
 from vecenv.data.spaces import is_tensor
 from vecenv.guest.generators import name_of_global
 from vecenv.guest.sources import is_users
@@ -113,15 +113,20 @@ def _holds_no_state(kind: type) -> bool:
     return is_distribution or issubclass(kind, logging.Logger) or kind.__module__.startswith("vecenv.")
 
 
+def _is_users(namespace: Mapping[str, Any]) -> bool:
+    """Of a module's variables, or of those that have come with a function."""
+    path = namespace.get("__file__")
+    return is_users(path) if isinstance(path, str) else namespace.get("__name__") == "__main__"
+
+
 def _members_of(holder: type | ModuleType) -> dict[str, Any] | None:
-    """Of the user's own. One that has come by value may have no module here."""
-    members = vars(holder)
-    has_own_code = any(
-        type(one) is FunctionType and is_users(one.__code__.co_filename) for one in members.values()
-    )
-    if not (has_own_code or users_module(holder)):
+    """Of the user's own. A class that has come by value may have no module here."""
+    module = holder if isinstance(holder, ModuleType) else sys.modules.get(holder.__module__)
+    if module is not None and module.__name__ != "__main__" and not _is_users(vars(module)):
         return None
-    return {name: one for name, one in members.items() if not name.startswith("__") or name == "__call__"}
+    return {
+        name: one for name, one in vars(holder).items() if not name.startswith("__") or name == "__call__"
+    }
 
 
 def _variables_of(function: FunctionType) -> dict[str, Any]:
@@ -130,7 +135,7 @@ def _variables_of(function: FunctionType) -> dict[str, Any]:
     for name, cell in zip(code.co_freevars, function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # it is empty
             variables[name] = cell.cell_contents
-    if is_users(code.co_filename):
+    if _is_users(function.__globals__):
         variables.update(
             {name: function.__globals__.get(name) for name in _names_in(code) if name not in variables}
         )

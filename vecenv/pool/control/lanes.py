@@ -20,10 +20,10 @@ from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.control.reconcile import Reconciler
 from vecenv.pool.facts import Facts
-from vecenv.pool.members import Stage, WorkerProcess, WorkerRecord
+from vecenv.pool.members import Stage, WorkerRecord
 from vecenv.pool.recovery.torch_admission import TorchAdmission
 from vecenv.pool.rollout_facts import SHARED_FROM, Lane, PlayedRollout, SentPolicy, TapedCommand
-from vecenv.pool.states import Instance, Selection
+from vecenv.pool.states import Instance, Selection, State
 from vecenv.transport import messages as m
 
 
@@ -49,60 +49,72 @@ class Lanes:
     ) -> bool:
         """Returns whether there is nothing more to wait for."""
         facts = self._facts
-        is_whole = True
-        for worker, lane in zip(facts.workers, rollout.lanes):
-            if facts.errors or rollout.error:
-                return True
-            if lane.step < rollout.table.steps and not (worker.process and worker.process.command):
-                self._advance(rollout, worker, lane, take)
-            is_whole = is_whole and lane.step == rollout.table.steps
-        return is_whole or bool(facts.errors or rollout.error)
+        steps = rollout.table.steps
+        free = [
+            (worker, lane)
+            for worker, lane in zip(facts.workers, rollout.lanes)
+            if lane.step < steps and not (worker.process and worker.process.command)
+        ]
+        for _, lane in free:
+            if not (facts.errors or rollout.error):
+                self._take_plain_step(rollout, lane, take)
+        idle = [(worker, lane) for worker, lane in free if lane.step < steps and self._is_idle(lane)]
+        # That closes the cases of resumed envs, whose last commits may have come with no message.
+        self._reconciler.apply(
+            facts.unsettled.update, [worker for worker, _ in idle if facts.has_resumptions(worker)]
+        )
+        orders = [(worker, lane, self._order_for(rollout, worker, lane)) for worker, lane in idle]
+        if facts.errors or rollout.error:
+            return True
+        # All at once, since a worker that wakes may take the trainer's core.
+        for worker, lane, order in orders:
+            if order is not None:
+                self._post(rollout, worker, lane, order)
+        return all(lane.step == steps for lane in rollout.lanes)
 
-    def _advance(self, rollout: PlayedRollout, worker: WorkerRecord, lane: Lane, take: Any) -> None:
+    def _is_idle(self, lane: Lane) -> bool:
+        return self._states.of_env[lane.env_ids.start] == State.IDLE
+
+    def _take_plain_step(self, rollout: PlayedRollout, lane: Lane, take: Any) -> None:
         states = self._states
         if lane.decided is not None:
             self._reconciler.apply(self._commands.send_steps, lane.selection, lane.decided, None)
             lane.decided = None
-        if states.is_pending(lane.env_ids.start):
-            if not states.have_finished(lane.selection)():
-                return
+        if states.is_pending(lane.env_ids.start) and states.have_finished(lane.selection)():
             lane.step += 1
             take(lane.selection, lambda batch: rollout.table.put_batch(lane.step, batch))
             if self._facts.journal.room < 0:
                 self._facts.journal.tidy()
-        process = worker.process
-        if lane.step == rollout.table.steps or process is None or process.stage is Stage.LEAVING:
-            return
-        self._reconciler.apply(self._facts.unsettled.add, worker)  # which closes the cases of resumed envs
-        instance = max(states.instances[env.index] for env in worker.envs)
-        if instance > Instance.FRESH or self._facts.has_resumptions(worker) or worker.process is not process:
-            return
-        try:
-            if rollout.policy.needs_torch and not self._admission.admits(worker, process):
-                return
-        except InsufficientMemoryError as error:
-            rollout.error = error
-            return
-        # An env that was not resumed gets its crash row from an ordinary send.
-        only_decides = instance != Instance.LIVE or lane.step < lane.careful_until
-        only_decides = only_decides or self._admission.is_on_trial(process)
-        self._post(rollout, worker, process, lane, 0 if only_decides else rollout.table.steps - lane.step)
 
-    def _post(
-        self, rollout: PlayedRollout, worker: WorkerRecord, process: WorkerProcess, lane: Lane, steps: int
-    ) -> None:
+    def _order_for(self, rollout: PlayedRollout, worker: WorkerRecord, lane: Lane) -> m.Act | None:
+        """`None` while it cannot take one."""
         facts = self._facts
         policy = rollout.policy
-        packed = None if process.policy is policy else self._packed_for(worker, policy)
+        process = worker.process
+        instance = max(self._states.instances[lane.env_ids.start : lane.env_ids.stop])
+        if process is None or process.stage is Stage.LEAVING or facts.errors or rollout.error:
+            return None
+        if instance > Instance.FRESH or facts.has_resumptions(worker):
+            return None
+        try:
+            if policy.needs_torch and not self._admission.admits(worker, process):
+                return None
+        except InsufficientMemoryError as error:
+            rollout.error = error
+            return None
+        # An env that was not resumed gets its crash row from an ordinary send.
+        only_decides = instance != Instance.LIVE or lane.step < lane.careful_until
         batch = Batch(facts.rows, self._states.as_they_stand(lane.selection))
         batch.read()
         rows = [*batch.row_array().tolist(), *batch.final_rows.tolist()]
-        order = m.Act(
+        return m.Act(
             step=lane.step,
-            steps=steps,
+            steps=0
+            if only_decides or self._admission.is_on_trial(process)
+            else rollout.table.steps - lane.step,
             slot=1 - rows[0] // len(facts.envs),
             seed=lane.seed,
-            policy=packed,
+            policy=None if process.policy is policy else self._packed_for(worker, policy),
             needs_torch=policy.needs_torch,
             decider=rollout.brief(lane, batch),
             rows=rows,
@@ -114,8 +126,13 @@ class Lanes:
             sent_at=time.perf_counter(),
             files=facts.shared + bool(rollout.table.direct),
         )
-        process.policy = policy
-        process.command = TapedCommand(rollout, lane, facts.rows.buffers.columns, steps, facts.shared)
+
+    def _post(self, rollout: PlayedRollout, worker: WorkerRecord, lane: Lane, order: m.Act) -> None:
+        facts = self._facts
+        process = worker.process
+        assert process is not None
+        process.policy = rollout.policy
+        process.command = TapedCommand(rollout, lane, facts.rows.buffers.columns, order.steps, facts.shared)
         self._processes.post(worker, order, process.command if facts.shared else None)
 
     def _packed_for(self, worker: WorkerRecord, policy: SentPolicy) -> PackedPolicy | Pickled:

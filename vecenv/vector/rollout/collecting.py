@@ -83,6 +83,7 @@ class Collector:
             while True:
                 batches = [guard(finish)]
                 request = replace(request, hidden=batches[0].last_hidden)
+                finish = None  # it holds that batch's memory
                 finish = guard(self._begin, request)
                 yield batches.pop()  # so that this frame does not hold it
         finally:

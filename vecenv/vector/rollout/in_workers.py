@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.data import tapes
+from vecenv.data import pickling, tapes
 from vecenv.data.host_arrays import from_host
 from vecenv.data.pickling import Pickled
 from vecenv.errors import EnvError, Unreadable
@@ -60,7 +60,9 @@ class RolloutInWorkers:
         for lane in rollout.lanes:
             for decisions in lane.decisions:
                 self._record(decisions, rollout.table.places(decisions.first, decisions.steps, lane.env_ids))
-        return self._recorder.result(last, rollout.episodes)
+        result = self._recorder.result(last, rollout.episodes)
+        self._pool.give_back(rollout.table)
+        return result
 
     def _record(self, decisions: tapes.Decisions, places: np.ndarray) -> None:
         layout = decisions.layout
@@ -84,7 +86,7 @@ def _brief(pool: Pool, observer: Observer, policy: Policy, lane: Lane, batch: Ba
     output = observer.output
     make_output = (lambda: output) if is_inline else output.on_the_cpu()
     brief = Brief(observer.for_worker(batch), make_output, policy.inputs, pool.rows.same_step, hidden)
-    return Pickled(brief, "the spaces", live=is_inline)
+    return Pickled(brief, "the brief", live=True) if is_inline else Pickled.from_data(pickling.dumps(brief))
 
 
 def _latest_hidden(lane: Lane) -> list[tuple[np.ndarray, str]]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import abc
 import functools
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from vecenv.data import pickling
 from vecenv.data.buffers import ENDED, Index
 from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
@@ -77,6 +79,7 @@ class SingleAgentObserver(Observer):
         self.results = results
         self.actions = actions
         self._same_step = same_step
+        self._for_worker: Callable[[Output, LatestRows], Observer] | None = None
 
     def observe(self, batch: Batch) -> Any:
         return self.results.own_observations(batch)
@@ -91,10 +94,19 @@ class SingleAgentObserver(Observer):
         return self.actions.write(actions, targets, selection)
 
     def for_worker(self, batch: Batch) -> Callable[[Output, LatestRows], Observer]:
-        return functools.partial(_in_worker, self.results.obs, self.actions.tree, self._same_step())
+        if self._for_worker is None:
+            trees = pickling.dumps((self.results.obs, self.actions.tree))
+            self._for_worker = functools.partial(_in_worker, trees, self._same_step())
+        return self._for_worker
 
 
-def _in_worker(obs: Tree, actions: Tree, same_step: bool, output: Output, _: LatestRows) -> Observer:
+@functools.lru_cache(maxsize=1)
+def _opened(trees: bytes) -> tuple[Tree, Tree]:
+    return pickle.loads(trees)
+
+
+def _in_worker(trees: bytes, same_step: bool, output: Output, _: LatestRows) -> Observer:
+    obs, actions = _opened(trees)
     return SingleAgentObserver(
         Results(obs, output, same_step, {}), SingleAgentActions(actions), lambda: same_step
     )
