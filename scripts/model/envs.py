@@ -139,3 +139,10 @@ class SeveralAgents(_Hosted):
         self.agents = [] if self.walk.over else self.walk.agents
         over = dict.fromkeys(rewards, self.walk.over)
         return self._observe(), rewards, over, dict.fromkeys(rewards, False), self.walk.info()
+
+
+def choose(choice, seen):
+    """A policy whose actions follow from what it sees, with any leading axes."""
+    if isinstance(seen, np.ndarray):
+        return (seen.sum(-1) + choice) % 3
+    return {name: choose(choice, agents.obs) for name, agents in seen.behaviors.items()}

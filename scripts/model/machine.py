@@ -23,7 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import vecenv
-from scripts.model.envs import OneAgent, SeveralAgents
+from scripts.model.envs import OneAgent, SeveralAgents, choose
 from scripts.model.serial import SerialEnv, multi_rows, rollout_rows, single_rows
 
 COUNT = 4
@@ -202,6 +202,26 @@ class PoolMachine(RuleBasedStateMachine):
             batch_size=size,
             reproducible=fixed,
         )
+        self._check_rollout(batch, planned)
+
+    @rule(choice=choices, steps=st.integers(1, 12))
+    def rollout_in_workers(self, choice, steps):
+        if self.mode == "disabled":
+            return
+        self.recv(None)
+        batch = self.envs.rollout(functools.partial(choose, choice), steps, where="workers")
+        chosen = choose(choice, batch.seen if self.several else batch.obs)
+        planned = [[{} for _ in range(COUNT)] for _ in range(steps)]
+        for behavior, spec in self.envs.behavior_specs.items():
+            actions = chosen[behavior] if self.several else chosen[..., None]
+            for t, env, slot in np.ndindex(actions.shape):
+                planned[t][env][spec.agent_names[slot] if self.several else "agent"] = int(
+                    actions[t, env, slot]
+                )
+        self.tally["rollouts in the workers"] += 1
+        self._check_rollout(batch, planned)
+
+    def _check_rollout(self, batch, planned):
         specs = self.envs.behavior_specs if self.several else None
         for t, by_agent in enumerate(planned):
             rows = rollout_rows(batch, t, self.mode == "same_step", specs)
@@ -209,7 +229,7 @@ class PoolMachine(RuleBasedStateMachine):
                 assert valid == (not model.ended and not row.crashed)
                 model.send(actions)
                 model.receive(row)
-        self.tally["rows"] += steps * COUNT
+        self.tally["rows"] += len(planned) * COUNT
 
     @rule(env_ids=some_envs, choice=choices)
     def send(self, env_ids, choice):
@@ -326,6 +346,7 @@ class PoolMachine(RuleBasedStateMachine):
                 functools.partial(self.call, [env]): 1,
                 functools.partial(self.partial_reset, [env], rng.choice([None, choice])): 1,
                 functools.partial(self.rollout, choice, 3, rng.randint(1, COUNT), False): 1,
+                functools.partial(self.rollout_in_workers, choice, rng.randint(1, 9)): 4,
             }
             rng.choices(list(uses), uses.values())[0]()
         self._note_events()

@@ -11,6 +11,7 @@ from gymnasium.vector import SyncVectorEnv
 import vecenv
 from tests.envs import Echo
 from tests.support import ROOT, assert_same, examples, kill, kinds, marked_processes, run_python, zeros
+from tests.vector.rollout.policies import assert_same_rollouts, remembered
 from tests.vector.rollout.test_rollouts import CHOICES, NESTED, assert_equals_step_loop
 from vecenv.system.trees import system
 from vecenv.testing import FaultyEnv
@@ -126,6 +127,20 @@ def test_a_rollout_equals_a_step_loop_through_a_failure(make, transport, mode, c
     (event,) = envs.events
     assert event.env_ids == (0, 1, 2)
     assert event.message.startswith("Envs 0, 1, 2 (worker 0) failed in step")
+
+
+@autoreset
+@pytest.mark.filterwarnings("ignore:No step has given")
+def test_a_rollout_in_the_workers_equals_one_in_the_trainer(make, transport, mode):
+    def run(env, where):
+        envs = make(env, 5, num_workers=2, batched=True, transport=transport, seed=0)
+        return remembered(envs, where, infos="luck")
+
+    for env in (
+        vector_of(functools.partial(Echo, NESTED, CHOICES), mode),
+        faulty(mode, fault="raise", after=7),
+    ):
+        assert_same_rollouts(run(env, "workers"), run(env, "trainer"))
 
 
 @autoreset

@@ -24,7 +24,10 @@ from tests.support import (
     wait_until,
     zeros,
 )
+from tests.vector.rollout.policies import assert_same_rollouts, drawing
 from vecenv.testing import BattleEnv, FaultyEnv, SimulatorEnv
+from vecenv.transport import zeromq
+from vecenv.transport.messages import encode
 
 CLUSTER = vecenv.RayCluster(ray_sandbox.ADDRESS)
 
@@ -69,6 +72,25 @@ def test_trajectories_equal_those_on_one_machine(make, make_multi, nodes):
     assert_same(there.reset(), here.reset())
     for _ in range(30):
         assert_same(there.step(there.sample_actions()), here.step(here.sample_actions()))
+
+
+def test_a_rollout_in_the_workers_sends_its_weights_to_each_node_once(make, nodes, monkeypatch):
+    weights = np.arange(1 << 17)
+
+    def policy(obs):
+        return vecenv.PolicyOutput(drawing(obs).actions, last=np.full(len(obs["place"]), weights[-1]))
+
+    here, there = (make(Wander, 4, num_workers=4, cluster=cluster, seed=0) for cluster in (None, CLUSTER))
+    here.reset()
+    there.reset()
+    sent = []
+    monkeypatch.setattr(zeromq, "encode", lambda message: sent.append(encode(message)) or sent[-1])
+    for _ in range(2):
+        weights += 1
+        assert_same_rollouts(*(envs.rollout(policy, 300, where="workers") for envs in (there, here)))
+    assert 4 * weights.nbytes < sum(map(len, sent)) < 5 * weights.nbytes
+    nodes.pop().kill()
+    assert_same_rollouts(*(envs.rollout(policy, 30, where="workers") for envs in (there, here)))
 
 
 def test_every_node_has_the_trainers_hash_seed(make, monkeypatch):

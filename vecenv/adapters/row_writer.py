@@ -128,9 +128,7 @@ class RowWriter:
 
     def _store_payload(self, row: int, payload: dict[str, Any]) -> None:
         if self.buffers.objects:
-            payload["objects"] = {
-                name: a[row : row + 1].tolist()[0] for name, a in self.buffers.objects.items()
-            }
+            payload["objects"] = self.buffers.objects_in(row)
         data = marshal.dumps(payload)
         if (
             self.is_shared

@@ -181,6 +181,16 @@ class Buffers:
         """In the block's file."""
         return self.parts[part].ctypes.data - self._block.memory.ctypes.data
 
+    def objects_in(self, row: int) -> dict[str, Any]:
+        return {name: array[row : row + 1].tolist()[0] for name, array in self.objects.items()}
+
+    def copy_rows(self, rows: Index, source: Buffers, source_rows: Index) -> None:
+        """From buffers with the same columns."""
+        for target, part in zip(
+            [*self.parts, *self.objects.values()], [*source.parts, *source.objects.values()]
+        ):
+            target[rows] = part[source_rows]
+
     def load_objects(self, row: int, values: Mapping[str, Any]) -> None:
         for name, array in self.objects.items():
             array[row] = 0

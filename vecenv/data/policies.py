@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import mmap
 import pickle
 import sys
+import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
@@ -19,6 +21,8 @@ from vecenv.data.host_arrays import from_host, to_host
 from vecenv.guest.sources import is_users
 
 _ALIGNMENT = 64  # bytes, as torch's own; a matrix product's last bits depend on it
+_MOST_KEPT, _MOST_KEPT_BYTES = 32, 32 << 20  # of earlier policies' weights, which cycles keep alive
+_opened: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class PackedPolicy(NamedTuple):
@@ -26,16 +30,21 @@ class PackedPolicy(NamedTuple):
 
     code: bytes
     spans: list[tuple[int, int]]
+    uses_torch: bool
     weights: bytes | str = b""  # or the path of a file that has them
 
     def open(self) -> Any:
         """Its arrays are this process's own, but share their pages with the file until they are written."""
+        # The garbage collector counts objects and not bytes, so it would let many policies pile up.
+        if len(_opened) >= _MOST_KEPT or sum(map(len, _opened)) >= _MOST_KEPT_BYTES:
+            gc.collect()
         if isinstance(self.weights, str):
             with open(self.weights, "rb") as file:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         else:
             memory = mmap.mmap(-1, len(self.weights) + 1, access=mmap.ACCESS_COPY)
             memory.write(self.weights)
+        _opened.add(memory)
         view = memoryview(memory)
         return pickle.loads(self.code, buffers=[view[start:end] for start, end in self.spans])
 
@@ -52,6 +61,14 @@ def _users_module(value: Any) -> ModuleType | None:
     return module if isinstance(path, str) and path.endswith(".py") and is_users(path) else None
 
 
+def _is_of_torch(value: Any) -> bool:
+    if isinstance(value, CodeType):  # it may import torch itself
+        return any(name.partition(".")[0] == "torch" for name in value.co_names)
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] == "torch"
+    return any(kind.__module__.partition(".")[0] == "torch" for kind in type(value).__mro__)
+
+
 def _tensor_from(array: np.ndarray, dtype_name: str, is_parameter: bool, has_gradient: bool) -> Any:
     import torch
 
@@ -66,11 +83,13 @@ class _PolicyPickler(pickling.ValuePickler):
         self, file: BinaryIO, buffers: list[pickle.PickleBuffer], stack: contextlib.ExitStack
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffers.append)
+        self.has_met_torch = False
         self._stack = stack
         self._torch: Any = sys.modules.get("torch")
 
     def reducer_override(self, value: Any) -> Any:
         torch = self._torch
+        self.has_met_torch = self.has_met_torch or _is_of_torch(value)
         if torch is not None and isinstance(value, torch.Tensor):
             return self._reduce_tensor(value)
         if torch is not None and type(value) is torch.device:
@@ -102,8 +121,9 @@ def pack(policy: Any, file_for: Callable[[int], BinaryIO]) -> PackedPolicy:
     buffers: list[pickle.PickleBuffer] = []
     code = io.BytesIO()
     with contextlib.ExitStack() as stack:
+        pickler = _PolicyPickler(code, buffers, stack)
         try:
-            _PolicyPickler(code, buffers, stack).dump(policy)
+            pickler.dump(policy)
         except Exception as error:
             if not pickling.fails(cloudpickle.dumps, policy):
                 raise
@@ -122,4 +142,4 @@ def pack(policy: Any, file_for: Callable[[int], BinaryIO]) -> PackedPolicy:
         file.write(bytes(start - file.tell()))
         file.write(buffer.raw())
     file.flush()
-    return PackedPolicy(code.getvalue(), spans)
+    return PackedPolicy(code.getvalue(), spans, pickler.has_met_torch)

@@ -300,6 +300,7 @@ class GlobalGenerators:
     def _leave_torch_to_policy(self) -> None:
         """Until an env imports it too, no env can draw from it, and so none pays for a swap."""
         self._policys_torch = sys.modules["torch"].default_generator
+        self._policys_torch.manual_seed(self._for_policy.seed)
         original = builtins.__import__
 
         def noticing(name: str, *arguments: Any, **keywords: Any) -> Any:

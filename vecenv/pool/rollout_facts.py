@@ -40,7 +40,7 @@ class SentPolicy:
             packed = policies.pack(function, self._file_for)
             weights = self._file.getvalue() if isinstance(self._file, io.BytesIO) else self._path
             self.packed = packed._replace(weights=weights or b"")
-            needs_torch = needs_torch or b"torch" in packed.code
+            needs_torch = needs_torch or packed.uses_torch
         self.needs_torch = needs_torch
 
     def _file_for(self, size: int) -> BinaryIO:

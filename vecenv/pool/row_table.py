@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import tapes
-from vecenv.data.buffers import FINAL, HAS_PAYLOAD, PAYLOAD_SENT, Buffers, Columns, Index, buffers_size
+from vecenv.data.buffers import FINAL, HAS_PAYLOAD, PAYLOAD_SENT, Buffers, Columns, buffers_size
 from vecenv.pool.batch import Batch
 from vecenv.pool.rows import Rows
 from vecenv.system.trees import system
@@ -118,12 +118,10 @@ class RowTable:
         self._follow_growth()
         source = self._rows.buffers
         start = step * self.num_envs
-        moves: list[tuple[Index, Index]] = [(batch.selection.array + start, batch.rows)]
+        self.buffers.copy_rows(batch.selection.array + start, source, batch.rows)
         if batch.has_finals:
-            moves.append((batch.selection.array[batch.finals] + start + FINAL * self._size, batch.final_rows))
-        for places, rows in moves:
-            for target, part in zip(self.buffers.parts, source.parts):
-                target[places] = part[rows]
+            places = batch.selection.array[batch.finals] + start + FINAL * self._size
+            self.buffers.copy_rows(places, source, batch.final_rows)
         for row, payload in batch.payloads.items():
             self.payloads[self._place_of(row, step)] = dict(payload)
 
@@ -160,6 +158,8 @@ class RowTable:
             for one, own in by_step_and_row
             for row, data in own.items()
         }
+        for place, payload in payloads.items() if self.buffers.objects else ():
+            self.buffers.load_objects(place, payload.get("objects", {}))
         self.payloads.update(payloads)
         return payloads
 
@@ -167,8 +167,7 @@ class RowTable:
         """As those envs' last good rows, whose payloads nobody reads again."""
         start = step * self.num_envs
         buffers = self._rows.buffers
-        for target, part in zip(buffers.parts, self.buffers.parts):
-            target[rows] = part[start + env_ids.start : start + env_ids.stop]
+        buffers.copy_rows(rows, self.buffers, slice(start + env_ids.start, start + env_ids.stop))
         buffers.arrays["flags"][rows] &= 0xFF ^ (HAS_PAYLOAD | PAYLOAD_SENT)
 
 

@@ -13,6 +13,7 @@ from vecenv.data.buffers import (
     ACTION,
     COMMON_COLUMNS,
     ENDED,
+    HAS_PAYLOAD,
     PAYLOAD_SENT,
     SLOTS,
     Buffers,
@@ -112,6 +113,16 @@ class Rows:
         theirs.load_rows(rows, finals.rows)
         if theirs is not self.buffers:
             self.buffers.copy_from(theirs, rows)
+
+    def align(self, env_ids: range) -> None:
+        """Bring the latest rows of these envs, which are not pending, into one slot."""
+        for env in self._states.align_slots(env_ids):
+            new, old, _ = self._states.rows_of(range(env, env + 1))
+            self.buffers.copy_rows(new, self.buffers, old)
+            flags = self.buffers.flags[old.start]
+            if flags & HAS_PAYLOAD:
+                self.sent_payloads[new.start] = marshal.dumps(self.payload(old.start, flags))
+                self.buffers.flags[new.start] = flags | PAYLOAD_SENT
 
     # The rows of one pending env object
 

@@ -299,6 +299,14 @@ class EnvStates:
         starts = [one * self._count for one in (slot, 1 - slot, FINAL)]
         return [slice(start + env_ids.start, start + env_ids.stop) for start in starts]
 
+    def align_slots(self, env_ids: range) -> list[int]:
+        """Give these envs the slot of the first. Returns those that had the other."""
+        slots = self._table[_SLOT, env_ids.start : env_ids.stop]
+        others = (np.flatnonzero(slots != slots[0]) + env_ids.start).tolist()
+        self._key = b""
+        slots[:] = slots[0]
+        return others
+
     def move(self, env_ids: range, new: State) -> None:
         for env in env_ids:
             old = self.of_env[env]

@@ -156,6 +156,7 @@ class Act(NamedTuple):
     rows: list[int]
     data: bytes
     payloads: dict[int, bytes]
+    objects: list[dict[str, Any]]  # of each row
     signatures: dict[int, bytes]
     same_step: bool
     direct: dict[

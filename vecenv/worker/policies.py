@@ -39,7 +39,7 @@ class PolicyHost:
         self._generators.enter_policy(0)
         try:
             if needs_torch:
-                import torch
+                importlib.import_module("torch")
             self.function = policy.open()
         except Exception as error:
             raise TypeError(f"the policy cannot be loaded in a worker ({error!r})") from error

@@ -90,6 +90,8 @@ class PolicyRun:
         order = self._order
         writer = self._writer
         self._buffers.load(index_of(order.rows), len(order.rows), order.data)
+        for row, objects in zip(order.rows, order.objects):
+            self._buffers.load_objects(row, objects)
         writer.signatures.update(order.signatures)
         try:
             if order.policy is not None:

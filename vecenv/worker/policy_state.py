@@ -103,7 +103,9 @@ def _parts_of(value: Any) -> Any:
     fields.pop("training", None)  # a call of `eval()` loses nothing
     if len(fields) == 1 or hasattr(value, "getstate"):  # its state is in C, as a generator's is
         with contextlib.suppress(Exception):
-            return pickle.dumps(value.get_state().numpy() if hasattr(value, "manual_seed") else value)
+            fields["state"] = pickle.dumps(
+                value.get_state().numpy() if hasattr(value, "manual_seed") else value
+            )
     return fields
 
 

@@ -1,11 +1,14 @@
 """`rollout` with several agents, against a step loop."""
 
+import importlib
+
 import numpy as np
 import pytest
 
 import vecenv
 from tests.adapters.envs import Village, Workshop
-from tests.support import assert_same, kinds
+from tests.support import assert_same, kill, kinds
+from tests.vector.rollout.policies import assert_same_rollouts
 from vecenv.data.spaces import to_numpy
 from vecenv.testing import BattleEnv
 from vecenv.vector.rollout.nests import map_leaves
@@ -74,7 +77,9 @@ def assert_equals_step_loop(make_multi, env, chosen, steps=11, **options):
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
-@pytest.mark.parametrize("chosen", [{}, {"batch_size": 1}, {"reproducible": True}], ids=str)
+@pytest.mark.parametrize(
+    "chosen", [{}, {"batch_size": 1}, {"reproducible": True}, {"where": "workers"}], ids=str
+)
 def test_smac_like_envs_through_a_crash_and_recyclings(make_multi, transport, mode, chosen):
     def factory(ctx):
         env = BattleEnv(episode_limit=4, ctx=ctx)
@@ -90,7 +95,7 @@ def test_smac_like_envs_through_a_crash_and_recyclings(make_multi, transport, mo
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])
-@pytest.mark.parametrize("chosen", [{}, {"batch_size": 1}], ids=str)
+@pytest.mark.parametrize("chosen", [{}, {"batch_size": 1}, {"where": "workers"}], ids=str)
 def test_a_late_behavior_and_more_slots_are_padded_in_earlier_rows(make_multi, transport, workers, chosen):
     kwargs = [
         {"lives": lives, "fixed": False} for lives in ({"farmer_0": (0, 9)}, LATE, {"farmer_0": (0, 2)})
@@ -153,3 +158,37 @@ def test_leaves_with_no_fixed_shape_are_refused(make_multi):
     envs.reset()
     with pytest.raises(ValueError, match=r"obs\['note'\] is Text"):
         envs.rollout(policy, 1)
+
+
+def test_in_the_workers_new_agents_have_the_ids_of_the_result_and_state_is_carried(make_multi, transport):
+    def noting(step, hidden):
+        ids = {name: agents.agent_id for name, agents in step.behaviors.items()}
+        return vecenv.PolicyOutput(policy(step).actions, ids=ids, hidden=hidden + 1)
+
+    kwargs = [{"lives": lives, "fixed": False} for lives in (LATE, {"farmer_7": (0, 9), "farmer_8": (5, 9)})]
+    envs = make_multi(Village, env_kwargs=kwargs, transport=transport)
+    envs.reset()
+    batch = envs.rollout(noting, 12, hidden=np.zeros(2), where="workers")
+    for name, agents in batch.seen.behaviors.items():
+        assert_same(batch.extras["ids"][name][agents.present], agents.agent_id[agents.present])
+    assert (batch.hidden[batch.seen.first] == 0).all()
+    assert (batch.hidden[1:] == batch.hidden[:-1] + 1)[~batch.seen.first[1:]].all()
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_a_turn_based_game_in_the_workers_goes_on_through_kills(make_multi, transport, mode):
+    pytest.importorskip("pettingzoo.classic.connect_four_v3")
+
+    def game():
+        return importlib.import_module("pettingzoo.classic.connect_four_v3").env()
+
+    def run(where, kills):
+        envs = make_multi(game, 2, num_workers=1, seed=0, autoreset_mode=mode, transport=transport)
+        envs.reset()
+        batches = envs.collect(policy, 30, where=where)
+        first = next(batches)
+        if kills:
+            kill(envs.workers[0].pid)
+        return first, next(batches), next(batches)
+
+    assert_same_rollouts(run("workers", True), run("trainer", False))

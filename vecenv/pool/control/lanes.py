@@ -104,6 +104,7 @@ class Lanes:
             return None
         # An env that was not resumed gets its crash row from an ordinary send.
         only_decides = instance != Instance.LIVE or lane.step < lane.careful_until
+        facts.rows.align(lane.env_ids)
         batch = Batch(facts.rows, self._states.as_they_stand(lane.selection))
         batch.read()
         rows = [*batch.row_array().tolist(), *batch.final_rows.tolist()]
@@ -120,6 +121,7 @@ class Lanes:
             rows=rows,
             data=facts.rows.buffers.export(index_of(rows)),
             payloads={row: marshal.dumps(payload) for row, payload in batch.payloads.items()},
+            objects=list(map(facts.rows.buffers.objects_in, rows)) if facts.rows.buffers.objects else [],
             signatures=facts.rows.signatures,
             same_step=facts.rows.same_step,
             direct=rollout.table.direct,
