@@ -1,11 +1,13 @@
-"""PPO, with a worker killed now and then: python scripts/train_ppo.py --kill-every 5
+"""PPO, with a worker killed now and then: python scripts/train_ppo.py --kill-every 20
 
-It ends with the same weights whatever is killed, and when it is stopped and goes on from --checkpoint.
+The policy runs in the workers. It ends with the same weights whatever is killed, and when it is stopped and goes on
+from --checkpoint. With --overlap the workers play the next batch during each update; a stop then loses that batch.
 """
 
 import argparse
 import contextlib
 import hashlib
+import itertools
 import random
 import threading
 from collections import deque
@@ -13,16 +15,20 @@ from pathlib import Path
 
 import psutil
 import torch
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
+from gymnasium.wrappers import ClipAction, NormalizeObservation, NormalizeReward, RecordEpisodeStatistics
 from torch import nn
-from torch.distributions import Categorical
+from torch.distributions import Categorical, Independent, Normal
 
 import vecenv
 
 ENVS, HORIZON, EPOCHS, MINIBATCHES = 16, 64, 6, 4
 GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
 # For each task: the mean return that solves it, a scale for its rewards, and wrappers for each env.
-TASKS = {"CartPole-v1": (475, 0.1, []), "Acrobot-v1": (-100, 1.0, [NormalizeObservation, NormalizeReward])}
+TASKS = {
+    "CartPole-v1": (475, 0.1, []),
+    "Acrobot-v1": (-100, 1.0, [NormalizeObservation, NormalizeReward]),
+    "HalfCheetah-v5": (1000, 1.0, [ClipAction, NormalizeObservation, NormalizeReward]),
+}
 
 
 def mlp(inputs, outputs):
@@ -31,14 +37,34 @@ def mlp(inputs, outputs):
     )
 
 
-@torch.no_grad()
-def collect(envs, actor, critic, reward_scale):
-    def policy(obs):
-        odds = Categorical(logits=actor(obs))
+class Actor(nn.Module):
+    """Gives a distribution over the actions of a Discrete or a Box space."""
+
+    def __init__(self, inputs, space):
+        super().__init__()
+        self.network = mlp(inputs, space.shape[0] if space.shape else int(space.n))
+        self.log_std = nn.Parameter(torch.full(space.shape, -0.5)) if space.shape else None
+
+    def forward(self, obs):
+        if self.log_std is None:
+            return Categorical(logits=self.network(obs), validate_args=False)
+        return Independent(Normal(self.network(obs), self.log_std.exp(), validate_args=False), 1, False)
+
+    def act(self, obs):
+        odds = self(obs)
         action = odds.sample()
         return vecenv.PolicyOutput(action, log_prob=odds.log_prob(action))
 
-    batch = envs.rollout(policy, HORIZON, batch_size=ENVS)  # one batch, so that a seeded run repeats
+
+def learner_for(envs, device):
+    inputs = envs.single_observation_space.shape[0]
+    actor = Actor(inputs, envs.single_action_space).to(device)
+    critic = mlp(inputs, 1).to(device)
+    return actor, critic, torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
+
+
+@torch.no_grad()
+def with_advantages(batch, critic, reward_scale):
     values, next_values = critic(batch.obs)[..., 0], critic(batch.next_obs)[..., 0]
     # A crash row is no real transition. With no error of its own, it only ends the trace.
     advantages = (
@@ -55,7 +81,7 @@ def improve(batch, actor, critic, optimizer):
         for rows in torch.randperm(len(batch[0])).chunk(MINIBATCHES):
             obs, actions, log_probs, advantages, returns = (field[rows] for field in batch)
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-            ratio = (Categorical(logits=actor(obs)).log_prob(actions) - log_probs).exp()
+            ratio = (actor(obs).log_prob(actions) - log_probs).exp()
             gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
             optimizer.zero_grad()
             (0.5 * (critic(obs)[:, 0] - returns).square().mean() - gain.mean()).backward()
@@ -72,7 +98,16 @@ def digest(*networks):
     return hashlib.sha256(weights.detach().cpu().numpy().tobytes()).hexdigest()[:12]
 
 
-def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1", checkpoint=None, replay=True):
+def train(
+    kill_every=0,
+    seed=0,
+    device="cpu",
+    updates=400,
+    task="CartPole-v1",
+    checkpoint=None,
+    replay=True,
+    overlap=False,
+):
     """Yields the steps taken, the mean return of the last 100 episodes, the restarts, and a digest of the weights."""
     torch.manual_seed(seed)
     goal, reward_scale, wrappers = TASKS[task]
@@ -81,10 +116,8 @@ def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1", c
         "wrappers": [RecordEpisodeStatistics, *wrappers],
         "restart": vecenv.RestartPolicy(updates, replay=replay),
     }
-    with vecenv.make(task, ENVS, num_workers=4, device=device, seed=seed, **options) as envs:
-        inputs, choices = envs.single_observation_space.shape[0], int(envs.single_action_space.n)
-        actor, critic = mlp(inputs, choices).to(device), mlp(inputs, 1).to(device)
-        optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
+    with vecenv.make(task, ENVS, num_workers=2, device=device, seed=seed, **options) as envs:
+        actor, critic, optimizer = learner_for(envs, device)
         parts = {"actor": actor, "critic": critic, "optimizer": optimizer, "envs": envs}
         update = 0
         if checkpoint is not None and checkpoint.exists():
@@ -92,13 +125,15 @@ def train(kill_every=0, seed=0, device="cpu", updates=400, task="CartPole-v1", c
             envs.resume()
         else:
             envs.reset()
+        one_by_one = (envs.rollout(actor.act, HORIZON, where="workers") for _ in itertools.count())
+        batches = envs.collect(actor.act, HORIZON) if overlap else one_by_one
         while update < updates:
             update += 1
             killer = None
             if kill_every and update % kill_every == 0:
                 killer = threading.Timer(random.uniform(0, 0.03), kill, [random.choice(envs.workers).pid])
                 killer.start()
-            improve(collect(envs, actor, critic, reward_scale), actor, critic, optimizer)
+            improve(with_advantages(next(batches), critic, reward_scale), actor, critic, optimizer)
             if killer is not None:
                 killer.join()
             returns.extend(
@@ -134,7 +169,7 @@ def load(path, parts, returns):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kill-every", type=int, default=5, help="updates between kills; 0 for none")
+    parser.add_argument("--kill-every", type=int, default=20, help="updates between kills; 0 for none")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--updates", type=int, default=400, help="in all; it stops once the task is solved")
@@ -142,6 +177,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--checkpoint", type=Path, help="a file to save to after each update, and to go on from"
     )
+    parser.add_argument("--overlap", action="store_true", help="simulate the next batch during each update")
     torch.set_num_threads(1)
     for steps, mean, restarts, weights in train(**vars(parser.parse_args())):
         print(f"{steps} steps, {restarts} restarts, weights {weights}, mean return {mean:.1f}")

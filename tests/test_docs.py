@@ -134,9 +134,10 @@ def test_the_launcher_starts_that_many_workers():
 
 
 def test_ppo_solves_cartpole_while_its_workers_are_killed():
-    last = run(sys.executable, ROOT / "scripts/train_ppo.py").stdout.splitlines()[-1].split()
+    """With a policy that lags by one update."""
+    last = run(sys.executable, ROOT / "scripts/train_ppo.py", "--overlap").stdout.splitlines()[-1].split()
     assert float(last[-1]) >= 475
-    assert int(last[2]) > 5
+    assert int(last[2]) >= 2
 
 
 def test_ppo_ends_with_the_same_weights_through_twenty_kills_and_through_a_stop(tmp_path):

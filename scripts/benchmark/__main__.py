@@ -11,6 +11,7 @@ from scripts.benchmark.crash_path import crash_path
 from scripts.benchmark.engine import generators, many_cores, protocol, release
 from scripts.benchmark.external import external
 from scripts.benchmark.in_workers import in_workers
+from scripts.benchmark.learning import learning
 from scripts.benchmark.replay import long_episode, replay
 from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
@@ -26,6 +27,7 @@ SECTIONS = {
         protocol,
         rollouts,
         in_workers,
+        learning,
         batched,
         many_cores,
         agents,

@@ -11,6 +11,7 @@ import torch
 
 import vecenv
 from scripts import ray_sandbox
+from scripts.benchmark.in_workers import policy_for
 from scripts.benchmark.measuring import CHEETAH, PONG, compare, ours, report, until
 from vecenv.cli import contenders
 from vecenv.testing import FaultyEnv
@@ -82,3 +83,21 @@ def inside_namespace():
                     f"{env} x{count} on two nodes: rate, trainer CPU an env step",
                     f"{rate:,.0f}/s, {1e6 * cost:.0f} us",
                 )
+        _rollouts_in_workers(placement)
+
+
+def _rollouts_in_workers(placement):
+    """The trainer's processor time, in all its threads, split into a part for each step and one for each command."""
+    policy = policy_for(CHEETAH)
+    costs = {}
+    with vecenv.make(CHEETAH, 32, num_workers=2, cluster=placement) as envs:
+        envs.reset(seed=0)
+        envs.rollout(policy, 128, where="workers")
+        for steps, count in [(16, 8), (128, 3), (512, 1)] * 5:
+            began = time.process_time()
+            for _ in range(count):
+                envs.rollout(policy, steps, where="workers")
+            costs.setdefault(steps, []).append((time.process_time() - began) / count)
+    for steps, seconds in costs.items():
+        cost = f"{1e3 * np.median(seconds):.1f} ms, {1e6 * np.median(seconds) / (32 * steps):.1f} us"
+        report(f"{CHEETAH} x32 on two nodes, {steps} steps: trainer CPU, and for each", cost, "3 us")
