@@ -57,6 +57,7 @@ class RowWriter:
 
     def attach(self, message: Configure) -> None:
         self.generation = message.generation
+        self._private: Buffers | None = None
         self.is_shared = message.shared is not None
         self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
         self._choose_buffers()
@@ -65,7 +66,7 @@ class RowWriter:
     def in_private(self) -> Iterator[None]:
         """In this block rows go where the trainer does not look."""
         attached = self.attached, self.is_shared
-        self.attached = Buffers(self.attached.columns, self._num_envs)
+        self.attached = self._private = self._private or Buffers(self.attached.columns, self._num_envs)
         self.is_shared = False
         self._choose_buffers()
         try:

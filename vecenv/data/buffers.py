@@ -140,7 +140,7 @@ class Buffers:
                     self.part_names.append(name)
             else:
                 self.arrays[name] = self.objects[name] = np.zeros((len(records), *column.shape), object)
-        self._final_copies: dict[int, list[tuple[memoryview, memoryview]]] = {}
+        self._row_views: dict[int, list[memoryview]] = {}
         self.descriptors = [] if self._block.fd is None else [self._block.fd]
 
     @property
@@ -150,13 +150,17 @@ class Buffers:
     def copy_to_final(self, row: int) -> int:
         """Returns the final row."""
         final = FINAL * self.num_envs + row % self.num_envs
-        if row not in self._final_copies:
-            self._final_copies[row] = [(part[final].data, part[row].data) for part in self.parts]
-        for target, source in self._final_copies[row]:
+        for target, source in zip(self.bytes_of(final), self.bytes_of(row)):
             target[:] = source
         for array in self.objects.values():
             array[final] = array[row]
         return final
+
+    def bytes_of(self, row: int) -> list[memoryview]:
+        """A view of each of its parts."""
+        if row not in self._row_views:
+            self._row_views[row] = [part[row].data for part in self.parts]
+        return self._row_views[row]
 
     def export(self, rows: Index) -> bytes:
         """The numbers in these rows."""

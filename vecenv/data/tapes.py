@@ -6,6 +6,9 @@
 
 A step is committed once its frame is whole, so the number of frames is the count of finished steps. The last
 decision is that of the step which was under way.
+
+A frame has its length before it, and its command's number after it. So it shows as whole only once all of it is
+written, even over an earlier command's tape.
 """
 
 from __future__ import annotations
@@ -26,7 +29,7 @@ LAYOUT, STEP, FINALS = range(3)
 ACTION, GIVEN, EXTRA = "action", "given", "extra"
 # A tape that goes in messages is sent after so many steps at the latest.
 STEPS_IN_A_MESSAGE = 256
-_LENGTH = struct.Struct("<Q")
+_WORD = struct.Struct("<Q")
 
 Payloads = dict[int, bytes]  # by the row in the worker's buffers
 
@@ -80,27 +83,28 @@ class Tape:
     decisions: list[Decisions] = field(default_factory=list)
 
 
-def frame(*content: Any) -> bytes:
+def frame(number: int, *content: Any) -> bytes:
     data = marshal.dumps(content)
-    return _LENGTH.pack(len(data)) + data
+    return b"".join((_WORD.pack(len(data)), data, _WORD.pack(number)))
 
 
-def _frames(data: bytes) -> Iterator[Any]:
+def _frames(data: bytes, number: int) -> Iterator[Any]:
     """A kill may have cut the last one short."""
     view = memoryview(data)
-    start = _LENGTH.size
+    mark = _WORD.pack(number)
+    start = _WORD.size
     while start <= len(data):
-        end = start + _LENGTH.unpack_from(data, start - _LENGTH.size)[0]
-        if end > len(data):
+        end = start + _WORD.unpack_from(data, start - _WORD.size)[0]
+        if data[end : end + _WORD.size] != mark:
             return
         yield marshal.loads(view[start:end])
-        start = end + _LENGTH.size
+        start = end + 2 * _WORD.size
 
 
-def read(data: bytes) -> Tape:
+def read(data: bytes, number: int) -> Tape:
     tape = Tape()
     groups: list[tuple[DecisionLayout, list[bytes]]] = []
-    for content in _frames(data):
+    for content in _frames(data, number):
         if content[0] == STEP:
             _, rows, payloads, decision = content
             if payloads:

@@ -6,7 +6,7 @@ import enum
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -88,6 +88,7 @@ class WorkerProcess:
     backoff: float = 0.0  # seconds from the exit of a leaving process to the next launch
     event: OpenEvent | None = None  # for which it is leaving, if other envs go with it
     command: Any = None  # a `TapedCommand` that it is carrying out
+    tape: BinaryIO | None = None  # the file for those commands
     policy: Any = None  # the `SentPolicy` that it has
     has_torch: bool = False  # for a policy
     # What has been heard from it or about it, and not yet acted on.

@@ -22,13 +22,12 @@ from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import NEVER, ResetRequest
 from vecenv.pool.recovery.failures import name_envs
-from vecenv.pool.states import Instance, Selection, State
+from vecenv.pool.states import ActionWriter, Instance, Selection, State
 from vecenv.pool.worker_rollouts import RolloutPool
 from vecenv.transport.messages import Progress
 from vecenv.transport.queues import REORDERS, fence, give_way
 
 Result = TypeVar("Result")
-ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]]
 _REFUSALS = {
     State.UNRESET: "cannot be stepped yet: call reset() first",
     State.ENDED: "finished, and autoreset is disabled: call reset(options={'reset_mask': mask}) first",

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from vecenv.data import policies
+from vecenv.data import policies, tapes
 from vecenv.data.buffers import Columns
 from vecenv.data.pickling import Pickled
 from vecenv.data.policies import PackedPolicy
@@ -21,8 +20,10 @@ from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.settings import Settings
 from vecenv.system.trees import system
+from vecenv.transport.messages import Act
 
 SHARED_FROM = 64 << 10  # bytes of weights; fewer go in each worker's message
+_LARGEST_KEPT_TAPE = 4 << 20  # bytes, whose pages the next command fills again
 
 
 class SentPolicy:
@@ -81,28 +82,27 @@ class PlayedRollout:
     episodes: list[np.ndarray] | None = None  # once it is whole
 
 
+@dataclass(eq=False)
 class TapedCommand:
     """A command that a worker's process is carrying out under the policy, with its tape so far."""
 
-    def __init__(
-        self, rollout: PlayedRollout, lane: Lane, columns: Columns, steps: int, is_shared: bool
-    ) -> None:
-        """With no `steps`, the worker only decides."""
-        self.rollout = rollout
-        self.lane = lane
-        self.columns = columns
-        self.steps = steps
-        self.pieces: list[bytes] = []  # of a tape that comes in messages
-        self.descriptors: list[int] = []  # of one in a file, and of the table
-        if is_shared:
-            self.descriptors = [system.memory_file("vecenv-tape"), *rollout.table.buffers.descriptors]
+    rollout: PlayedRollout
+    lane: Lane
+    columns: Columns
+    order: Act
+    file: BinaryIO | None  # of its tape
+    pieces: list[bytes] = field(default_factory=list)  # of a tape that comes in messages instead
 
-    def tape(self) -> bytes:
-        if not self.descriptors:
-            return b"".join(self.pieces)
-        with open(self.descriptors[0], "rb", closefd=False) as file:
-            return file.read()
+    @property
+    def descriptors(self) -> list[int]:
+        assert self.file is not None
+        return [self.file.fileno(), *self.rollout.table.buffers.descriptors]
 
-    def __del__(self) -> None:
-        if self.descriptors:
-            os.close(self.descriptors[0])
+    def tape(self) -> tapes.Tape:
+        if self.file is None:
+            return tapes.read(b"".join(self.pieces), self.order.number)
+        self.file.seek(0)
+        tape = tapes.read(self.file.read(), self.order.number)
+        if self.file.tell() > _LARGEST_KEPT_TAPE:
+            self.file.truncate(0)
+        return tape

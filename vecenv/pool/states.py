@@ -91,6 +91,10 @@ class Selection:
         self.env_ids: list[int] = env_ids.tolist()
 
 
+# Puts a batch of actions for some envs in the action columns, and names those.
+ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]]
+
+
 class StateChange:
     """A send or a receive, worked out but not yet made."""
 

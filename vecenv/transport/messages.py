@@ -145,6 +145,7 @@ class Step(NamedTuple):
 class Act(NamedTuple):
     """A command for all of a worker's envs, whose actions come from a policy. Any later message ends it early."""
 
+    number: int  # which marks its frames
     step: int  # of the rollout, at which they stand
     steps: int  # with none, the policy only decides, and the trainer sends that step
     slot: int

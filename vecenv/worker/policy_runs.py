@@ -83,7 +83,6 @@ class PolicyRun:
                     buffers.num_envs * size,
                 )
             )
-        self._final_parts: dict[int, list[memoryview]] = {}
 
     def begin(self) -> bool:
         """Make the first decision. Returns whether a step follows; if not, the command has ended."""
@@ -158,12 +157,12 @@ class PolicyRun:
         if layout is not self._layout:
             self._adopt(layout)
         if not has_stepped:
-            self._write(tapes.frame(tapes.STEP, None, None, decision))
+            self._write(tapes.STEP, None, None, decision)
             return True
         for data, offset, stride in self._direct:
             _write_whole(self._table, data, offset + self._step * stride)
         own = payloads and {row: data for row, data in payloads.items() if row < self._first_final}
-        self._write(tapes.frame(tapes.STEP, b"".join(self._taped), own, decision))
+        self._write(tapes.STEP, b"".join(self._taped), own, decision)
         if self._tape is None:
             self._send_if_due()
         return True
@@ -174,19 +173,18 @@ class PolicyRun:
             codes = (self._order.slot,) * len(envs)
             self.plan = StepPlan(envs, codes, self._runners, [layout.columns], self._writer, None)
         self._layout = layout
-        self._write(tapes.frame(tapes.LAYOUT, pickle.dumps(layout)))
+        self._write(tapes.LAYOUT, pickle.dumps(layout))
 
     def _write_finals(self, env_ids: list[int]) -> None:
         pieces: list[memoryview] = []
         for env in env_ids:
-            if env not in self._final_parts:
-                self._final_parts[env] = [part[self._first_final + env].data for part in self._buffers.parts]
-            pieces += self._final_parts[env]
+            pieces += self._buffers.bytes_of(self._first_final + env)
         payloads = self._writer.unsent
         own = payloads and {row: data for row, data in payloads.items() if row >= self._first_final}
-        self._write(tapes.frame(tapes.FINALS, env_ids, b"".join(pieces), own))
+        self._write(tapes.FINALS, env_ids, b"".join(pieces), own)
 
-    def _write(self, frame: bytes) -> None:
+    def _write(self, *content: Any) -> None:
+        frame = tapes.frame(self._order.number, *content)
         if self._tape is None:
             self._unsent.append(frame)
             self._size += len(frame)

@@ -171,12 +171,13 @@ def test_a_lost_supervisor_costs_no_row(make):
 def test_a_tape_that_is_cut_anywhere_reads_as_its_whole_frames():
     field = tapes.DecisionField(tapes.ACTION, "a", np.dtype("u1"), (1,))
     layout = pickle.dumps(tapes.DecisionLayout(("a",), [field], {}, {}))
-    frames = [tapes.frame(tapes.LAYOUT, layout), tapes.frame(tapes.STEP, None, None, b"\0")]
-    frames += [tapes.frame(tapes.STEP, b"row", {}, bytes([step])) for step in (1, 2)]
+    frames = [tapes.frame(2**60, tapes.LAYOUT, layout), tapes.frame(2**60, tapes.STEP, None, None, b"\0")]
+    frames += [tapes.frame(2**60, tapes.STEP, b"row", {}, bytes([step])) for step in (1, 2)]
     ends = np.cumsum(list(map(len, frames)))
     data = b"".join(frames)
+    earlier = data.replace((2**60).to_bytes(8, "little"), b"\7" * 8)
     for cut in range(len(data) + 1):
-        tape = tapes.read(data[:cut])
+        tape = tapes.read(data[:cut] + earlier[cut:], 2**60)
         decided = max(0, (ends <= cut).sum() - 1)
         assert [value for one in tape.decisions for value in one.arrays[0]] == list(range(decided))
         assert len(tape.rows) == max(0, decided - 1)

@@ -7,6 +7,7 @@ next one goes on from there.
 from __future__ import annotations
 
 import marshal
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ from vecenv.pool.members import Stage, WorkerRecord
 from vecenv.pool.recovery.torch_admission import TorchAdmission
 from vecenv.pool.rollout_facts import SHARED_FROM, Lane, PlayedRollout, SentPolicy, TapedCommand
 from vecenv.pool.states import Instance, Selection, State
+from vecenv.system.trees import system
 from vecenv.transport import messages as m
 
 
@@ -109,6 +111,7 @@ class Lanes:
         batch.read()
         rows = [*batch.row_array().tolist(), *batch.final_rows.tolist()]
         return m.Act(
+            number=secrets.randbits(64),
             step=lane.step,
             steps=0
             if only_decides or self._admission.is_on_trial(process)
@@ -134,7 +137,9 @@ class Lanes:
         process = worker.process
         assert process is not None
         process.policy = rollout.policy
-        process.command = TapedCommand(rollout, lane, facts.rows.buffers.columns, order.steps, facts.shared)
+        if facts.shared and process.tape is None:
+            process.tape = system.scratch_file()[0]
+        process.command = TapedCommand(rollout, lane, facts.rows.buffers.columns, order, process.tape)
         self._processes.post(worker, order, process.command if facts.shared else None)
 
     def _packed_for(self, worker: WorkerRecord, policy: SentPolicy) -> PackedPolicy | Pickled:

@@ -100,6 +100,8 @@ class Processes:
         if process is not None:
             del self.by_number[process.number]
             process.connection.close()
+            if process.tape is not None:
+                process.tape.close()
             self._queues.asleep[worker.place] = False
 
     def lose(self, node: Node) -> list[m.Exited]:

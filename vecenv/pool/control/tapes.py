@@ -71,7 +71,7 @@ def _take_in(facts: Facts, process: WorkerProcess) -> None:
     process.command = None
     lane = command.lane
     table = command.rollout.table
-    tape = tapes.read(command.tape())
+    tape = command.tape()
     if not tape.decisions:
         return
     lane.decisions += [one._replace(first=one.first + lane.step) for one in tape.decisions]
@@ -87,7 +87,7 @@ def _take_in(facts: Facts, process: WorkerProcess) -> None:
         own = values[-len(lane.env_ids) :]
         # The columns may have got more agent slots since.
         facts.rows.buffers.actions[name][(lane.selection.index, *map(slice, own.shape[1:]))] = own
-    if not command.steps:
+    if not command.order.steps:
         lane.decided = last.layout.columns
         return
     states = facts.states

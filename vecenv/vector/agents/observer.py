@@ -24,6 +24,8 @@ from vecenv.vector.tensors import Output
 class MultiAgentObserver(Observer):
     """A policy sees a `MultiAgentStep`."""
 
+    has_agents = True
+
     def __init__(self, assembly: Assembly, merge: Callable[[], None], latest_rows: LatestRows) -> None:
         """`merge` brings the assembly's rosters up to date."""
         self.output = assembly.output

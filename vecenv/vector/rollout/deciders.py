@@ -58,11 +58,12 @@ class WorkersPolicy:
         )
         self._policy = Policy(function, brief.inputs, observer, self, hidden, env_ids.start)
         self._observe = self._policy.observing(observer.observe)
-        self._must_read = bool(observer.reads_outcomes or brief.inputs or hidden)
+        self._must_read = bool(observer.has_agents or brief.inputs or hidden)
         self._batches = [Batch.of_slot(self, np.array(env_ids), slot) for slot in (0, 1)]
         self._actions = {
             name: column[env_ids.start : env_ids.stop] for name, column in buffers.actions.items()
         }
+        self._action_bytes: dict[str, Any] = {name: rows.data for name, rows in self._actions.items()}
         self._layout = DecisionLayout((), [], {}, {})
         self._key: Any = None  # changes with the layout
 
@@ -76,15 +77,16 @@ class WorkersPolicy:
             self._payloads = payloads
             batch.read()
         seen = self._observe(batch)
-        if observer.has_met_strangers():
+        if observer.has_agents and observer.has_met_strangers():
             return None
         actions, extras = self._policy.act(seen)
         columns = observer.write(actions, self.buffers.actions, batch.selection)
         fields: list[Any] = []  # all but the action columns, each as a `DecisionField` is
-        pieces = [self._actions[name].tobytes() for name in columns]
-        for name, array in zip(columns, observer.as_given(actions, self.buffers.actions, columns)):
-            fields.append((tapes.GIVEN, name, array.dtype, array.shape, ""))
-            pieces.append(array.tobytes())
+        pieces = list(map(self._action_bytes.__getitem__, columns))
+        if observer.has_agents:
+            for name, array in zip(columns, observer.as_given(actions, self.buffers.actions, columns)):
+                fields.append((tapes.GIVEN, name, array.dtype, array.shape, ""))
+                pieces.append(array.tobytes())
         nesting = extras and self._add_extras(extras, fields, pieces)
         key = columns, fields, nesting
         if key != self._key:

@@ -15,7 +15,8 @@ from vecenv.errors import EnvError
 from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import EnvRecord, ResetRequest, derived_seed
-from vecenv.pool.pool import ActionWriter, Pool
+from vecenv.pool.pool import Pool
+from vecenv.pool.states import ActionWriter
 from vecenv.rollouts import Episode
 from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.tensors import without_gradients

@@ -14,7 +14,7 @@ from vecenv.data import pickling
 from vecenv.data.buffers import ENDED, Index
 from vecenv.data.spaces import Tree
 from vecenv.pool.batch import Batch
-from vecenv.pool.states import Selection
+from vecenv.pool.states import ActionWriter, Selection
 from vecenv.vector.actions import SingleAgentActions
 from vecenv.vector.results import Results
 from vecenv.vector.tensors import Output
@@ -32,10 +32,11 @@ class Observer(abc.ABC):
     """For one kind of pool. `env_ids`, `first` and `info` are a policy's further inputs."""
 
     output: Output
-    reads_outcomes = True  # `observe` needs a batch that has been read
-
-    @abc.abstractmethod
-    def observe(self, batch: Batch) -> Any: ...
+    observe: Callable[..., Any]  # from a batch to what the policy sees
+    write: ActionWriter  # returns the columns written; a bad batch is a `ValueError`, and changes nothing
+    has_agents = (
+        False  # else `observe` needs no batch that has been read, and no method below `info` has work
+    )
 
     def env_ids(self, batch: Batch, seen: Any) -> Any:
         return self.output.deliver([batch.selection.array.copy()])[0]
@@ -45,10 +46,6 @@ class Observer(abc.ABC):
 
     @abc.abstractmethod
     def info(self, batch: Batch, seen: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
-        """Returns the columns written. A bad batch is a `ValueError`, and changes nothing."""
 
     def as_given(
         self, actions: Any, targets: dict[str, np.ndarray], columns: tuple[str, ...]
@@ -72,26 +69,21 @@ class Observer(abc.ABC):
 class SingleAgentObserver(Observer):
     """A policy sees observations."""
 
-    reads_outcomes = False
-
     def __init__(self, results: Results, actions: SingleAgentActions, same_step: Callable[[], bool]) -> None:
         self.output = results.output
         self.results = results
         self.actions = actions
         self._same_step = same_step
+        # As they are, since each further call would run cold at every step.
+        self.observe = results.own_observations
+        self.write = actions.write
         self._for_worker: Callable[[Output, LatestRows], Observer] | None = None
-
-    def observe(self, batch: Batch) -> Any:
-        return self.results.own_observations(batch)
 
     def first(self, batch: Batch, seen: Any) -> Any:
         return self.output.deliver([begins_episode(batch.records(), self._same_step())])[0]
 
     def info(self, batch: Batch, seen: Any) -> Any:
         return self.results.infos(batch) if batch.has_infos else {}
-
-    def write(self, actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
-        return self.actions.write(actions, targets, selection)
 
     def for_worker(self, batch: Batch) -> Callable[[Output, LatestRows], Observer]:
         if self._for_worker is None:
