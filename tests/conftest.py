@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import vecenv
 from tests.support import MARK, PORTABLE, marked_processes, wait_until
+from tests.vector.rollout.quests import WAYS
 from vecenv.vector.tensors import DeviceOutput
 
 settings.register_profile(
@@ -18,7 +19,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
-SHARED_PARAMETERS = "transport", "mode", "device"
+SHARED_PARAMETERS = "transport", "mode", "device", "way"
 
 
 def pytest_addoption(parser):
@@ -85,6 +86,12 @@ def device(request, monkeypatch):
     if request.param == "uploaded":
         monkeypatch.setattr("vecenv.vector.tensors.CpuOutput", DeviceOutput)
     return request.param.replace("uploaded", "cpu")
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    """A policy for `play`, and the arguments that go with it."""
+    return WAYS[request.param]
 
 
 def _maker(factory):

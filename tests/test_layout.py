@@ -12,7 +12,7 @@ from tests.support import ROOT
 LAYERS = [
     {"__main__"}, {"cli"}, {"crashes"}, {"compat"}, {"config"}, {"factory"}, {"vector", "unity"},
     {"external", "pool"}, {"launch"}, {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"},
-    {"guest"}, {"system"}, {"testing"}, {"rollouts"}, {"options", "records", "specs", "steps"},
+    {"guest"}, {"system"}, {"testing"}, {"rollouts"}, {"tasks"}, {"options", "records", "specs", "steps"},
     {"errors", "log_folder", "sizes", "version"},
 ]  # fmt: skip
 MODULES = {

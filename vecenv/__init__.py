@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from vecenv.rollouts import Episode, MultiAgentRollout, PolicyOutput, Rollout
     from vecenv.specs import BehaviorSpec
     from vecenv.steps import AgentBatch, MultiAgentStep
+    from vecenv.tasks import Task
     from vecenv.unity import unity_player
     from vecenv.vector.agents.pool import MultiAgentVectorEnv
     from vecenv.vector.single_agent import VectorEnv
@@ -50,6 +51,7 @@ __all__ = [
     "Rollout",
     "SpecMismatchError",
     "StartupError",
+    "Task",
     "Timeouts",
     "VecEnvError",
     "VectorEnv",
@@ -69,6 +71,7 @@ _HOMES = (
     "records",
     "specs",
     "steps",
+    "tasks",
     "rollouts",
     "factory",
     "external",

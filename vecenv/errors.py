@@ -142,6 +142,14 @@ class SimulatorExited(Exception):
         self.at_rest = at_rest  # it was dead before it was asked for anything
 
 
+class TimedOut(Exception):
+    """Internal: an async env has passed a deadline."""
+
+    def __init__(self, message: str, stack: str) -> None:
+        super().__init__(message)
+        self.stack = stack
+
+
 class MustRebuild(Exception):
     """Internal: a reset would damage the env, so a new instance has to take it."""
 

@@ -9,6 +9,7 @@ from typing import Any, Generic
 import numpy as np
 
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
+from vecenv.tasks import EpisodeSteps, Task
 
 
 class PolicyOutput:
@@ -42,6 +43,9 @@ class Episode:
         info: The numbers, strings and small arrays of its last info, nested ones too.
         score: The return that the env's innermost `Monitor` or `RecordEpisodeStatistics` has counted, and with
             no such wrapper `total_reward`.
+        task: From `play`: its task. An int has become a `Task` with that seed.
+        index: From `play`: the task's place in the list.
+        steps: From `play(record=True)`: its `obs`, `actions`, `reward` and `extras`, each with a time axis.
     """
 
     env_id: int
@@ -50,24 +54,39 @@ class Episode:
     crashed: bool
     info: dict[Any, Any]
     score: float = math.nan
+    task: Task | None = None
+    index: int | None = None
+    steps: EpisodeSteps | None = None
 
     def __post_init__(self) -> None:
         if math.isnan(self.score):
             object.__setattr__(self, "score", self.total_reward)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that was stored may have no score."""
-        vars(self).update(state)
+        """One that was stored may lack the later fields."""
+        vars(self).update({"task": None, "index": None, "steps": None, **state})
         self.__post_init__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Episode) and _equal(vars(self), vars(other))
 
+    def __repr__(self) -> str:
+        shown = [name for name, value in vars(self).items() if value is not None and name != "steps"]
+        return f"Episode({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
 
 def _equal(one: Any, other: Any) -> bool:
+    if isinstance(one, Task | EpisodeSteps) and type(one) is type(other):
+        return _equal(vars(one), vars(other))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_equal, one, other))
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
-    return one is other or bool(np.array_equal(one, other))
+    return one is other or bool(np.array_equal(_on_host(one), _on_host(other)))
+
+
+def _on_host(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "requires_grad") else value
 
 
 @dataclass(frozen=True, eq=False)

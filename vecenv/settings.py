@@ -33,7 +33,7 @@ class Settings:
     title: str
     factories: list[EnvFactory]
     shares: list[range]  # the envs of each worker
-    most_workers: int  # more than there are shares, if envs that prove to be simulators are to get one each
+    most_workers: int  # more than there are shares, for envs that prove to be simulators or to wait
     inline: bool
     batched: bool
     mode: AutoresetMode | None  # None: a batched env's own
@@ -101,10 +101,11 @@ def resolve(
         _check_alike(env, env_kwargs)
     variables = [_env_vars(env_vars, worker) for worker in range(len(shares) + restart.spares)]
     room = descriptor_room()
-    if isinstance(num_workers, str) and not batched and (room is None or num_envs <= room):
-        # The envs may turn out to be separate simulators, unless `env_vars` knows of fewer workers.
+    if isinstance(num_workers, str) and not batched:
+        most = num_envs if room is None else min(num_envs, room)
+        # The envs may turn out to need more workers, unless `env_vars` knows of no more.
         with contextlib.suppress(LookupError):
-            variables += [_env_vars(env_vars, worker) for worker in range(len(variables), num_envs)]
+            variables += [_env_vars(env_vars, worker) for worker in range(len(variables), most)]
     large_arrays = LargeArrays()
     arrays = large_arrays if system.FORKS and cluster is None else None
     settings = Settings(

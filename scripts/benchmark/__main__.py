@@ -17,6 +17,7 @@ from scripts.benchmark.restarts import restarts
 from scripts.benchmark.rollouts import batched, rollouts
 from scripts.benchmark.stepping import agents, first_ready, growth, neighbours, policies, speed, waits
 from scripts.benchmark.supervision import failures, starting
+from scripts.benchmark.tasks import many_tasks, uneven_episodes, waiting_envs
 
 SECTIONS = {
     f.__name__: f
@@ -28,6 +29,9 @@ SECTIONS = {
         rollouts,
         in_workers,
         learning,
+        uneven_episodes,
+        waiting_envs,
+        many_tasks,
         batched,
         many_cores,
         agents,

@@ -93,12 +93,14 @@ def test_a_pool_leaves_attributes_where_they_are_quickest(make):
     envs.reset()
     envs.set_attr("gravity", 5.0)
     envs.step([0])
-    assert envs.get_attr("with_a_dict") == ([],)
+    assert envs.get_attr("with_a_dict") == (
+        ["Probe"],
+    )  # only the user's own layer is searched for carried state
     envs.reset()
     kill(envs.workers[0].pid)
     envs.step([0])
     assert envs.stats()["resumed"] == 1
-    assert envs.get_attr("with_a_dict") == ([],)
+    assert envs.get_attr("with_a_dict") == (["Probe"],)
 
 
 @pytest.mark.skipif(sys.version_info[:2] not in ((3, 11), (3, 12)), reason="other Pythons do not slow down")

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -24,8 +25,8 @@ def test_workers_on_a_real_ray_cluster():
     if missing:
         assert not os.environ.get("CI"), missing
         pytest.skip(missing)
-    summary = run(*command, cwd=ROOT, timeout=1400).stdout.splitlines()[-1]
-    assert "passed" in summary
+    printed = run(*command, cwd=ROOT, timeout=1400).stdout  # Ray may print after pytest has ended
+    (summary,) = re.findall(r"^=+ .*passed.* =+$", printed, re.MULTILINE)
     assert "skipped" not in summary
 
 

@@ -189,3 +189,38 @@ def test_sampled_actions_are_legal_and_follow_the_seed(make):
     assert_same(actions := one.sample_actions(), other.sample_actions())
     assert actions in one.action_space
     assert one.behavior_specs["agent"].action_space == one.single_action_space
+
+
+def test_min_size_returns_all_that_are_ready(make, make_multi, transport, tmp_path):
+    for maker, actions in ((make, zeros(4)), (make_multi, {"agent": zeros((4, 1))})):
+        envs = maker(FaultyEnv, 4, wrappers=[Gated], transport=transport)
+        envs.reset()
+        gate = tmp_path / "gate"
+        gate.touch()
+        envs.set_attr("gate", str(gate), env_ids=[1])
+        envs.send(actions)
+        envs.get_attr("resets", env_ids=[0, 2, 3])  # which waits for their steps
+        with pytest.raises(TimeoutError):
+            envs.recv(min_size=4, timeout=0)
+        result = envs.recv(min_size=1)
+        assert sorted(getattr(result, "env_ids", None) if maker is make_multi else result[5]) == [0, 2, 3]
+        with pytest.raises(ValueError, match="min_size is 2, but only 1"):
+            envs.recv(min_size=2)
+        with pytest.raises(ValueError, match="not both"):
+            envs.recv(1, min_size=1)
+        gate.unlink()
+
+
+def test_reset_takes_a_list_with_options_for_each_env(make):
+    envs = make("CartPole-v1", 3, num_workers=1)
+    options = [{"low": 0.25, "high": 0.25}, None, {"low": 0.5, "high": 0.5}]
+    obs, _ = envs.reset(options=options)
+    assert obs[::2, 0].tolist() == [0.25, 0.5]
+    assert abs(obs[1, 0]) <= 0.05
+    for bad, words in [
+        (options[:2], "2 options for 3 envs"),
+        ([1, 2, 3], "a list with one"),
+        ([{"reset_mask": 1}] * 3, "one dict"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=words):
+            envs.reset(options=bad)

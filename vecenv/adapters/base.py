@@ -50,6 +50,7 @@ class Adapter(abc.ABC):
         self.description = Description(
             metadata=_picklable(metadata) if isinstance(metadata, Mapping) else {},
             render_mode=getattr(env, "render_mode", None),
+            counts_games=self.games.are_counted,
             name=_name_of(env),
             replayable=self.REPLAYABLE and all(map(_is_replayable, layers(env))),
             final_info=known_wrappers.expected_final_info(layers(env)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import marshal
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from vecenv.data import descriptions
 from vecenv.data.buffers import (
@@ -22,8 +22,33 @@ from vecenv.data.buffers import (
 )
 from vecenv.data.descriptions import Description
 from vecenv.data.infos import INFO_DATA, Record
-from vecenv.transport.messages import Configure, Described, InfoKind, Setup
+from vecenv.errors import BadData
+from vecenv.transport.messages import Configure, Described, InfoKind, Setup, Warned
 from vecenv.transport.queues import GENERATION, Queues
+
+
+class _Target(NamedTuple):
+    """Buffers to write in, with views of them."""
+
+    attached: Buffers  # those that have the trainer's columns
+    is_shared: bool
+    buffers: Buffers  # the same, unless an env has outgrown them
+    cells: dict[str, Any]
+    vectors: dict[int, memoryview]
+
+    @classmethod
+    def of(cls, attached: Buffers, is_shared: bool, needs: Columns) -> _Target:
+        buffers = attached
+        if not covers(attached.columns, needs):
+            buffers = Buffers(union(attached.columns, needs), attached.num_envs)
+        # As memoryviews, which are quicker for writing one number.
+        cells: dict[str, Any] = {
+            name: array.data for name, array in buffers.arrays.items() if name not in buffers.objects
+        }
+        if INFO_DATA in cells:  # all of its slots in a line, under the code of each type that they hold
+            slots = cells[INFO_DATA].cast("B")
+            cells.update(d=slots.cast("d"), q=slots.cast("q"))
+        return cls(attached, is_shared, buffers, cells, {})
 
 
 class RowWriter:
@@ -34,6 +59,8 @@ class RowWriter:
     "info", "obs", "episodes", "endings", "new_game", "objects", "start" and a batched env's "infos" and
     "final_infos". An adapter may add keys of its own.
     """
+
+    attached: Buffers
 
     def __init__(self, send: Callable[[Any], None], setup: Setup) -> None:
         self.env_ids = range(0)
@@ -57,51 +84,68 @@ class RowWriter:
 
     def attach(self, message: Configure) -> None:
         self.generation = message.generation
-        self._private: Buffers | None = None
-        self.is_shared = message.shared is not None
-        self.attached: Buffers = message.shared or Buffers(message.columns, self._num_envs)
-        self._choose_buffers()
+        attached = message.shared or Buffers(message.columns, self._num_envs)
+        # By whether it is private.
+        self._targets = {False: _Target.of(attached, message.shared is not None, self._needs)}
+        self._use(is_private=False)
+
+    def _use(self, is_private: bool) -> None:
+        if is_private not in self._targets:
+            attached = Buffers(self.attached.columns, self._num_envs)
+            self._targets[True] = _Target.of(attached, False, self._needs)
+        self._is_private = is_private
+        # `vectors` is for adapters: by row, where a 1-D observation goes.
+        self.attached, self.is_shared, self.buffers, self.cells, self.vectors = self._targets[is_private]
+        self.in_place = self.is_shared and self.buffers is self.attached
+        self.arrays = self.buffers.arrays
 
     @contextlib.contextmanager
     def in_private(self) -> Iterator[None]:
         """In this block rows go where the trainer does not look."""
-        attached = self.attached, self.is_shared
-        self.attached = self._private = self._private or Buffers(self.attached.columns, self._num_envs)
-        self.is_shared = False
-        self._choose_buffers()
+        self._use(is_private=True)
         try:
             yield
         finally:
-            self.attached, self.is_shared = attached
             self.payloads.clear()
-            self._choose_buffers()
+            self._use(is_private=False)
 
-    def _choose_buffers(self) -> None:
-        buffers = self.attached
-        if not covers(buffers.columns, self._needs):
-            buffers = Buffers(union(buffers.columns, self._needs), self._num_envs)
-        self.in_place = self.is_shared and buffers is self.attached
-        self.buffers, self.arrays = buffers, buffers.arrays
-        # As memoryviews, which are quicker for writing one number.
-        self.cells: dict[str, Any] = {
-            name: array.data for name, array in buffers.arrays.items() if name not in buffers.objects
-        }
-        if INFO_DATA in self.cells:  # all of its slots in a line, under the code of each type that they hold
-            slots = self.cells[INFO_DATA].cast("B")
-            self.cells.update(d=slots.cast("d"), q=slots.cast("q"))
-        self.vectors: dict[int, memoryview] = {}  # for adapters: by row, where a 1-D observation goes
+    def put_aside(self) -> tuple[Any, ...]:
+        """Take out what belongs to the current command, so that another can run."""
+        state = self.payloads, self.unsent, self.action_columns, self._is_private
+        self.take_up(({}, {}, (), False))
+        return state
+
+    def take_up(self, state: tuple[Any, ...]) -> None:
+        self.payloads, self.unsent, self.action_columns, is_private = state
+        if is_private != self._is_private:
+            self._use(is_private)
 
     def declare(self, env: int, description: Description) -> None:
         """Tell the trainer what an env is, or has become, and make room for it."""
         self.declarations += 1
         self._send(Described(env, descriptions.pack(description)))
+        if not description.compared:
+            self._check_shapes(description.columns)
         self._needs = union(self._needs, description.columns)
         # Until the trainer has made its first buffers, nothing is written.
         if self.attached.columns != COMMON_COLUMNS and not covers(self.buffers.columns, self._needs):
-            outgrown = self.buffers
-            self._choose_buffers()
-            rows = [slot * self._num_envs + env for slot in range(SLOTS) for env in self.env_ids]
-            self.buffers.copy_from(outgrown, index_of(rows))
+            rows = index_of([slot * self._num_envs + env for slot in range(SLOTS) for env in self.env_ids])
+            for is_private, outgrown in self._targets.items():
+                self._targets[is_private] = target = _Target.of(*outgrown[:2], self._needs)
+                target.buffers.copy_from(outgrown.buffers, rows)
+                target.buffers.copy_actions_from(outgrown.buffers)
+            self._use(self._is_private)
+
+    def _check_shapes(self, columns: Columns) -> None:
+        """Only a behavior's columns may grow, by agent slots. Another shape would spoil the other envs' rows."""
+        for name in columns.keys() & self.attached.columns.keys():
+            known = self.attached.columns[name].shape
+            if "/" not in name and columns[name].shape != known:
+                raise BadData(f"{name} has the shape {columns[name].shape} here, but {known} in the pool")
+
+    def warn(self, text: str) -> None:
+        """The pool passes each text on once."""
+        self._send(Warned(text, text))
 
     def announce(self, record: Record) -> None:
         self.signatures[record.number] = record.signature

@@ -152,9 +152,7 @@ class AsyncVectorEnv(DropInPool, gymnasium.vector.VectorEnv):
         return self._wait(AsyncState.WAITING_RESET, timeout)
 
     @one_thread_at_a_time
-    def reset(
-        self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
-    ) -> tuple[Nested[np.ndarray], dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Any = None) -> tuple[Nested[np.ndarray], dict[str, Any]]:
         self._check_state("reset")
         return _like_the_original(self.begin_reset(seed, options), None)
 

@@ -57,6 +57,7 @@ class Description:
     mode: AutoresetMode | None = None  # of a batched env, which resets itself
     fingerprint: Fingerprint | None = None  # of a batched env, once it has shown chance
     keeps_options: bool = False  # reset options stay in force until they are changed
+    counts_games: bool = False  # it has a `Monitor` or `RecordEpisodeStatistics`
     name: str = ""  # its id, or else its class
     final_info: dict[str, Any] = field(default_factory=dict)  # a sample of what its wrappers put in every one
     replayable: bool = True  # nothing says that the same actions would give other results

@@ -34,10 +34,12 @@ class EnvFactory:
     takes_ctx: bool
     registry: dict[str, Pickled]  # the caller's ids, for code that calls gymnasium.make
 
-    def build(self, ctx: Any, num_envs: int | None = None) -> Any:
+    def build(self, ctx: Any, num_envs: int | None = None, task_kwargs: Pickled | None = None) -> Any:
         """The env, before its wrappers. `num_envs` is for a batched one."""
         factory = self.factory.open()
         kwargs = self.kwargs.open()
+        if task_kwargs is not None:
+            kwargs = {**kwargs, **task_kwargs.open()}
         # The caller may have changed an id that is known here, or added a version of it.
         known = set(map(_without_version, gymnasium.registry))
         self._register(lambda name: _without_version(name) in known)

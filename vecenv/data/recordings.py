@@ -15,6 +15,9 @@ SET_ATTR = "set_attr"
 SET_OPTIONS = "set_reset_options"
 CALL_EFFECT = "call"  # a part of the env's state that a call has changed
 
+# Among a reset's options: the attributes that a task sets for that episode. So a recording has them too.
+TASK_ATTRIBUTES = "vecenv.attrs"
+
 
 class EpisodeStart(NamedTuple):
     """An env just before a reset. A worker sends it in the payload of that reset's row."""

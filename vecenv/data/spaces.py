@@ -29,6 +29,10 @@ class Leaf:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype_name", self.dtype.name)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An unpickled dtype is a copy, and would miss the `is` checks."""
+        vars(self).update(state, dtype=np.dtype(state["dtype_name"]))
+
 
 class Tree:
     """Takes values of one space apart into leaves, and puts them together again.

@@ -1,4 +1,4 @@
-"""A tape: what a worker has done under a policy, as frames that it only ever appends.
+"""A tape: what a worker has done in a command of many steps, as frames that it only ever appends.
 
     LAYOUT   what the decisions that follow consist of
     STEP     the rows of the step before, if there was one, and the decision for the next
@@ -25,17 +25,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 LAYOUT, STEP, FINALS = range(3)
-# Kinds of field: the action columns, actions as the policy gave them where that differs, and extras.
-ACTION, GIVEN, EXTRA = "action", "given", "extra"
+# Kinds of field: the action columns, actions as the policy gave them where that differs, extras, and the pickle
+# of a chunk that this decision begins.
+ACTION, GIVEN, EXTRA, CHUNK = "action", "given", "extra", "chunk"
 # A tape that goes in messages is sent after so many steps at the latest.
 STEPS_IN_A_MESSAGE = 256
 _WORD = struct.Struct("<Q")
 
 Payloads = dict[int, bytes]  # by the row in the worker's buffers
+# The bytes of its numeric fields. If some fields hold pickles, a list of that and of their rows.
+Decision = bytes | list[Any]
 
 
 class DecisionField(NamedTuple):
-    """One array of a decision. It has a row for each of the worker's envs."""
+    """One array of a decision. It has a row for each of the command's envs."""
 
     kind: str
     name: Any
@@ -72,6 +75,11 @@ class Decisions(NamedTuple):
     def of_kind(self, kind: str) -> dict[Any, np.ndarray]:
         return {one.name: array for one, array in zip(self.layout.fields, self.arrays) if one.kind == kind}
 
+    @property
+    def actions(self) -> dict[str, np.ndarray]:
+        """By column, as a rollout keeps them."""
+        return self.of_kind(GIVEN) or self.of_kind(ACTION)
+
 
 @dataclass
 class Tape:
@@ -103,7 +111,7 @@ def _frames(data: bytes, number: int) -> Iterator[Any]:
 
 def read(data: bytes, number: int) -> Tape:
     tape = Tape()
-    groups: list[tuple[DecisionLayout, list[bytes]]] = []
+    groups: list[tuple[DecisionLayout, list[Any]]] = []
     for content in _frames(data, number):
         if content[0] == STEP:
             _, rows, payloads, decision = content
@@ -131,9 +139,15 @@ def side_by_side(pieces: list[bytes], sizes: list[int]) -> list[np.ndarray]:
     return [table[:, start:end] for start, end in itertools.pairwise(bounds)]
 
 
-def _arrays_in(decisions: list[bytes], layout: DecisionLayout) -> list[np.ndarray]:
-    sizes = [one.dtype.itemsize * math.prod(one.shape) for one in layout.fields]
-    return [
-        np.ndarray((len(decisions) * one.shape[0], *one.shape[1:]), one.dtype, part.copy())
-        for one, part in zip(layout.fields, side_by_side(decisions, sizes))
-    ]
+def _arrays_in(decisions: list[Any], layout: DecisionLayout) -> list[np.ndarray]:
+    numeric = [one for one in layout.fields if one.dtype != object]
+    numbers, *pickles = [decisions] if len(numeric) == len(layout.fields) else map(list, zip(*decisions))
+    parts = side_by_side(numbers, [one.dtype.itemsize * math.prod(one.shape) for one in numeric])
+    arrays = []
+    for one in layout.fields:
+        shape = (len(decisions) * one.shape[0], *one.shape[1:])
+        if one.dtype == object:
+            arrays.append(np.array(pickles.pop(0), object).reshape(shape))
+        else:
+            arrays.append(np.ndarray(shape, one.dtype, parts.pop(0).copy()))
+    return arrays

@@ -25,6 +25,7 @@ from vecenv.pool.control.reconcile import Reconciler
 from vecenv.pool.facts import Facts
 from vecenv.pool.recovery.incidents import Incidents
 from vecenv.pool.recovery.journal import NO_EPISODE
+from vecenv.pool.recovery.moves import Moves
 from vecenv.pool.recovery.restarts import Restarts
 from vecenv.pool.recovery.spares import Spares
 from vecenv.pool.states import Instance
@@ -103,8 +104,9 @@ class BasePool:
         self._incidents = incidents = Incidents(facts, processes, log, self.counters, files)
         self._restarts = Restarts(facts, processes, spares, log, self.counters, incidents, record.downtime)
         self.replays = self._restarts.replays
+        moves = Moves(facts, processes, self._commands, log)
         self._reconciler = Reconciler(
-            facts, processes, self._commands, self._handlers, self._restarts, spares, record
+            facts, processes, self._commands, self._handlers, self._restarts, spares, moves, record
         )
         self._lanes = Lanes(facts, processes, self._commands, self._reconciler)
 
@@ -184,7 +186,7 @@ class BasePool:
 
     @property
     def shares(self) -> list[range]:
-        return [worker.env_ids for worker in self.facts.workers]
+        return sorted((worker.env_ids for worker in self.facts.workers), key=lambda share: share.start)
 
     def workers(self) -> list[WorkerStatus]:
         memory: dict[int, int] = {}

@@ -52,6 +52,12 @@ class Facts:
         places = range(len(self.workers), len(self.workers) + settings.restart.spares)
         self.spares = [WorkerRecord(i, RestartBudget(settings.restart), i, launch_at=NEVER) for i in places]
         self.sharing = Sharing.PROBING if settings.most_workers > len(self.workers) else Sharing.DECIDED
+        self.idle_size: int | None = (
+            None  # of a worker with one env, if the first has only waited in its reset
+        )
+        # The workers whose envs may yet move to further ones, and those further ones until they have them.
+        self.untimed = {one for one in self.workers if len(one.envs) > 1 and self.sharing is Sharing.PROBING}
+        self.newcomers: list[WorkerRecord] = []
         self.evaluating = False
         self.agents_episodes: list[tuple[float, int]] = []  # from tapes, and not yet counted
         self.sources: dict[str, tuple[str, bytes]] = {}  # the user's modules, as the run first imported them
@@ -65,14 +71,35 @@ class Facts:
         for index, share in enumerate(shares):
             if index == len(self.workers):
                 self.workers.append(WorkerRecord(index, RestartBudget(self.settings.restart), index))
-            worker = self.workers[index]
-            worker.env_ids = share
-            worker.envs = self.objects_of(share)
+            self.give(self.workers[index], share)
             # Pools begin at different cores, so that their surplus workers do not all fall on the first.
-            worker.core = index + os.getpid() if crowded else None
-            for env in worker.envs:
-                env.worker = index
-        self.unsettled.update(self.workers)
+            self.workers[index].core = index + os.getpid() if crowded else None
+
+    def give(self, worker: WorkerRecord, share: range) -> None:
+        worker.env_ids = share
+        worker.envs = self.objects_of(share)
+        for env in worker.envs:
+            env.worker = worker.index
+        self.unsettled.add(worker)
+
+    def stop_timing(self, workers: Iterable[WorkerRecord]) -> None:
+        """Their envs stay with them."""
+        stopped = self.untimed.intersection(workers)
+        self.untimed -= stopped
+        self.unsettled |= stopped
+        settings = self.settings
+        is_replayed = settings.restart.replay and any(
+            one.replayable for one in self.descriptions.of_env.values()
+        )
+        if stopped and not (self.untimed or is_replayed or settings.log_folder.path):
+            self.journal.release()
+
+    @property
+    def all_workers(self) -> list[WorkerRecord]:
+        return self.workers + self.spares + self.newcomers
+
+    def worker_of(self, env: int) -> WorkerRecord:
+        return self.workers[self.envs[env].worker]
 
     def objects_of(self, env_ids: Iterable[int]) -> list[EnvRecord]:
         """The env objects that fill these rows, each once."""
@@ -82,7 +109,7 @@ class Facts:
         """In env order within each worker, as the commands in memory are taken."""
         groups: dict[WorkerRecord, list[int]] = {}
         for env in sorted(env_ids):
-            groups.setdefault(self.workers[self.envs[env].worker], []).append(env)
+            groups.setdefault(self.worker_of(env), []).append(env)
         return groups
 
     def is_at_work(self, env: int) -> bool:
@@ -97,7 +124,7 @@ class Facts:
         return any(env.resumption is not None for env in worker.envs)
 
     def unsettle_all(self) -> None:
-        self.unsettled.update(self.workers, self.spares)
+        self.unsettled.update(self.all_workers)
 
     def format_number(self, columns: tuple[str, ...]) -> int:
         """What stands for these action columns in a command. Workers have yet to be told of a new one."""
@@ -157,9 +184,29 @@ class Facts:
     def set_evaluating(self, under_way: bool) -> None:
         """No env is pending. A batched env goes on resetting itself."""
         self.evaluating = under_way
+        for env in self.objects:
+            self.set_task_kwargs(env, None)
+            for index in env.env_ids if under_way else ():
+                self.errors.pop(index, None)
         if not self.settings.batched:
             self.rows.same_step = self.same_step and not under_way
         self.unsettle_all()
+
+    def drop_resumption(self, env: EnvRecord, reason: str) -> None:
+        """An instance that is in its replay goes down once that has ended."""
+        if self.states.instances[env.index] == Instance.REPLAYING and not env.is_replaying:
+            self.states.move_instance(env.env_ids, Instance.DOWN)
+        env.end_resumption(reason)
+
+    def set_task_kwargs(self, env: EnvRecord, kwargs: Pickled | None) -> None:
+        """It is not pending. `reconcile` then replaces an instance that has others."""
+        if kwargs is env.task_kwargs:
+            return
+        env.task_kwargs = kwargs
+        self.drop_resumption(env, "its task had ended")
+        env.reseed()
+        self.journal.lose(env.index, NO_EPISODE)
+        self.unsettled.add(self.workers[env.worker])
 
     # Errors
 

@@ -36,6 +36,7 @@ class ResetRequest(NamedTuple):
     seed: int | None = None
     options: Pickled | None = None
     resumes: bool = False  # it stands in for an autoreset, so the outcome of the last step stays
+    is_one_try: bool = False  # of a task: if the env fails in this reset and is not replayed, it is withdrawn
 
 
 class ReplayStage(enum.Enum):
@@ -87,8 +88,12 @@ class WorkerProcess:
     )  # unanswered, by the envs asked
     backoff: float = 0.0  # seconds from the exit of a leaving process to the next launch
     event: OpenEvent | None = None  # for which it is leaving, if other envs go with it
-    command: Any = None  # a `TapedCommand` that it is carrying out
-    tape: BinaryIO | None = None  # the file for those commands
+    commands: dict[int, Any] = field(
+        default_factory=dict
+    )  # each `TapedCommand` that it has, by its first env
+    tape: BinaryIO | None = None  # the file for a rollout's
+    timed: m.Timed | None = None  # until that has been acted on
+    probed: set[int] = field(default_factory=set)  # the envs that were sent a step which it may leave out
     policy: Any = None  # the `SentPolicy` that it has
     has_torch: bool = False  # for a policy
     # What has been heard from it or about it, and not yet acted on.
@@ -127,6 +132,8 @@ class EnvRecord:
     failures: int = 0  # of its own, or of its worker with no env known to be at fault
     unkept_calls: set[str] = field(default_factory=set)  # whose effects its next instance will lack
     options: Pickled | None = None
+    task_kwargs: Pickled | None = None  # on top of its factory's
+    built_with: Pickled | None = None  # those of its latest instance
 
     @property
     def is_replaying(self) -> bool:
@@ -148,21 +155,38 @@ class EnvRecord:
 
     def begin_instance(self, appends: bool) -> m.BuildRequest:
         self.unkept_calls.clear()
-        if self.resumption is not None:  # its recording has its state
+        self.built_with = self.task_kwargs
+        if self.resumption is not None:
             self.resumption.stage = ReplayStage.DUE
             self.on_trial = False
-            seed = self.resumption.recording.start.ctx_seed
-            return m.BuildRequest(self.factory, seed, None, self.restarts, True, SavedState(), appends)
+            return self.request_for(self.resumption.recording, appends)
         self.given_seed = self.ctx_seed if self.factory.takes_ctx else self.first_seed
-        self.on_trial = not self.kept.kinds.isdisjoint((WRAPPER, ATTRIBUTE, STATE))
-        return m.BuildRequest(
-            self.factory, self.ctx_seed, self.first_seed, self.restarts, self.ran, self.kept, appends
+        request = self.request_for(None, appends)
+        self.on_trial = not request.kept.kinds.isdisjoint((WRAPPER, ATTRIBUTE, STATE))
+        return request
+
+    def request_for(self, recording: Recording | None, appends: bool) -> m.BuildRequest:
+        """A recording has the instance's state. One for a task gets none that might undo the task's kwargs."""
+        kept = self.kept if self.task_kwargs is None else self.kept.without(ATTRIBUTE, STATE)
+        request = m.BuildRequest(
+            self.factory,
+            self.ctx_seed,
+            self.first_seed,
+            self.restarts,
+            self.ran,
+            kept,
+            appends,
+            self.task_kwargs,
         )
+        if recording is None:
+            return request
+        seed = recording.start.ctx_seed
+        return request._replace(ctx_seed=seed, first_seed=None, replaces=True, kept=SavedState())
 
 
 @dataclass(eq=False)
 class WorkerRecord:
-    """One worker, through all its processes. A spare has no envs."""
+    """One worker, through all its processes. A spare has no envs, nor has one that is yet to take some over."""
 
     index: int
     budget: RestartBudget
@@ -176,6 +200,10 @@ class WorkerRecord:
     admitted_on: str | None = None  # the host where it is known to fit
     node: Node | None = None
     process: WorkerProcess | None = None
+
+    def is_commanded(self, env: int) -> bool:
+        """Whether it has a command of many steps that begins with this env."""
+        return self.process is not None and env in self.process.commands
 
     def status(self, memory_by_launch: dict[int, int]) -> WorkerStatus:
         pid = None

@@ -8,8 +8,7 @@ The upper way is a few array operations. The lower one runs behind the shield.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn, TypeVar
 
@@ -20,10 +19,10 @@ from vecenv.data.text import LINE_LIMIT, plain_text
 from vecenv.errors import EnvError, ErrorPhase, Unreadable, blamed
 from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
+from vecenv.pool.evaluations import EvaluationPool
 from vecenv.pool.members import NEVER, ResetRequest
 from vecenv.pool.recovery.failures import name_envs
 from vecenv.pool.states import ActionWriter, Instance, Selection, State
-from vecenv.pool.worker_rollouts import RolloutPool
 from vecenv.transport.messages import Progress
 from vecenv.transport.queues import REORDERS, fence, give_way
 
@@ -39,7 +38,7 @@ _STILL_PENDING = (
 _NOTHING_PENDING = "no env is running: call send() or async_reset() before recv()"
 
 
-class Pool(RolloutPool):
+class Pool(EvaluationPool):
     """Sends, receives, resets and calls, for envs of any kind."""
 
     # Sending
@@ -50,7 +49,7 @@ class Pool(RolloutPool):
         """Step these envs, with the action columns that `write` fills and names."""
         plain = (
             None
-            if self._shield.job or self._errors or self.rollout
+            if self._shield.job or self._errors or self.rollout or self.is_lent
             else self.states.plan_plain_send(selection)
         )
         if plain is None:
@@ -75,34 +74,9 @@ class Pool(RolloutPool):
         if self._journal.room < 0:
             self._shield.run(self._journal.tidy)
 
-    def play_log(
-        self, selection: Selection, write: ActionWriter, log: Sequence[Any], build: Callable[[Batch], Result]
-    ) -> tuple[Result, np.ndarray]:
-        """Give these envs a batch of actions for each of many steps, in one command.
-
-        An env stops early at its episode's end, or with a crash row. Returns what `build` makes of the rows at
-        which they have stopped, and how many steps each took, that one included.
-        """
-        self._waiter.for_messages(lambda: not any(map(self.facts.has_resumptions, self.facts.workers)))
-        self.check_sendable(selection)
-        actions = self.rows.buffers.actions
-        formats = set()
-        written = []
-        for batch in log:
-            columns = write(batch, actions, selection)
-            formats.add(columns)
-            written.append([actions[name].copy() for name in columns])
-        if len(formats) != 1:
-            raise ValueError("a log needs at least one step, and the same dtypes in all")
-        self.apply(self._commands.send_steps, selection, formats.pop(), None, written)
-        self.wait(self.states.have_finished(selection), None)
-        taken = self.states.log_lengths[selection.array]
-        self.counters.steps += int(taken.sum())
-        return self.take(selection, build), taken
-
     def check_sendable(self, selection: Selection) -> None:
         self.check_usable()
-        self.refuse_during_rollout()
+        self.refuse_if_taken()
         if self.states.plan_plain_send(selection):
             return
         allowed = [State.IDLE]
@@ -121,13 +95,17 @@ class Pool(RolloutPool):
     # Receiving
 
     def receive(
-        self, build: Callable[[Batch], Result], batch_size: int | None = None, timeout: float | None = None
+        self,
+        build: Callable[[Batch], Result],
+        batch_size: int | None = None,
+        timeout: float | None = None,
+        or_more: bool = False,
     ) -> Result:
         """What `build` makes of the first `batch_size` envs to finish, or of all that are pending."""
         states = self.states
-        if self._shield.job is not None or self._errors or self.rollout:
+        if self._shield.job is not None or self._errors or self.rollout or self.is_lent:
             self.check_usable()
-            self.refuse_during_rollout()
+            self.refuse_if_taken()
         if batch_size is None:
             if not self.wait(states.all_finished, timeout):
                 self._give_up(None, timeout)
@@ -136,11 +114,11 @@ class Pool(RolloutPool):
         pending = states.count_pending()
         if batch_size > pending:
             raise ValueError(
-                f"batch_size is {batch_size}, but only {pending} envs are running"
+                f"{'min_size' if or_more else 'batch_size'} is {batch_size}, but only {pending} envs are running"
                 if pending
                 else _NOTHING_PENDING
             )
-        count = units.in_a_batch_of(batch_size)
+        count = None if or_more else units.in_a_batch_of(batch_size)
         spare = (pending - batch_size) // units.size
         if not self.wait(lambda: states.count_running(units.leaders) <= spare, timeout):
             self._give_up(batch_size, timeout)
@@ -244,6 +222,9 @@ class Pool(RolloutPool):
         self.check_open()
         self.end_rollout()
         self.end_evaluation()
+        unseen = [index for index, env in enumerate(self.facts.envs) if not env.ran and index not in requests]
+        if unseen:
+            raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
         self.begin_own_reset(requests, prepare)
 
     def begin_own_reset(
@@ -253,9 +234,6 @@ class Pool(RolloutPool):
         self.uses += 1
         self.episodes.unwatch()
         self._record.raised(None)
-        unseen = [index for index, env in enumerate(self.facts.envs) if not env.ran and index not in requests]
-        if unseen:
-            raise ValueError(f"{name_envs(unseen)} must be in reset_mask: there is no earlier observation")
         while not self._waiter.for_messages(lambda: self._try_resets(requests, prepare), despite_errors=True):
             self.check_open()
 
@@ -304,27 +282,6 @@ class Pool(RolloutPool):
         self.finish_rollout()
         self.apply(self.facts.set_options, options)
 
-    # Evaluations
-
-    @contextlib.contextmanager
-    def evaluation(self) -> Iterator[None]:
-        """In this block envs are reset only on request, and episodes are not counted. Afterwards they need a reset."""
-        self.check_open()
-        self.end_rollout()
-        self.end_evaluation()
-        self.discard_results()
-        self.apply(self.facts.set_evaluating, True)
-        try:
-            yield
-        finally:
-            if self.states.all_finished() and not self.facts.broken:  # else the next reset ends it
-                self.end_evaluation()
-
-    def end_evaluation(self) -> None:
-        if self.facts.evaluating:
-            self.discard_results()
-            self.apply(self.facts.set_evaluating, False)
-
     def discard_results(self) -> None:
         """Wait for all that is running, and then leave every env in need of a reset."""
         states = self.states
@@ -341,6 +298,7 @@ class Pool(RolloutPool):
         self._shield.run(self.calls.ask, call)
 
     def finish_call(self, call: PendingCall, timeout: float | None = None) -> tuple[Any, ...]:
+        self.end_dropped_evaluation()
         self.check_usable()
         self.finish_rollout()
         deadline = NEVER if timeout is None else perf_counter() + timeout

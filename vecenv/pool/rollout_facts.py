@@ -56,7 +56,7 @@ class SentPolicy:
 
 @dataclass(eq=False)
 class Lane:
-    """One worker's part of a rollout."""
+    """One worker's part of a rollout, or one env's in a task."""
 
     env_ids: range
     selection: Selection
@@ -68,10 +68,21 @@ class Lane:
     careful_until: int = 0
     policy_deaths: int = 0
 
+    def move_on(self, steps: int) -> None:
+        """To a new table, which begins so many steps later."""
+        self.seed += steps
+        self.careful_until -= steps
+        self.step = 0
+        self.decisions = []
+
 
 @dataclass(eq=False)
 class PlayedRollout:
-    """From its beginning until the caller has taken it, or has reset the pool."""
+    """From its beginning until the caller has taken it, or has reset the pool.
+
+    One that `is_for_task` has some steps of one env. It ends early with the episode, and at a step that needs the
+    trainer. Its last step is then an ordinary one, for the caller to receive.
+    """
 
     table: RowTable
     policy: SentPolicy
@@ -79,6 +90,7 @@ class PlayedRollout:
     brief: Callable[[Lane, Batch], Pickled]  # what makes the `Decider` for a lane, which stands at these rows
     error: BaseException | None = None  # the policy's
     is_dropped: bool = False
+    is_for_task: bool = False
     episodes: list[np.ndarray] | None = None  # once it is whole
 
 

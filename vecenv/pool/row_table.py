@@ -1,6 +1,7 @@
 """The rows of a rollout that the workers play: buffers with a row for each step and env.
 
-A row's place is `step * num_envs + env`, as in a `Trajectory`, and step 0 has the rows that the rollout began from.
+A row's place is `step * num_envs + env`, as in a `Trajectory`, with envs counted from its first.
+Step 0 has the rows that the rollout began from.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import marshal
 import os
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,15 +43,28 @@ def large_columns(buffers: Buffers) -> dict[str, int]:
     }
 
 
+class SavedRow(NamedTuple):
+    """A copy of one row."""
+
+    columns: Columns
+    data: bytes
+    objects: dict[str, Any]
+
+    @classmethod
+    def of(cls, buffers: Buffers, row: int) -> SavedRow:
+        return cls(buffers.columns, buffers.export(slice(row, row + 1)), buffers.objects_in(row))
+
+
 class RowTable:
     """A `Batch` reads it as it does the pool's `Rows`."""
 
-    def __init__(self, rows: Rows, steps: int, may_share: bool) -> None:
+    def __init__(self, rows: Rows, steps: int, env_ids: range, may_share: bool = False) -> None:
         """If it `may_share`, its columns never grow, and workers write the large ones straight into its file."""
         self.signatures = rows.signatures
         self.same_step = rows.same_step
         self.steps = steps
-        self.num_envs = rows.buffers.num_envs
+        self.num_envs = len(env_ids)
+        self.first_env = env_ids.start
         self.payloads: dict[int, dict[str, Any]] = {}  # by place
         self._rows = rows
         self._size = (steps + 1) * self.num_envs
@@ -82,12 +96,15 @@ class RowTable:
     def batch(self, first_step: int, end_step: int) -> Batch:
         places = np.arange(first_step * self.num_envs, end_step * self.num_envs)
         batch = Batch.of_slot(self, places, 0)
-        batch.env_ids = places % self.num_envs
+        batch.env_ids = self.envs_at(places)
         batch.read()
         return batch
 
+    def envs_at(self, places: Any) -> Any:
+        return places % self.num_envs + self.first_env
+
     def places(self, first_step: int, steps: int, env_ids: range) -> np.ndarray:
-        starts = np.arange(first_step, first_step + steps) * self.num_envs
+        starts = np.arange(first_step, first_step + steps) * self.num_envs - self.first_env
         return (starts[:, None] + np.arange(env_ids.start, env_ids.stop)).ravel()
 
     def column_twice(self, name: str, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
@@ -117,7 +134,7 @@ class RowTable:
         """Rows that have come through the pool's buffers."""
         self._follow_growth()
         source = self._rows.buffers
-        start = step * self.num_envs
+        start = step * self.num_envs - self.first_env
         self.buffers.copy_rows(batch.selection.array + start, source, batch.rows)
         if batch.has_finals:
             places = batch.selection.array[batch.finals] + start + FINAL * self._size
@@ -126,8 +143,8 @@ class RowTable:
             self.payloads[self._place_of(row, step)] = dict(payload)
 
     def _place_of(self, row: int, step: int) -> int:
-        slot, env = divmod(row, self.num_envs)
-        return step * self.num_envs + env + (slot == FINAL) * FINAL * self._size
+        slot, env = divmod(row, self._rows.buffers.num_envs)
+        return step * self.num_envs + env - self.first_env + (slot == FINAL) * FINAL * self._size
 
     def put_tape(
         self, tape: tapes.Tape, step: int, env_ids: range, columns: Columns
@@ -142,10 +159,11 @@ class RowTable:
         for part, piece in zip(taped, pieces):
             by_step = part[: self._size].reshape(self.steps + 1, -1)
             width = part.shape[1]
-            by_step[step + 1 : step + 1 + count, env_ids.start * width : env_ids.stop * width] = piece
+            start = (env_ids.start - self.first_env) * width
+            by_step[step + 1 : step + 1 + count, start : start + len(env_ids) * width] = piece
         finals = {step + 1 + i: one for i, one in tape.finals.items() if i < count}
         ended = [one * self.num_envs + env for one, own in finals.items() for env in own.env_ids]
-        final_places = np.array(ended, np.int64) + FINAL * self._size
+        final_places = np.array(ended, np.int64) - self.first_env + FINAL * self._size
         target.load_rows(final_places, b"".join(one.rows for one in finals.values()))
         if not is_current:
             self.buffers.copy_from(
@@ -163,9 +181,19 @@ class RowTable:
         self.payloads.update(payloads)
         return payloads
 
+    def put_row(self, step: int, row: SavedRow) -> None:
+        """In a table of one env, without its info."""
+        is_current = row.columns is self.buffers.columns
+        target = self.buffers if is_current else Buffers(row.columns, self._size)
+        target.load(slice(step, step + 1), 1, row.data)
+        target.load_objects(step, row.objects)
+        target.flags[step] = 0
+        if not is_current:
+            self.buffers.copy_from(target, slice(step, step + 1))
+
     def copy_to_pool(self, step: int, env_ids: range, rows: slice) -> None:
         """As those envs' last good rows, whose payloads nobody reads again."""
-        start = step * self.num_envs
+        start = step * self.num_envs - self.first_env
         buffers = self._rows.buffers
         buffers.copy_rows(rows, self.buffers, slice(start + env_ids.start, start + env_ids.stop))
         buffers.arrays["flags"][rows] &= 0xFF ^ (HAS_PAYLOAD | PAYLOAD_SENT)

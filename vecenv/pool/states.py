@@ -25,7 +25,6 @@ from vecenv.transport.queues import (
     SEQUENCE_SHIFT,
     UNPLAYED,
     Queues,
-    command_after,
     fence,
     format_of,
 )
@@ -135,8 +134,6 @@ class EnvStates:
         self.of_env = self._all[:count]  # others only read these two
         self.instances = self._all[count : 2 * count]
         self._slots = self._all[2 * count :]
-        # The steps of each env's latest log that are or will be taken.
-        self.log_lengths = np.zeros(count, np.int64)
         self._selections: dict[bytes, Selection] = {}
         self._sends: dict[tuple[bytes, Selection], StateChange | None] = {}
         self._receives: dict[tuple[bytes, Selection | None], StateChange] = {}
@@ -206,24 +203,6 @@ class EnvStates:
             fence()
         queues.latest[LATEST] = sequence
 
-    def send_log(
-        self, change: StateChange, bits: int, now: float, parts: np.ndarray | None, steps: int
-    ) -> None:
-        """Begin a command whose actions go in a message. Its word is that of its last step."""
-        queues = self._queues
-        index = change.selection.index
-        self.send(change, bits, now, parts)
-        queues.commits[index] = command_after(queues.commands[index], -1)
-        self.log_lengths[index] = steps
-        if steps > 1:
-            queues.sequence += steps - 1
-            self._lengthen(index, steps - 1)
-
-    def _lengthen(self, index: Index, steps: int) -> None:
-        self._key = b""
-        self._queues.commands[index] = command_after(self._queues.commands[index], steps)
-        self._table[_SLOT, index] ^= steps & 1
-
     def plan_receive(self, selection: Selection | None) -> StateChange:
         """Of these envs, or of all that are pending."""
         key = self._key or bytes(self._all), selection
@@ -276,10 +255,10 @@ class EnvStates:
     def count_running(self, among: Index = slice(None)) -> int:
         return (self._queues.commits != self._queues.commands)[among].tobytes().count(1)
 
-    def oldest_finished(self, count: int, among: Index) -> np.ndarray:
-        """Their places among those envs."""
-        times = np.where(self.finished() & self._pending(), self._queues.finished, np.inf)
-        return times[among].argsort(kind="stable")[:count]
+    def oldest_finished(self, count: int | None, among: Index) -> np.ndarray:
+        """Their places among those envs. With no `count`, all of them."""
+        times = np.where(self.finished() & self._pending(), self._queues.finished, np.inf)[among]
+        return times.argsort(kind="stable")[: np.isfinite(times).sum() if count is None else count]
 
     def all_built(self) -> bool:
         return bool(self._table[_INSTANCE].max() <= int(Instance.FRESH))
@@ -351,45 +330,24 @@ class EnvStates:
         return (queues.sequence << SEQUENCE_SHIFT) + BY_MESSAGE + (number << FORMAT_SHIFT) + self._slots[env]
 
     def send_again(self, env_ids: range) -> None:
-        """Begin a step that was lost, or whose autoreset was, as a log of one step."""
-        index = slice(env_ids.start, env_ids.stop)
+        """Begin a step that was lost, or whose autoreset was, by message."""
         self.move(env_ids, State.STEPPING)
-        command = self._next_command(env_ids.start, None)
-        self._queues.commands[index] = command
-        self._queues.commits[index] = command_after(command, -1)
-        self.log_lengths[index] = 1
+        self._queues.commands[env_ids.start : env_ids.stop] = self._next_command(env_ids.start, None)
 
-    def commit(self, env_ids: Sequence[int], when: float, steps_left: int = 0) -> None:
+    def commit(self, env_ids: Sequence[int], when: float) -> None:
         """For a worker that has completed a step by message."""
         index = np.array(env_ids, np.int64)
-        commands = self._queues.commands[index]
         self._queues.finished[index] = when
-        self._queues.commits[index] = command_after(commands, -steps_left) if steps_left else commands
+        self._queues.commits[index] = self._queues.commands[index]
 
     def commit_last_steps(self, env_ids: Sequence[int]) -> None:
         """For a worker whose tape has these envs' final rows."""
         index = np.array(env_ids, np.int64)
         self._queues.commits[index] = self._queues.commands[index] + LAST_STEP
 
-    def shorten(self, env_ids: range, steps: int) -> None:
-        """Take so many steps off the end of a log."""
-        index = slice(env_ids.start, env_ids.stop)
-        self.log_lengths[index] -= steps
-        self._lengthen(index, -steps)
-
-    def stop_at_current_step(self, env_ids: range) -> bool:
-        """Make the step that running envs are in the last of their command.
-
-        Returns whether that step got as far as the end of an episode, but not through the autoreset.
-        """
-        command = self._queues.commands.item(env_ids.start)
-        commit = self._queues.commits.item(env_ids.start)
-        if command & BY_MESSAGE:
-            uncommitted = (command >> SEQUENCE_SHIFT) - (commit >> SEQUENCE_SHIFT)
-            later = uncommitted if commit & LAST_STEP else uncommitted - 1
-            if later:
-                self.shorten(env_ids, later)
-        return commit == self._queues.commands.item(env_ids.start) + LAST_STEP
+    def is_in_autoreset(self, env: int) -> bool:
+        """Whether its step got as far as the end of an episode, but no further."""
+        return self._queues.commits.item(env) == self._queues.commands.item(env) + LAST_STEP
 
     def finish(self, env_ids: range, when: float) -> None:
         index = slice(env_ids.start, env_ids.stop)
@@ -401,8 +359,6 @@ class EnvStates:
         """Forget any work of these envs', and keep them out of use until the caller resets them."""
         first = env_ids.start
         index = slice(first, env_ids.stop)
-        if self.of_env[first] == State.STEPPING and self.is_running(first):
-            self.stop_at_current_step(env_ids)
         was_pending = self.is_pending(first)
         self.move(env_ids, State.UNRESET)
         if was_pending:

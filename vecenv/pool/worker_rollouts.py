@@ -17,7 +17,7 @@ from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 
 UNDER_WAY = "a batch of collect() is under way: close its iterator, and call reset()"
-_NO_SPIN = 1e-9  # seconds; the workers need the cores
+NO_SPIN = 1e-9  # seconds; the workers need the cores
 
 
 class RolloutPool(BasePool, abc.ABC):
@@ -45,10 +45,13 @@ class RolloutPool(BasePool, abc.ABC):
         states = self.states
         table = next((table for table in self._used_tables if table.can_serve_again(steps)), None)
         self._used_tables = tuple(other for other in self._used_tables if other is not table)
-        table = table or RowTable(self.rows, steps, may_share=facts.shared and self.settings.agents is None)
+        may_share = facts.shared and self.settings.agents is None
+        table = table or RowTable(self.rows, steps, range(len(facts.envs)), may_share)
         first_rows = Batch(self.rows, states.as_they_stand(states.everyone))
         first_rows.read()
         table.begin(first_rows)
+        if facts.untimed:  # each worker has its own stream, and its own copy of the policy
+            self.apply(facts.stop_timing, facts.workers)
         lanes = []
         for worker in facts.workers:
             # A checkpoint has all of these, so a resumed run draws on as it would have.
@@ -72,7 +75,7 @@ class RolloutPool(BasePool, abc.ABC):
             self.end_rollout()
             return
         self.check_open()
-        self._waiter.for_messages(lambda: self._lanes.advance(rollout, self.take), spin=_NO_SPIN)
+        self._waiter.for_messages(lambda: self._lanes.advance(rollout, self.take), spin=NO_SPIN)
         if self._errors or rollout.error:
             self.drop_rollout(rollout)
             self.check_usable()
@@ -132,12 +135,15 @@ class RolloutPool(BasePool, abc.ABC):
             return
         self.check_open()
         self.drop_rollout(self.rollout)
+        self._discard_commands()
+
+    def _discard_commands(self) -> None:
         while not self._waiter.for_messages(self._lanes.have_halted, despite_errors=True):
             self.check_open()
         self.discard_results()
         self._shield.run(self._let_go)
 
-    def refuse_during_rollout(self) -> None:
+    def refuse_if_taken(self) -> None:
         if self.rollout is not None and not self.rollout.is_dropped:
             raise ValueError(UNDER_WAY)
         self.end_rollout()

@@ -17,18 +17,6 @@ from vecenv.system.trees import system
 from vecenv.transport import heartbeat
 from vecenv.transport.messages import POLICY_PHASES, Exited, Launch, Phase
 
-_DEADLINE_OF = {
-    Phase.IDLE: "step",
-    Phase.BUILD: "start",
-    Phase.RESTORE: "start",
-    Phase.FIRST_RESET: "start",
-    Phase.RESET: "reset",
-    Phase.STEP: "step",
-    Phase.CALL: "step",
-    Phase.CLOSE: "close",
-    Phase.LOAD_POLICY: "start",
-    Phase.POLICY: "step",
-}
 # A worker that is between calls may only be waiting for a core.
 _LEAST_IDLE_DEADLINE = 2.0
 
@@ -103,7 +91,7 @@ class WatchedWorker:
 
     def check_deadline(self, timeouts: Timeouts) -> None:
         phase = self.reading.phase
-        name = _DEADLINE_OF[phase]
+        name = heartbeat.DEADLINE_OF[phase]
         limit = getattr(timeouts, name)
         # The worker itself ends a replay that is only slow.
         is_late = timeouts.replay is not None and self.stalled >= timeouts.replay

@@ -19,6 +19,19 @@ from vecenv.transport.messages import Phase, Progress
 COMMANDS, PHASE, KILLED, SIGNALLED, JOB_SIGNALS, REPLAYING, _HEADER = range(7)
 _ENV_WORDS = 3  # those of a `Progress`, and its phase
 MAX_ENVS = 1_000_000
+# Which of the `Timeouts` each phase has.
+DEADLINE_OF = {
+    Phase.IDLE: "step",
+    Phase.BUILD: "start",
+    Phase.RESTORE: "start",
+    Phase.FIRST_RESET: "start",
+    Phase.RESET: "reset",
+    Phase.STEP: "step",
+    Phase.CALL: "step",
+    Phase.CLOSE: "close",
+    Phase.LOAD_POLICY: "start",
+    Phase.POLICY: "step",
+}
 
 
 class Reading(NamedTuple):

@@ -16,6 +16,7 @@ from vecenv.data.pickling import Pickled
 from vecenv.data.policies import PackedPolicy
 from vecenv.data.recordings import Recording
 from vecenv.data.snapshots import SavedState, Snapshot
+from vecenv.options import Timeouts
 
 
 class Phase(enum.IntEnum):
@@ -71,7 +72,7 @@ class Setup(NamedTuple):
     keep_state: bool
     log_dir: str | None
     run: str
-    start_timeout: float | None
+    timeouts: Timeouts
     chose_workers: bool  # the pool has, and not the caller
     replay: bool
     raises: bool = False  # an env's exception is not reported, but raised
@@ -89,6 +90,7 @@ class Configure(NamedTuple):
     columns: Columns = {}
     formats: tuple[tuple[str, ...], ...] = ()  # the action columns that each format number stands for
     evaluating: bool = False  # then the trainer orders every reset, and one with a seed begins a whole game
+    may_move: bool = False  # its envs may yet go to other workers, which must then repeat their resets
     options: dict[int, Pickled | None] = {}  # for the envs' resets
     sources: dict[str, tuple[str, bytes]] = {}
     shared: Any = None  # the buffers, if the generation is new
@@ -107,6 +109,7 @@ class BuildRequest(NamedTuple):
     replaces: bool  # an earlier instance has played
     kept: SavedState
     appends: bool  # to the files of its Monitors
+    task_kwargs: Pickled | None = None  # on top of the factory's
 
 
 class Prepare(NamedTuple):
@@ -133,18 +136,36 @@ class Reset(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A command whose actions come from a log. The envs stop early once one of them ends an episode or fails."""
+    """A step whose actions come along."""
 
     env_ids: list[int]
-    commands: list[int]  # the words of the last step
-    log: list[list[Any]]  # for each step and each action column: its rows as bytes, or a list of pickles
+    commands: list[int]
+    actions: list[Any]  # for each column: its rows as bytes, or a list of pickles
     sent_at: float
     spin: float
+    probe: bool  # the first env to get one is timed, and if it waits the others are not stepped
+
+
+def part_of(message: Any, start: int, stop: int) -> Any:
+    """A `Reset` or a `Step`, for the envs at these places among its own."""
+    part = message._replace(env_ids=message.env_ids[start:stop], commands=message.commands[start:stop])
+    if isinstance(message, Reset):
+        return part._replace(requests=message.requests[start:stop], probe=False)
+    sizes = [len(column) // len(message.env_ids) for column in message.actions]
+    return part._replace(
+        actions=[rows[start * size : stop * size] for rows, size in zip(message.actions, sizes)]
+    )
 
 
 class Act(NamedTuple):
-    """A command for all of a worker's envs, whose actions come from a policy. Any later message ends it early."""
+    """A command of many steps, whose actions come from a policy or from a chunk.
 
+    One for a task ends with the episode, or after a while. Any other is for all of a worker's envs, and any later
+    message ends it early.
+    """
+
+    env_ids: range
+    is_for_task: bool
     number: int  # which marks its frames
     step: int  # of the rollout, at which they stand
     steps: int  # with none, the policy only decides, and the trainer sends that step
@@ -230,7 +251,7 @@ class Fault(NamedTuple):
 
     env: int
     phase: Phase
-    kind: str  # "exception", "fatal", "data", "unusable", "relaunched", "exited" or "rebuild"
+    kind: str  # "exception", "fatal", "data", "unusable", "relaunched", "exited", "timeout" or "rebuild"
     summary: str
     traceback: str
     progress: Progress
@@ -287,9 +308,8 @@ class Completion(NamedTuple):
     finished: float = 0.0  # when a step did
     seconds: float = 0.0  # for each env; zero if none took a real step
     needs_own_worker: bool = False
+    idle_size: int | None = None  # as in `Timed`, if that is only because its reset has waited
     retiring: Retiring | None = None
-    steps_left: int = 0  # in the command's log, after this step
-    goes_on: bool = False  # with those
     # What the worker could not write where the trainer reads.
     payloads: dict[int, bytes] = {}
     rows: Sequence[int] = ()
@@ -298,9 +318,17 @@ class Completion(NamedTuple):
     columns: Columns | None = None  # in place of those, if it has outgrown them
 
 
+class Timed(NamedTuple):
+    """What a probe has shown of an env's first step."""
+
+    env: int
+    idle_size: int | None  # if it mostly waited: the bytes that a worker with one env takes
+
+
 class Taped(NamedTuple):
     """The answer to `Act`, ahead of its last step's completion. `data` is more of a tape that is in no file."""
 
+    env: int  # the command's first
     data: bytes
     is_last: bool
     fault: Fault | None  # the policy's

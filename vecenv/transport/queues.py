@@ -12,9 +12,8 @@ comparison.
     commits == commands           <───────     commits[envs] = word
                                                wakes the trainer, if it is asleep
 
-A command says which slot to write, how many steps to take, and where the actions are. One step reads the
-action buffer. A log of `n` steps comes in a message, and takes `n` sequence numbers: each step commits its
-own, and the command has that of the last. So a commit counts the steps that the env has finished.
+A command says which slot to write, and whether the actions are in the action buffer or in a message. A command of
+many steps commits to a tape instead (`data/tapes.py`), and only its last step has a word here.
 
 A side that wants to sleep sets its flag and looks once more. The other may have read that flag just
 before its own write could be seen, so the sleeper looks a last time after `FIRST_SLEEP`.
@@ -41,7 +40,7 @@ SLOT_MASK = 0xFF
 FORMAT_SHIFT, FORMATS = 8, 128
 # In place of a format: a row that no env plays, and a reset that is no part of a step.
 UNPLAYED, ORDERED_RESET = FORMATS - 2, FORMATS - 1
-BY_MESSAGE = 1 << 15  # a reset or a log: the worker gets it over its connection, and ignores the word
+BY_MESSAGE = 1 << 15  # the worker gets the command over its connection, and ignores the word
 CODE_MASK = (1 << 16) - 1
 LAST_STEP = 1 << 16  # in a commit: the final row is whole, and the autoreset is not
 SEQUENCE_SHIFT = 17
@@ -55,11 +54,6 @@ LONGEST_SPIN = 0.005  # beside a longer wait, waking costs little
 REORDERS = platform.machine().lower() not in ("x86_64", "amd64")
 
 give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
-
-
-def command_after(commands: Any, steps: int) -> Any:
-    """The words of the step that comes so many later in the same log, or earlier. The slots take turns."""
-    return (commands + (steps << SEQUENCE_SHIFT)) ^ (steps & 1)
 
 
 def format_of(commands: Any) -> Any:

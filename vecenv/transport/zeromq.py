@@ -174,7 +174,15 @@ class ZmqChannel:
         if now < self._look_at:
             return False
         self._look_at = now + _LOOK_EVERY
+        return self.is_readable()
+
+    def is_readable(self) -> bool:
         return bool(self._poller.poll(0))
+
+    @property
+    def fd(self) -> int:
+        """It shows only what has come since the last look, so ask `is_readable` before each wait."""
+        return self.sock.fileno()
 
     def receive(self, spin: float = 0.0) -> Any:
         """The next message. Polls for `spin` seconds before it sleeps."""

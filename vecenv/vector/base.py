@@ -14,6 +14,7 @@ from vecenv.data.pickling import Pickled
 from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
+from vecenv.pool.batch import Batch
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import ResetRequest
 from vecenv.pool.pool import Pool
@@ -22,10 +23,10 @@ from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
 from vecenv.steps import ArrayT, Tensor
-from vecenv.vector.rollout.collecting import Collector, RolloutRequest
-from vecenv.vector.rollout.evaluation import Evaluation, unused_seed
+from vecenv.tasks import Task
+from vecenv.vector.rollout.collecting import Collector, RolloutRequest, Where
+from vecenv.vector.rollout.episodes import EpisodePlayer, PlayRequest
 from vecenv.vector.rollout.observers import Observer
-from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.rollout.recorder import Recorder
 from vecenv.vector.tensors import Output
 from vecenv.vector.threads import one_thread_at_a_time
@@ -34,7 +35,9 @@ if TYPE_CHECKING:
     import torch
 
 Self = TypeVar("Self", bound="BaseVectorEnv")
+Result = TypeVar("Result")
 Seed = int | Sequence[int | None] | None
+Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 EnvIds: TypeAlias = int | Sequence[int] | np.ndarray | Tensor | None
 _INT64 = np.dtype(np.int64)
 
@@ -103,18 +106,61 @@ class BaseVectorEnv(Generic[ArrayT]):
         seed: Seed,
         max_steps: int | None,
     ) -> list[Episode]:
-        observer = self._observer
-        policy = Policy(function, inputs, observer, self._pool)
-        count = check_count("episodes", episodes, 1)
-        if max_steps is not None:
-            max_steps = check_count("max_steps", max_steps, 1)
-        if any(description.endless for description in self._described.values()):
-            raise ValueError("a Unity env has no episodes as a whole: see stats() for those of its agents")
-        given = self._seeds(seed)
-        self._warn_of_seed([env for env, one in enumerate(given) if one is not None])
-        unused = unused_seed(self._pool)
-        seeds = [unused + env if one is None else one for env, one in enumerate(given)]
-        return Evaluation(self._pool, count, seeds, max_steps).run(policy, observer.observe, observer.write)
+        seeds = self._seeds(seed)
+        self._warn_of_seed([env for env, one in enumerate(seeds) if one is not None])
+        return self._player().evaluate(function, inputs, episodes, seeds, max_steps)
+
+    def _player(self) -> EpisodePlayer:
+        return EpisodePlayer(self._pool, self._observer, self._as_own_method, self._user)
+
+    @one_thread_at_a_time
+    def play(
+        self,
+        policy: Callable[..., Any],
+        tasks: Iterable[Task | int],
+        *,
+        max_steps: int | None = None,
+        retries: int = 1,
+        inputs: Iterable[str] = (),
+        record: bool = False,
+        chunk: bool = False,
+        where: Where = "trainer",
+        progress: bool | None = None,
+    ) -> Generator[Episode, None, None]:
+        """Play each task exactly once, on whichever env is free. Call `reset` afterwards.
+
+        A task that a failure cuts is resumed, or else played again. If its tries run out it is yielded as `crashed`.
+
+        Args:
+            policy: As in `rollout`. It is called on the envs that are ready.
+            tasks: Any iterable of `Task`s and seeds. It is read as envs become free.
+            max_steps: Truncate an episode after so many steps.
+            retries: How often a task is played again after failures of its own env.
+            inputs: As in `rollout`, and "task": a list with each env's.
+            record: Keep each episode's steps, as `Episode.steps`.
+            chunk: The policy returns `[envs, steps, ...]`, which each worker plays without asking again.
+            where: With "workers", each worker calls its own copy of the policy, as it is now, on one env at a time.
+            progress: Show a bar. By default it does so on a terminal.
+
+        Returns:
+            An iterator of the episodes, as they end. Each has its `task`, and that task's `index`.
+
+        Raises:
+            TypeError: A task is no `Task` or int, or cannot be pickled.
+            ValueError: The policy's actions do not fit the space, or the env is batched or Unity's.
+            EnvError: An env has a bug, or rejects a task's options. The message names the task.
+            StartupError: An env rejects a task's `env_kwargs`.
+
+        Example:
+            >>> tasks = [vecenv.Task(seed=seed, attrs={"gravity": 20.0}) for seed in range(3)]
+            >>> with vecenv.make("CartPole-v1", 2) as envs:
+            ...     sorted(episode.index for episode in envs.play(lambda obs: (obs[:, 2] > 0).long(), tasks))
+            [0, 1, 2]
+        """
+        request = PlayRequest(policy, tasks, max_steps, retries, inputs, record, chunk, where, progress)
+        episodes = self._player().play(request, self._recorder_class)
+        self._warn_of_seed(self._everyone.env_ids)
+        return episodes
 
     @one_thread_at_a_time
     def pop_episodes(self) -> list[Episode]:
@@ -132,7 +178,7 @@ class BaseVectorEnv(Generic[ArrayT]):
         return self._pool.pop_episodes()
 
     @one_thread_at_a_time
-    def async_reset(self, seed: Seed = None, options: Mapping[str, Any] | None = None) -> None:
+    def async_reset(self, seed: Seed = None, options: Options = None) -> None:
         """Start resetting envs, and return without their results. `recv` gives those.
 
         Args:
@@ -153,23 +199,40 @@ class BaseVectorEnv(Generic[ArrayT]):
     def _request(self, seed: int | None, options: Mapping[str, Any] | None) -> ResetRequest:
         return ResetRequest(seed, None if options is None else self._pickled(options, "options"))
 
-    def _begin_reset(self, seed: Seed, options: Mapping[str, Any] | None) -> list[int]:
+    def _begin_reset(self, seed: Seed, options: Options) -> list[int]:
         """Returns the envs that are being reset."""
         seeds = self._seeds(seed)
         env_ids = self._everyone.env_ids
-        if options is not None:
-            if not isinstance(options, Mapping):
-                raise TypeError(f"options must be a dict, not {options!r}")
+        if isinstance(options, Mapping):
             options = dict(options)
             if "reset_mask" in options:
                 env_ids = self._masked(options.pop("reset_mask"))
                 self._pool.units.check_whole(env_ids, "reset_mask")
-        pickled = self._request(None, options).options
+        each = self._options_of_each(options)
+        pickled = {
+            key: self._request(None, one).options for key, one in {id(one): one for one in each}.items()
+        }
         self._warn_of_seed([env for env in env_ids if seeds[env] is not None])
-        if options:
-            self._keep_options([env for env in env_ids if self._described[env].keeps_options], options)
-        self._pool.begin_reset({env: ResetRequest(seeds[env], pickled) for env in env_ids})
+        self._keep_options(
+            {env: one for env in env_ids if (one := each[env]) and self._described[env].keeps_options}
+        )
+        self._pool.begin_reset({env: ResetRequest(seeds[env], pickled[id(each[env])]) for env in env_ids})
         return env_ids
+
+    def _options_of_each(self, options: Any) -> list[Mapping[str, Any] | None]:
+        if options is None or isinstance(options, Mapping):
+            return [options] * self.num_envs
+        if not is_list(options) or not all(one is None or isinstance(one, Mapping) for one in options):
+            raise TypeError(f"options must be a dict, or a list with one for each env, not {options!r:.80}")
+        if self._pool.settings.batched:
+            raise ValueError(
+                "with batched=True each worker's env takes one dict of options: give a dict, not a list"
+            )
+        if len(options) != self.num_envs:
+            raise ValueError(f"there are {len(options)} options for {self.num_envs} envs")
+        if any(one and "reset_mask" in one for one in options):
+            raise ValueError("reset_mask is for the whole pool: give it in one dict, not in a list")
+        return list(options)
 
     def _seeds(self, seed: Any) -> list[int | None]:
         seed = to_numpy(seed)
@@ -202,10 +265,21 @@ class BaseVectorEnv(Generic[ArrayT]):
                 "parameter named ctx, and hand ctx.seed to the env's constructor."
             )
 
-    def _check_recv(self, batch_size: int | None, timeout: float | None) -> int | None:
+    def _receive(
+        self,
+        build: Callable[[Batch], Result],
+        batch_size: int | None,
+        timeout: float | None,
+        min_size: int | None,
+    ) -> Result:
         if timeout is not None:
             check_amount("timeout", timeout, zero=True)
-        return None if batch_size is None else check_count("batch_size", batch_size, 1)
+        if min_size is None:
+            count = None if batch_size is None else check_count("batch_size", batch_size, 1)
+            return self._pool.receive(build, count, timeout)
+        if batch_size is not None:
+            raise ValueError("give batch_size or min_size, not both")
+        return self._pool.receive(build, check_count("min_size", min_size, 1), timeout, or_more=True)
 
     def _select(self, env_ids: EnvIds) -> Selection:
         if env_ids is None:
@@ -373,11 +447,11 @@ class BaseVectorEnv(Generic[ArrayT]):
             raise TypeError(f"options must be a dict or None, not {options!r}")
         if options and "reset_mask" in options:
             raise ValueError("reset_mask is for one reset: pass it to reset(), or name the envs in env_ids")
-        self._keep_options(self._ids(env_ids), options or {})
+        self._keep_options(dict.fromkeys(self._ids(env_ids), options or {}))
 
-    def _keep_options(self, env_ids: list[int], options: Mapping[str, Any]) -> None:
+    def _keep_options(self, by_env: Mapping[int, Mapping[str, Any]]) -> None:
         kept = {}
-        for env in env_ids:
+        for env, options in by_env.items():
             earlier = self._pool.options_of(env) if self._described[env].keeps_options else {}
             kept[env] = {**earlier, **options}
         pickled = {env: self._pickled(merged, "options") if merged else None for env, merged in kept.items()}

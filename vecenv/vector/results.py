@@ -74,7 +74,7 @@ class Results:
 
     def own_observations(self, batch: Batch) -> Any:
         leaves = self.own_leaves(batch)
-        return leaves[0] if self._is_one_array else self._join(leaves, batch, last=False)
+        return leaves[0] if self._is_one_array else self.join(leaves, batch, last=False)
 
     def final_leaves(self, batch: Batch) -> list[np.ndarray]:
         """Of those envs alone that were reset in this step."""
@@ -85,7 +85,7 @@ class Results:
 
     def observations(self, batch: Batch) -> Any:
         values = self.output.deliver(map(_run, self._leaf_readers(batch, self.output.copy)))
-        return self._join(values, batch, last=False)
+        return self.join(values, batch, last=False)
 
     def _leaf_readers(self, batch: Batch, copy: bool) -> list[partial[np.ndarray]]:
         """Functions that give the rows as they are when called. Without `copy` they may give views."""
@@ -119,7 +119,7 @@ class Results:
                 self._put_final_rows(arrays[self._first_final :], batch)
         values = self.output.deliver(arrays)
         first = self._first_leaf
-        obs = values[first] if self._is_one_array else self._join(values[first:], batch, last=False)
+        obs = values[first] if self._is_one_array else self.join(values[first:], batch, last=False)
         if not self._on_device:
             if batch.ended:
                 self._add_numpy_keys(info, batch)
@@ -127,7 +127,7 @@ class Results:
         info["crashed"] = values[3]
         if self._same_step:
             last = values[self._first_final :] if self._reads_twice else self._finals_on_device(values, batch)
-            info["final_obs"] = last[0] if self._is_one_array else self._join(last, batch, last=True)
+            info["final_obs"] = last[0] if self._is_one_array else self.join(last, batch, last=True)
         return obs, values[0], values[1], values[2], info
 
     def _put_final_rows(self, leaves: list[np.ndarray], batch: Batch) -> None:
@@ -143,7 +143,7 @@ class Results:
         delivered = zip(values[self._first_leaf :], self.leaf_columns)
         return [self.output.with_rows(leaf, batch.arrays[name], rows) for leaf, (name, _) in delivered]
 
-    def _join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
+    def join(self, numeric: list[Any], batch: Batch, last: bool) -> Any:
         """The observation whose numeric leaves are given. With `last`, as it was before any reset."""
         given = iter(numeric)
         leaves = []

@@ -16,7 +16,7 @@ from vecenv.rollouts import Episode, Rollout
 from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
-from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
+from vecenv.vector.base import BaseVectorEnv, EnvIds, Options, Seed
 from vecenv.vector.results import Results
 from vecenv.vector.rollout.collecting import RolloutRequest, Where
 from vecenv.vector.rollout.observers import SingleAgentObserver
@@ -95,15 +95,13 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
         return self.get_attr("np_random_seed")
 
     @one_thread_at_a_time
-    def reset(
-        self, *, seed: Seed = None, options: Mapping[str, Any] | None = None
-    ) -> tuple[Nested[ArrayT], dict[str, Any]]:
+    def reset(self, *, seed: Seed = None, options: Options = None) -> tuple[Nested[ArrayT], dict[str, Any]]:
         """Begin new episodes. Running steps of the envs that are reset are discarded.
 
         Args:
             seed: A number `s` gives env `i` the seed `s + i`. A list gives each env its own.
-            options: For each env's `reset`. With `{"reset_mask": mask}` only some envs are reset. The
-                others' running steps are then waited for, and stay for the next `recv`.
+            options: For the envs' `reset`: one dict, or a list with one for each env. With `{"reset_mask": mask}`
+                only some envs are reset. The others' running steps are then waited for, and stay for the next `recv`.
 
         Returns:
             `(obs, info)`: every env's latest observation, and the infos of those that were reset.
@@ -198,7 +196,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
 
     @one_thread_at_a_time
     def recv(
-        self, batch_size: int | None = None, timeout: float | None = None
+        self, batch_size: int | None = None, timeout: float | None = None, *, min_size: int | None = None
     ) -> tuple[Nested[ArrayT], ArrayT, ArrayT, ArrayT, dict[str, Any], np.ndarray]:
         """Wait for the results of `send` or `async_reset`.
 
@@ -206,6 +204,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             batch_size: Return the first so many envs to finish, oldest first. By default, return all
                 that are running, in env order.
             timeout: The most seconds to wait.
+            min_size: In place of `batch_size`: return all that have finished, once so many have.
 
         Returns:
             The five values of `step`, and the env of each row.
@@ -225,7 +224,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             >>> obs.shape
             torch.Size([2, 4])
         """
-        return self._pool.receive(self._with_env_ids, self._check_recv(batch_size, timeout), timeout)
+        return self._receive(self._with_env_ids, batch_size, timeout, min_size)
 
     def _with_env_ids(self, batch: Batch) -> Any:
         return *self._results.of_step(batch), batch.selection.array.copy()
@@ -266,7 +265,7 @@ class VectorEnv(BaseVectorEnv[ArrayT], gymnasium.vector.VectorEnv):
             The steps, as `[steps, envs, ...]`. Learn only from the rows that are `valid`.
 
         Raises:
-            ValueError: The policy's actions or extras do not fit, a space has no fixed shape, autoreset is
+            ValueError: The policy's actions or extras do not fit, autoreset is
                 disabled, or an env has to be reset or received first. If the rollout had begun, call `reset`.
                 In the workers, also if the policy changes its own state.
             TypeError: The policy cannot be sent to the workers.

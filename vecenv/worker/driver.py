@@ -50,11 +50,13 @@ class EnvDriver:
         try:
             if not runner.was_reset and env != self.writer.env_ids[0]:
                 host.check_own_simulation()
-            runner.adapter.evaluating = self.evaluating
-            if self.evaluating:
-                runner.begin_evaluated_episode(row, seed, host.options.get(env))
+            runner.adapter.evaluating = self.evaluating and not self._budget.is_replaying
+            if runner.adapter.evaluating:
+                runner.begin_evaluated_episode(row, seed, options, host.options.get(env))
             else:
                 runner.begin_episode(row, seed, options, host.options.get(env))
+            if self._budget.is_replaying:  # the episode may be a life in an evaluated game
+                runner.adapter.games.note_reset(None)
             if runner.start is not None:
                 self.writer.add_payload(
                     row, "start", runner.take_start(host.earlier_episodes, self.autoresets)
@@ -66,8 +68,17 @@ class EnvDriver:
                 host.snapshots.take_last(runner)
             self._reporter.note_fault(runner, error)
 
+    def begin_episodes(self, members: list[Member]) -> None:
+        if self._host.awaiter is not None and len(members) > 1:
+            self._host.each(lambda member: self.begin_episodes([member]), members)
+            return
+        for _, env, row, _, _ in members:
+            self.begin_episode(env, row)
+
     def step(self, members: list[Member], actions: Iterable[Any], no_step: list[int]) -> list[Member]:
         """Returns the envs whose episodes have ended. `no_step` gets those that failed, or were reset instead."""
+        if self._host.awaiter is not None and len(members) > 1:
+            return self._step_together(members, actions, no_step)
         heartbeat = self._heartbeat
         generators = self._generators
         is_timed = self._budget.step_seconds > STEP_TIME_UNIT
@@ -91,6 +102,15 @@ class EnvDriver:
                 self._reporter.note_fault(self._runners[env], error)
             heartbeat[phase] = 0
         return ended
+
+    def _step_together(
+        self, members: list[Member], actions: Iterable[Any], no_step: list[int]
+    ) -> list[Member]:
+        ended: list[Member] = []
+        self._host.each(
+            lambda one: ended.extend(self.step([one[0]], [one[1]], no_step)), zip(members, actions)
+        )
+        return sorted(ended, key=lambda member: member[1])
 
     def _timed_step(self, member: Member, action: Any) -> bool:
         """The trainer begins no replay that would take too long."""

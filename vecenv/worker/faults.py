@@ -9,7 +9,7 @@ from typing import Any
 
 from vecenv.data.pickling import Pickled
 from vecenv.data.text import LINE_LIMIT, TRACEBACK_LIMIT, plain_text
-from vecenv.errors import BadData, BadEnv, GameRelaunched, MustRebuild, SimulatorExited
+from vecenv.errors import BadData, BadEnv, GameRelaunched, MustRebuild, SimulatorExited, TimedOut
 from vecenv.transport.messages import Fault, Phase, Progress
 
 _OWN_KINDS = {
@@ -18,6 +18,7 @@ _OWN_KINDS = {
     GameRelaunched: "relaunched",
     MustRebuild: "rebuild",
     SimulatorExited: "exited",
+    TimedOut: "timeout",
 }
 _LARGEST_ERROR = 1 << 20
 
@@ -32,7 +33,8 @@ def describe_fault(
         kind = "fatal"
         text = "it reached a breakpoint, but a worker has no terminal: pass num_workers=0"
     summary = plain_text(text, LINE_LIMIT)
-    stack = plain_text("".join(traceback.format_exception(error)), TRACEBACK_LIMIT)
+    stack = error.stack if isinstance(error, TimedOut) else "".join(traceback.format_exception(error))
+    stack = plain_text(stack, TRACEBACK_LIMIT)
     error_class = pickled = None
     if kind is None:
         kind = "fatal" if isinstance(error, fatal) else "exception"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from vecenv.adapters.base import EPISODES
 from vecenv.adapters.row_writer import RowWriter
@@ -13,12 +15,16 @@ from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import progress_of
 from vecenv.transport.messages import Phase
 from vecenv.worker import surroundings
+from vecenv.worker.idleness import own_size
 from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 from vecenv.worker.sharing import library_for_one_env
 from vecenv.worker.snapshots import SnapshotSchedule
 from vecenv.worker.sources import installed_files
 from vecenv.worker.starts import StartBudget
+
+if TYPE_CHECKING:
+    from vecenv.worker.awaiter import Awaiter
 
 
 class Host:
@@ -34,6 +40,9 @@ class Host:
         self.generators = GlobalGenerators(reporter.own_process)
         self.start_budget = StartBudget()
         self.earlier_episodes = 0  # of envs that were rebuilt in this process
+        self.awaiter: Awaiter | None = None  # once an env has turned out to be async
+        self.size_with_one_env = 0  # bytes, if its envs may move
+        self._may_move = False
         self._reporter = reporter
         self._spare: EnvRunner | None = None  # until it is given a row
         self._env_of_layer: dict[int, int] = {}  # by the layer's id
@@ -44,6 +53,21 @@ class Host:
         if self._reporter.own_process:
             surroundings.sources.known.update(setup.sources)
             surroundings.sources.install()
+
+    def _find_awaiter(self) -> Awaiter:
+        if self.awaiter is None:
+            from vecenv.worker.awaiter import Awaiter  # asyncio would cost every other worker memory
+
+            self.awaiter = Awaiter(self._reporter, self._writer, self.start_budget, self._setup.timeouts)
+        return self.awaiter
+
+    def each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> None:
+        """Async envs do this at the same time."""
+        if self.awaiter is not None:
+            self.awaiter.each(function, items)
+            return
+        for item in items:
+            function(item)
 
     def report_sources(self) -> None:
         """Those that its envs have imported since the last time, in any Python."""
@@ -64,6 +88,11 @@ class Host:
         self._reporter.env_ids = message.env_ids
         for env in [env for env in self.runners if env not in message.env_ids]:
             self._remove(env)
+        if self._may_move and not message.may_move:
+            for runner in self.runners.values():
+                if runner.starts.is_on and not runner.is_recorded:
+                    runner.starts.switch_off()
+        self._may_move = message.may_move
         self.options.update(message.options)
         for env in message.options.keys() & self.runners.keys():
             self.runners[env].unchanged = False
@@ -73,7 +102,7 @@ class Host:
         runner = self._spare = self._new_runner(message.env, message.request, 0)
         read_index = False
         try:
-            runner.build(self._writer)
+            runner.build(self._writer, self._find_awaiter, may_move=False)
             self._reporter.enter(Phase.FIRST_RESET)
             runner.reset(None, None, None)
             read_index = runner.has_read("index")
@@ -100,6 +129,8 @@ class Host:
         for env, request in message.requests.items():
             runner = self._build_one(env, request)
             tried.append(runner)
+            if self._may_move and not self.size_with_one_env:
+                self.size_with_one_env = own_size()
             if request.restarts or request.kept.snapshot:
                 self._reporter.unproven.add(env)
             needs_own_worker = message.probe and runner.needs_own_worker
@@ -116,13 +147,24 @@ class Host:
     def _build_one(self, env: int, request: m.BuildRequest) -> EnvRunner:
         spare = self._spare
         self._spare = None
+        if spare is not None and request.task_kwargs is not None:
+            self._reporter.enter(Phase.CLOSE)
+            spare.close()
+            spare.children.end(alone=True)
+            spare = None
         if env in self.runners:
+            old = self.runners[env]
+            if request.task_kwargs is not None and old.was_reset and env not in self._reporter.unproven:
+                self._reporter.enter(Phase.CLOSE, env)  # it comes back after the tasks
+                with contextlib.suppress(Exception):
+                    old.end_task()
+                    self.snapshots.take([old])
             self._remove(env)
         self._reporter.enter(Phase.BUILD, env)
         runner = self.runners[env] = spare or self._new_runner(env, request, self._writer.env_ids.index(env))
         try:
             if spare is None:
-                runner.build(self._writer)
+                runner.build(self._writer, self._find_awaiter, self._may_move)
             else:
                 spare.take_over(env, request)
             self._check_own_objects(runner)
@@ -164,18 +206,30 @@ class Host:
         self.snapshots.remove(env)
         self.earlier_episodes += runner.progress[EPISODES]
         runner.close()
-        runner.end_processes(alone=not self.runners)
+        runner.children.end(alone=not self.runners)
         self._reporter.unproven.discard(env)
 
     def close(self) -> None:
-        for env, runner in self.runners.items():
-            self._reporter.enter(Phase.CLOSE, env)
-            runner.close()
+        self.each(self._close_one, self.runners.values())
         if self._spare is not None:
             self._reporter.enter(Phase.CLOSE)
             self._spare.close()
         self.runners.clear()
         self._spare = None
+        if self.awaiter is not None:
+            self.awaiter.close()
+            self.awaiter = None
+
+    def _close_one(self, runner: EnvRunner) -> None:
+        self._reporter.enter(Phase.CLOSE, runner.index)
+        runner.close()
+
+    def end_tasks(self) -> None:
+        """An env that fails in this shows that at its next use."""
+        for env, runner in self.runners.items():
+            self._reporter.enter(Phase.CALL, env)
+            with contextlib.suppress(Exception):
+                runner.end_task()
 
     def call(self, message: m.Call) -> None:
         verb = message.verb

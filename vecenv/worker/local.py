@@ -7,6 +7,7 @@ import select
 import socket
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 from vecenv.data.buffers import Buffers
 from vecenv.system.trees import system
@@ -37,6 +38,7 @@ class LocalServer:
 
     def __init__(self, fd: int, heartbeat: memoryview) -> None:
         self._stream = Stream(socket.socket(fileno=fd), blocking=True, takes_fds=True)
+        self._fd = fd
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
         self._worker = WorkerLoop(self._stream.send, heartbeat, own_process=True)
@@ -52,7 +54,10 @@ class LocalServer:
         while not (self._env_ids or worker.closed):
             self._read_messages()
         while not worker.closed:
-            give_way()
+            if worker.host.awaiter is None:
+                give_way()
+            else:
+                worker.host.awaiter.turn(0)
             queues = self._queues
             if queues.latest[LATEST] <= self._done and not self._wait():
                 self._read_messages()
@@ -70,6 +75,8 @@ class LocalServer:
         queues = self._queues
         latest = self._queues.latest
         done = self._done
+        if (awaiter := self._worker.host.awaiter) is not None:
+            return self._wait_among_coroutines(awaiter)
         if spin := queues.times[SPIN]:
             # Outside lock-step the trainer works meanwhile, and the kernel must be free to share that load.
             if self._return_to_core is not None and self._stepped == self._stepped_before + 1:
@@ -89,17 +96,28 @@ class LocalServer:
         queues.asleep[self._index] = False
         return not readable
 
+    def _wait_among_coroutines(self, awaiter: Any) -> bool:
+        queues = self._queues
+        queues.asleep[self._index] = True
+        fence()
+        readable = awaiter.turn(FIRST_SLEEP, self._fd) if queues.latest[LATEST] <= self._done else False
+        while not readable and queues.latest[LATEST] <= self._done:
+            readable = awaiter.turn(fd=self._fd)
+        queues.asleep[self._index] = False
+        return not readable
+
     def _run_steps(self, limit: int) -> None:
         """Take the steps of our envs that were ordered since the last look, up to a sequence number."""
         done, self._done = self._done, limit
         worker = self._worker
+        step = worker.step if worker.host.awaiter is None else worker.take_step
         data = self._commands.tobytes()
         if data == data[:8] * len(self._env_ids):
             command = self._commands[0]
             sequence = command >> SEQUENCE_SHIFT
             if done < sequence <= limit and not command & BY_MESSAGE:
                 self._stepped_before, self._stepped = self._stepped, sequence
-                worker.step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
+                step(self._env_ids, command & CODE_MASK, sequence, self._queues.times[SENT_AT])
             return
         sends: dict[int, dict[int, int]] = {}
         for env, command in zip(self._env_ids, self._commands):
@@ -108,7 +126,7 @@ class LocalServer:
                 sends.setdefault(sequence, {})[env] = command & CODE_MASK
         for sequence, codes in sorted(sends.items()):
             self._stepped_before, self._stepped = self._stepped, sequence
-            worker.step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
+            step(tuple(codes), tuple(codes.values()), sequence, self._queues.times[SENT_AT])
 
     def _read_messages(self) -> None:
         try:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import ENDED, FINAL, index_of
@@ -20,11 +21,11 @@ from vecenv.transport.queues import (
     SLOT_MASK,
     STEP_TIMES,
     Queues,
-    command_after,
 )
 from vecenv.worker import surroundings
 from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
+from vecenv.worker.idleness import IdleWatch
 from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.policies import PolicyHost
@@ -33,9 +34,17 @@ from vecenv.worker.recycling import Recycling
 from vecenv.worker.replayer import Replayer
 from vecenv.worker.reporter import Reporter
 
+if TYPE_CHECKING:
+    from vecenv.worker.awaiter import Awaiter
+
 _STEP = int(Phase.STEP)  # a plain number is quicker to store
 _MOST_PLANS = 256
+_TASK_SECONDS = 1.0  # for which a worker's commands for tasks may keep any other message waiting
 _LOOK_EVERY = 61  # steps; a prime, so that it keeps time with no episode
+
+
+def _is_past(deadline: float) -> bool:
+    return perf_counter() > deadline
 
 
 class WorkerLoop:
@@ -54,7 +63,7 @@ class WorkerLoop:
         self._heartbeat = heartbeat
         self._reporter = Reporter(send, heartbeat, own_process)
         self._reporter.enter(Phase.IDLE)
-        self._host = host = Host(self._reporter)
+        self.host = host = Host(self._reporter)
         self._runners = host.runners
         self._snapshots = host.snapshots
         self._generators = host.generators
@@ -63,6 +72,7 @@ class WorkerLoop:
         self._policy = PolicyHost(self._reporter, host.generators)
         self._retired = False
         self._warned_of_nan = False
+        self._timed: m.Timed | None = None  # its first step
         self._steps = 0
         self._look_at = 1  # the step after which rows and sources are next looked at
         self._formats: Sequence[tuple[str, ...]] = ()
@@ -75,7 +85,7 @@ class WorkerLoop:
             m.Prepare: host.prepare,
             m.Build: host.build,
             m.Reset: self._reset,
-            m.Step: self._play_log,
+            m.Step: self._step_by_message,
             m.Act: self._play_policy,
             m.Halt: lambda _: None,
             m.Replay: self._replay,
@@ -104,11 +114,46 @@ class WorkerLoop:
         if isinstance(message, m.Configure | m.Build | m.Close):
             self._plans.clear()  # they hold the envs' adapters, and views of the buffers
         with contextlib.nullcontext() if self._reporter.own_process else self._generators.borrowed():
-            self._handlers[type(message)](message)
+            if self.host.awaiter is None:
+                self._handlers[type(message)](message)
+            else:
+                self._begin_beside_others(self.host.awaiter, message)
         self._reporter.enter(Phase.IDLE)
         self.idle_since = perf_counter()
 
+    def _begin_beside_others(self, awaiter: Awaiter, message: Any) -> None:
+        """Each async env goes at its own pace. What changes things for all of them waits for all."""
+        handler = self._handlers[type(message)]
+        if isinstance(message, m.Close) or (
+            isinstance(message, m.Configure) and self._changes_steps(message)
+        ):
+            awaiter.finish()
+        if isinstance(message, m.Reset | m.Step) and not self._setup.batched:
+            for place in range(len(message.env_ids)):
+                awaiter.spawn(handler, m.part_of(message, place, place + 1))
+        elif isinstance(message, m.Replay | m.Build) or (isinstance(message, m.Act) and message.is_for_task):
+            awaiter.spawn(handler, message)
+        else:
+            handler(message)
+        if not self._reporter.own_process:
+            awaiter.finish()
+
+    def take_step(self, env_ids: Sequence[int], codes: Codes, sequence: int, sent_at: float) -> None:
+        """For async envs, one that has come through shared memory."""
+        assert self.host.awaiter is not None
+        if self._setup.batched:
+            self.step(env_ids, codes, sequence, sent_at)
+            return
+        for env, code in zip(env_ids, itertools.repeat(codes) if isinstance(codes, int) else codes):
+            self.host.awaiter.spawn(self.step, (env,), (code,), sequence, sent_at)
+
     # Settings
+
+    def _changes_steps(self, message: m.Configure) -> bool:
+        is_alike = (
+            message.generation == self._writer.generation and message.evaluating == self._driver.evaluating
+        )
+        return not is_alike or bool(message.options)
 
     def _set_up(self, setup: m.Setup) -> None:
         self._reporter.enter(Phase.BUILD)
@@ -118,15 +163,15 @@ class WorkerLoop:
             setup.inherited.adopt(setup.worker)
         self._writer = RowWriter(self._reporter.announce, setup)
         self._driver.writer = self._writer
-        self._host.set_up(setup, self._writer)
+        self.host.set_up(setup, self._writer)
         self._reporter.raises = setup.raises
         self._reporter.fatal = setup.fatal.open()
-        self._recycling = Recycling(self._host, setup.recycle_episodes)
+        self._recycling = Recycling(self.host, setup.recycle_episodes)
         if self._queues is not None:
             self._step_times = self._queues.step_times[setup.worker].data
 
     def _configure(self, message: m.Configure) -> None:
-        self._host.configure(message)
+        self.host.configure(message)
         if message.generation != self._writer.generation:
             self._writer.attach(message)
         self._formats = message.formats
@@ -134,11 +179,12 @@ class WorkerLoop:
         if message.evaluating != driver.evaluating:
             for runner in self._runners.values():
                 runner.starts.force()
+            self.host.end_tasks()
         driver.evaluating = message.evaluating
         driver.autoresets = self._setup.same_step and not message.evaluating
 
     def _close(self, message: m.Close) -> None:
-        self._host.close()
+        self.host.close()
         self._drop_buffers()  # in the caller's process, they would wait for the cycle collector
         self.closed = self._retired = True
 
@@ -158,55 +204,74 @@ class WorkerLoop:
         ]
         each = self._writer.rows_each
         self._writer.buffers.outcomes[index_of([row + i for row in rows for i in range(each)])] = 0
-        tried = []
+        tried: list[int] = []
         needs_own_worker = False
+        idle_size = None
         for runner, row, (seed, options) in zip(runners, rows, message.requests):
+            watch = IdleWatch() if message.probe and not tried else None
             self._driver.begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
+            idle_size = None if watch is None else self._size_if_idle(watch)
             needs_own_worker = message.probe and runner.needs_own_worker
+            idle_size = None if needs_own_worker else idle_size
+            needs_own_worker = needs_own_worker or idle_size is not None
             if needs_own_worker:
                 break
         if any(not runner.steps for runner in runners):
-            self._host.report_sources()
+            self.host.report_sources()
         rows = [row + i for row in rows[: len(tried)] for i in range(each)]
         self._writer.store_payloads(rows)
-        self._complete(
-            rows, between_episodes=False, env_ids=tried, is_reset=True, needs_own_worker=needs_own_worker
-        )
+        probed = {"needs_own_worker": needs_own_worker, "idle_size": idle_size}
+        self._complete(rows, between_episodes=False, env_ids=tried, is_reset=True, **probed)
 
     # Replays
 
     def _replay(self, message: m.Replay) -> None:
-        self._reporter.reply(Replayer(message, self._host, self._driver, self._reporter).run())
+        self._reporter.reply(Replayer(message, self.host, self._driver, self._reporter).run())
 
     # Steps
 
-    def _play_log(self, message: m.Step) -> None:
-        """Take a step for each entry of a log. The command has the words of the last."""
+    def _step_by_message(self, message: m.Step) -> None:
         self.spin = message.spin
-        env_ids = tuple(message.env_ids)
-        steps_left = len(message.log)
-        for actions in message.log:
-            steps_left -= 1
-            words = [command_after(command, -steps_left) for command in message.commands]
-            codes = tuple([word & CODE_MASK for word in words])
-            if not self.step(
-                env_ids, codes, words[0] >> SEQUENCE_SHIFT, message.sent_at, actions, steps_left
-            ):
-                return
+        env_ids = message.env_ids
+        if message.probe and self._timed is None:
+            watch = IdleWatch()
+            self._step_as_sent(m.part_of(message, 0, 1))
+            self._timed = m.Timed(env_ids[0], self._size_if_idle(watch))
+            self._reporter.reply(self._timed)
+            if len(env_ids) > 1 and not self._timed.idle_size:
+                self._step_as_sent(m.part_of(message, 1, len(env_ids)))
+        elif not (message.probe and self._timed and self._timed.idle_size):
+            self._step_as_sent(message)
+        elif self._timed.env in env_ids:  # the others may be about to move
+            place = env_ids.index(self._timed.env)
+            self._step_as_sent(m.part_of(message, place, place + 1))
+
+    def _step_as_sent(self, message: m.Step) -> None:
+        codes = tuple([command & CODE_MASK for command in message.commands])
+        sequence = message.commands[0] >> SEQUENCE_SHIFT
+        self.step(tuple(message.env_ids), codes, sequence, message.sent_at, message.actions)
+
+    def _size_if_idle(self, watch: IdleWatch) -> int | None:
+        has_waited = watch.has_mostly_waited() and self.host.awaiter is None and not self._reporter.unproven
+        return self.host.size_with_one_env or None if has_waited else None
 
     def _play_policy(self, order: m.Act) -> None:
         """Take steps for as long as none needs the trainer."""
         writer = self._writer
         self.spin = 0.0
+        must_end = self.has_mail
+        if order.is_for_task:
+            deadline = perf_counter() + _TASK_SECONDS / (1 if self.host.awaiter else len(self._runners))
+            must_end = functools.partial(_is_past, deadline)
         with writer.in_private() if writer.is_shared else contextlib.nullcontext():
-            run = PolicyRun(order, self._policy, self._runners, writer, self._reporter, self.has_mail)
+            run = PolicyRun(order, self._policy, self._runners, writer, self._reporter, must_end)
             goes_on = run.begin()
             while goes_on:
-                goes_on = self.step(writer.env_ids, order.slot, 0, order.sent_at, run=run)
+                goes_on = self.step(order.env_ids, order.slot, 0, order.sent_at, run=run)
 
     def _plan(self, key: object, env_ids: Sequence[int], codes: Codes) -> StepPlan:
-        if len(self._plans) >= _MOST_PLANS:
+        if len(self._plans) >= _MOST_PLANS + 4 * len(self._runners):
             self._plans.clear()
         plan = StepPlan(env_ids, codes, self._runners, self._formats, self._writer, self._queues)
         self._plans[key] = plan
@@ -219,12 +284,11 @@ class WorkerLoop:
         sequence: int,
         sent_at: float,
         sent: list[Any] | None = None,
-        steps_left: int = 0,
         run: PolicyRun | None = None,
     ) -> bool:
         """Take one step of a command, and commit it. Returns whether the command goes on.
 
-        The actions are in the action buffer, unless they were `sent` in a log. A policy's `run` has put them there.
+        The actions are in the action buffer, unless they were `sent` in a message. A policy's `run` has put them there.
         """
         if self._retired:
             return False
@@ -236,7 +300,7 @@ class WorkerLoop:
         reporter = self._reporter
         heartbeat[COMMANDS] += 1
         heartbeat[PHASE] = _STEP
-        by_message = reporter.announced  # as the step before was, which no commit may overtake
+        by_message = reporter.announced  # a message has gone ahead, which no commit may overtake
         members = plan.members
         actions = plan.begin(writer, sent)
         no_step: list[int] = []
@@ -259,30 +323,26 @@ class WorkerLoop:
             self._snapshots.after_step(set(env_ids).difference(fault.env for fault in reporter.faults))
             reporter.enter(_STEP)
         # Only lengths of time are ours, so no two clocks are ever compared.
-        self._finished = (sent_at if sent_at > self._finished else self._finished) + took
+        self._finished = (sent_at if sent_at > self._finished or self.host.awaiter else self._finished) + took
         seconds = 0.0 if no_step and len(no_step) == len(plan.members) else took / plan.count
         if seconds:
             self._start_budget.step_seconds = seconds
-        stops_early = steps_left and (ended or no_step)
         # An env that has just failed is unproven too.
         unproven = reporter.unproven and not reporter.unproven.isdisjoint(env_ids)
         if run:
-            if not (retiring or paused or unproven) and run.go_on():
+            if not (retiring or paused or unproven) and run.go_on(ended):
                 return True
             run.end()
-        if reporter.announced or retiring or paused or stops_early or unproven or not writer.can_commit():
-            goes_on = steps_left > 0 and not stops_early
-            fields = {"seconds": seconds, "steps_left": steps_left, "goes_on": goes_on}
-            self._complete_step(plan, ended if paused else [], no_step, retiring, fields)
-            reporter.announced = goes_on
-            return goes_on
+        if reporter.announced or retiring or paused or unproven or not writer.can_commit():
+            self._complete_step(plan, ended if paused else [], no_step, retiring, seconds)
+            return False
         if heartbeat[KILLED]:
             os._exit(1)
         heartbeat[PHASE] = 0
-        plan.commit(sequence, self._finished, steps_left)
+        plan.commit(sequence, self._finished)
         if seconds:
             self._step_times[next(self._turns)] = seconds
-        return steps_left > 0
+        return False
 
     def _is_retiring(self, ended: list[Member]) -> bool:
         is_due = self._recycling.reason() is not None
@@ -305,7 +365,7 @@ class WorkerLoop:
     def _look_over(self, plan: StepPlan) -> None:
         """What would cost too much at every step."""
         self._look_at = self._steps + (1 if self._steps < _LOOK_EVERY else _LOOK_EVERY)
-        self._host.report_sources()
+        self.host.report_sources()
         self._reporter.enter(_STEP)
         found = None if self._warned_of_nan else find_nan(self._writer.buffers, plan.rows)
         if found is not None:
@@ -330,15 +390,14 @@ class WorkerLoop:
         if self._heartbeat[KILLED]:
             os._exit(1)
         (run or plan).commit_last_steps(sequence, ended)
-        for _, env, row, _, _ in ended:
-            self._driver.begin_episode(env, row)
+        self._driver.begin_episodes(ended)
         self._reporter.enter(_STEP)
         return False
 
     # Completions by message
 
     def _complete_step(
-        self, plan: StepPlan, paused: list[Member], no_step: list[int], retiring: bool, fields: dict[str, Any]
+        self, plan: StepPlan, paused: list[Member], no_step: list[int], retiring: bool, seconds: float
     ) -> None:
         proven = sorted(self._reporter.unproven.intersection(plan.env_ids).difference(no_step))
         self._reporter.unproven -= set(proven).difference(fault.env for fault in self._reporter.faults)
@@ -352,7 +411,7 @@ class WorkerLoop:
             proven=proven,
             paused=[member[1] for member in paused],
             finished=self._finished,
-            **fields,
+            seconds=seconds,
         )
 
     def _complete(self, rows: list[int], between_episodes: bool, **fields: Any) -> None:

@@ -108,4 +108,9 @@ def _serve_over_zeromq(address: Any, beat: memoryview) -> None:
     worker = WorkerLoop(channel.send, beat, own_process=True)
     worker.has_mail = channel.has_mail
     while not worker.closed:
+        awaiter = worker.host.awaiter
+        if awaiter is not None:
+            awaiter.turn(0)
+            while not channel.is_readable():
+                awaiter.turn(fd=channel.fd)
         worker.handle(channel.receive(worker.spin).message)

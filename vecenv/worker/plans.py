@@ -58,6 +58,7 @@ class StepPlan:
         ]
         self._columns = formats[format_of(each[0])]
         self._sources = [buffers.actions[name] for name in self._columns]
+        self._pickled = [place for place, source in enumerate(self._sources) if source.dtype == object]
         self._envs = index_of(env_ids)
         self._rows = index_of(self.rows)
         self.refusals: dict[int, BadData] = {}  # by env, from `begin`, until they are taken
@@ -88,6 +89,8 @@ class StepPlan:
             writer.buffers.outcomes[self._rows] = 0
         if sent is None:
             values: list[Any] = [source[self._envs].copy() for source in self._sources]
+            for place in self._pickled:
+                values[place] = list(map(self._unpickle, self.env_ids, values[place]))
         else:
             values = list(map(self._decode, self._sources, sent))
         if writer.batched:  # its one member gets them all
@@ -114,7 +117,7 @@ class StepPlan:
         for _, env, *_ in ended:
             self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
 
-    def commit(self, sequence: int, finished: float, steps_left: int) -> None:
+    def commit(self, sequence: int, finished: float) -> None:
         commands = (sequence << SEQUENCE_SHIFT) + self._codes
         if self._whole:
             self._finished[:] = _pack_time(finished) * self.count
@@ -125,5 +128,5 @@ class StepPlan:
             self._queues.finished[self._envs] = finished
             fence()
             self._queues.commits[self._envs] = commands
-        if self._queues.trainer_asleep[0] and not steps_left:
+        if self._queues.trainer_asleep[0]:
             self._queues.wake_trainer()

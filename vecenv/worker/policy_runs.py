@@ -1,4 +1,4 @@
-"""One command whose actions come from a policy. Its steps are committed to a tape, and its last by message."""
+"""One command whose actions come from a policy or a chunk. Its steps are committed to a tape, and its last by message."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import tapes
 from vecenv.data.buffers import ENDED, FINAL, index_of
-from vecenv.data.tapes import DecisionLayout, Payloads
+from vecenv.data.tapes import Decision, DecisionLayout, Payloads
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import KILLED
 from vecenv.worker.faults import describe_fault
@@ -29,7 +29,7 @@ _IS_ENDED = bytes(flags & ENDED for flags in range(256))
 class Decider(Protocol):
     """Shows rows to the policy, and writes its actions in the buffers. The trainer's own code, sent along."""
 
-    def decide(self, slot: int, payloads: Payloads) -> tuple[DecisionLayout, bytes] | None:
+    def decide(self, slot: int, payloads: Payloads) -> tuple[DecisionLayout, Decision] | None:
         """The layout is the same object for as long as it is equal. `None` if the trainer must see the rows first."""
 
 
@@ -46,14 +46,14 @@ class PolicyRun:
         runners: Mapping[int, EnvRunner],
         writer: RowWriter,
         reporter: Reporter,
-        has_mail: Callable[[], bool],
+        must_end: Callable[[], bool],
     ) -> None:
         self._order = order
         self._policy = policy
         self._runners = runners
         self._writer = writer
         self._reporter = reporter
-        self._has_mail = has_mail
+        self._must_end = must_end
         self._buffers = buffers = writer.buffers
         self._declarations = writer.declarations
         self._step = order.step
@@ -62,9 +62,9 @@ class PolicyRun:
         self._unsent: list[bytes] = []
         self._size = 0  # of the tape in its file, or of what is unsent
         self._send_at = perf_counter() + _MESSAGE_SECONDS
-        self._tape: int | None = order.shared and order.shared[0]
+        self._tape: int | None = order.shared[0] if order.shared else None
         self._table: int = order.shared and order.shared[-1]
-        envs = writer.env_ids
+        envs = order.env_ids
         self._first_final = FINAL * buffers.num_envs
         start = order.slot * buffers.num_envs + envs.start
         rows = slice(start, start + len(envs))
@@ -88,25 +88,29 @@ class PolicyRun:
         """Make the first decision. Returns whether a step follows; if not, the command has ended."""
         order = self._order
         writer = self._writer
-        self._buffers.load(index_of(order.rows), len(order.rows), order.data)
-        for row, objects in zip(order.rows, order.objects):
-            self._buffers.load_objects(row, objects)
-        writer.signatures.update(order.signatures)
+        # An env may have outgrown the columns that the order was made for. The trainer then makes another.
+        fits = self._buffers is writer.attached
         try:
             if order.policy is not None:
                 self._policy.load(order.policy, order.needs_torch)
-            arguments = self._policy.function, self._buffers, writer.env_ids, writer.signatures
-            self._decider = self._policy.run(0, lambda: order.decider.open()(*arguments))
+            if fits:
+                self._take_up_rows()
         except Exception as error:
             self._note(error)
-        if (
-            self._fault is None
-            and self._decide(1 - order.slot, order.payloads, has_stepped=False)
-            and order.steps
-        ):
+        is_ready = fits and self._fault is None
+        if is_ready and self._decide(1 - order.slot, order.payloads, has_stepped=False) and order.steps:
             return True
         self.end()
         return False
+
+    def _take_up_rows(self) -> None:
+        order = self._order
+        self._buffers.load(index_of(order.rows), len(order.rows), order.data)
+        for row, objects in zip(order.rows, order.objects):
+            self._buffers.load_objects(row, objects)
+        self._writer.signatures.update(order.signatures)
+        arguments = self._policy.function, self._buffers, order.env_ids, self._writer.signatures
+        self._decider = self._policy.run(0, lambda: order.decider.open()(*arguments))
 
     def can_commit(self) -> bool:
         """Once an env has described itself anew, the trainer must hear that first."""
@@ -115,16 +119,18 @@ class PolicyRun:
     def commit_last_steps(self, _: int, ended: list[Member]) -> None:
         self._write_finals([member[1] for member in ended])
 
-    def go_on(self) -> bool:
+    def go_on(self, ended: list[Member]) -> bool:
         """Commit the step, with the decision for the next. Returns false if it is to be the last."""
         order = self._order
         self._step += 1
-        if self._step == order.step + order.steps or not self.can_commit() or self._has_mail():
+        if self._step == order.step + order.steps or not self.can_commit() or self._must_end():
+            return False
+        if ended and order.is_for_task:
             return False
         if self._writer.batched and order.same_step:  # it has written its final rows itself
             marks = self._flags.tobytes().translate(_IS_ENDED)
             if 1 in marks:
-                self._write_finals([env for env, mark in zip(self._writer.env_ids, marks) if mark])
+                self._write_finals([env for env, mark in zip(self._order.env_ids, marks) if mark])
         if not self._decide(order.slot, self._writer.unsent, has_stepped=True):
             return False
         self._writer.unsent = {}
@@ -138,11 +144,13 @@ class PolicyRun:
                 self._policy.check_unchanged()
         except Exception as error:
             self._note(error)
-        self._reporter.send_aside(m.Taped(b"".join(self._unsent), True, self._fault))
+        self._reporter.send_aside(
+            m.Taped(self._order.env_ids.start, b"".join(self._unsent), True, self._fault)
+        )
 
     def _note(self, error: Exception) -> None:
         is_live = not self._reporter.own_process
-        env = self._writer.env_ids.start
+        env = self._order.env_ids.start
         self._fault = describe_fault(env, self._reporter.phase, m.Progress(0, 0), error, (), is_live)
 
     def _decide(self, slot: int, payloads: Payloads, has_stepped: bool) -> bool:
@@ -169,7 +177,7 @@ class PolicyRun:
 
     def _adopt(self, layout: DecisionLayout) -> None:
         if self._layout is None or layout.columns != self._layout.columns:
-            envs = self._writer.env_ids
+            envs = self._order.env_ids
             codes = (self._order.slot,) * len(envs)
             self.plan = StepPlan(envs, codes, self._runners, [layout.columns], self._writer, None)
         self._layout = layout
@@ -199,7 +207,7 @@ class PolicyRun:
             self._size >= _MESSAGE_BYTES or not (self._step - self._order.step) % tapes.STEPS_IN_A_MESSAGE
         )
         if is_full or perf_counter() >= self._send_at:
-            self._reporter.send_aside(m.Taped(b"".join(self._unsent), False, None))
+            self._reporter.send_aside(m.Taped(self._order.env_ids.start, b"".join(self._unsent), False, None))
             self._unsent = []
             self._size = 0
             self._send_at = perf_counter() + _MESSAGE_SECONDS

@@ -66,6 +66,8 @@ class Replayer:
             row = None if not is_kept or order.row is None else self._last_row()
         with contextlib.suppress(Exception):  # its simulator may have died, which its next use will show
             self._runner.end_replay(is_kept)
+            if not self._driver.evaluating:
+                self._runner.end_task()
         self._host.snapshots.add(self._runner)  # the recording may have given it something to keep
         return m.Replayed(
             order.env,
@@ -84,8 +86,7 @@ class Replayer:
         host = self._host
         driver = self._driver
         env = self._order.env
-        settings = driver.evaluating, host.options.get(env)
-        driver.evaluating = False
+        options = host.options.get(env)
         host.options[env] = self._order.recording.options
         host.start_budget.is_replaying = True
         self._reporter.heartbeat[REPLAYING] = True
@@ -95,7 +96,7 @@ class Replayer:
         finally:
             self._reporter.heartbeat[REPLAYING] = False
             host.start_budget.is_replaying = False
-            driver.evaluating, host.options[env] = settings
+            host.options[env] = options
             self._runner.adapter.evaluating = driver.evaluating
 
     def _play(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv.transport import messages as m
-from vecenv.transport.heartbeat import KILLED, PHASE, phase_word
+from vecenv.transport.heartbeat import KILLED, PHASE, REPLAYING, phase_word
 from vecenv.transport.messages import Phase
 from vecenv.worker.faults import describe_fault
 from vecenv.worker.runner import EnvRunner
@@ -42,6 +42,21 @@ class Reporter:
         self._word = phase_word(env - self.env_ids.start) if env in self.env_ids else 0
         if self._word:
             heartbeat[self._word] = phase
+
+    def leave(self, env: int) -> None:
+        """The env awaits, however its phase was shown."""
+        if env in self.env_ids:
+            self.heartbeat[phase_word(env - self.env_ids.start)] = 0
+
+    def put_aside(self) -> tuple[Any, ...]:
+        """Take out what belongs to the current command, so that another can run."""
+        state = self.faults, self.announced, self.heartbeat[PHASE], self.heartbeat[REPLAYING]
+        self.take_up(([], False, 0, 0))
+        return state
+
+    def take_up(self, state: tuple[Any, ...]) -> None:
+        self.faults, self.announced, phase, self.heartbeat[REPLAYING] = state
+        self.enter(phase)
 
     def reply(self, message: Any) -> None:
         if self.heartbeat[KILLED]:

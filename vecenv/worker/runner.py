@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
-import os
+import functools
+import inspect
 import pickle
 import traceback
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,20 @@ from vecenv import adapters
 from vecenv.adapters.base import EPISODES, STEPS
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
-from vecenv.data.recordings import EpisodeStart
+from vecenv.data.recordings import TASK_ATTRIBUTES, EpisodeStart
 from vecenv.data.snapshots import CARRIED, SavedState
 from vecenv.errors import BadData, BadEnv, MustRebuild
 from vecenv.guest.generators import GlobalGenerators
 from vecenv.guest.monitor_files import sparing_monitor_files
 from vecenv.guest.resident import Resident
-from vecenv.system import trees
 from vecenv.transport.messages import BuildRequest, Setup
-from vecenv.worker import surroundings
+from vecenv.worker import async_envs, surroundings
+from vecenv.worker.children import ChildProcesses
 from vecenv.worker.context import UNCLAIMED, WorkerContext
 from vecenv.worker.kept_state import KeptState
 from vecenv.worker.sharing import library_for_one_env
 from vecenv.worker.starts import StartBudget, StartKeeper
+from vecenv.worker.task_attributes import TaskAttributes
 
 
 class EnvRunner:
@@ -67,34 +69,71 @@ class EnvRunner:
         self._next_seed = request.first_seed  # for a reset that brings none
         self._has_seed = request.first_seed is not None  # else its `ctx.seed` is by chance
         self._env: Any = None
-        # In the caller's process, children are none of our business.
-        self._children: set[int] | None = set() if own_process else None
+        self._wait: async_envs.Wait | None = None  # if it is async
+        self.children = ChildProcesses(own_process)
+        self.task_attributes = TaskAttributes()
         progress[STEPS] = progress[EPISODES] = 0
 
-    def build(self, writer: RowWriter) -> None:
+    def build(self, writer: RowWriter, find_awaiter: Callable[[], Any], may_move: bool) -> None:
         request = self._request
         setup = self._setup
-        surroundings.start_timeout = setup.start_timeout
+        surroundings.start_timeout = setup.timeouts.start
         surroundings.appends = request.appends
         self._generators.enter_with_all(self.resident.streams)
-        before = self._look()
+        before = self.children.look()
         try:
             with sparing_monitor_files(request.appends):
-                self._env = request.factory.build(self._ctx, writer.rows_each if setup.batched else None)
+                count = writer.rows_each if setup.batched else None
+                self._env = request.factory.build(self._ctx, count, request.task_kwargs)
+                self._make_plain(find_awaiter)
                 for wrapper in request.factory.wrappers.open():
                     self._env = adapters.wrap(self._env, wrapper)
+                    self._make_plain(find_awaiter)
             self.adapter = adapters.adapt(self._env, self.index, writer, self.progress, setup)
         except OSError as error:
             if error.errno != errno.EMFILE or request.restarts:
                 raise
             raise BadEnv(f"{error}. Raise the limit with `ulimit -n`, or raise num_workers") from error
         finally:
-            self._adopt(before)
+            self.children.adopt(before)
         self.state.attach(self._env)
         self.state.find_attributes(required=False)
-        is_replayed = setup.replay and self.adapter.description.replayable
-        if not setup.batched and (is_replayed or setup.log_dir is not None):  # which gets crash files
+        if self.is_recorded or may_move:
             self.starts.switch_on()
+
+    def _make_plain(self, find_awaiter: Callable[[], Any]) -> None:
+        if async_envs.is_async(self._env):
+            self._wait = functools.partial(find_awaiter().wait, self)
+            async_envs.make_plain(self._env, self._wait)
+
+    @property
+    def is_recorded(self) -> bool:
+        """For replays, or for crash files."""
+        setup = self._setup
+        is_replayed = setup.replay and self.adapter.description.replayable
+        return not setup.batched and (is_replayed or setup.log_dir is not None)
+
+    @property
+    def is_for_task(self) -> bool:
+        """It was built with a task's kwargs, so nothing of it is kept."""
+        return self._request.task_kwargs is not None
+
+    def enter(self) -> None:
+        self._generators.enter(self.resident.streams)
+
+    def run_slice(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """An async env's code, up to its next await. Other envs run in between, so each slice is watched apart."""
+        self.enter()
+        before = self.children.look() if self._may_start_processes else None
+        try:
+            return method(*arguments)
+        finally:
+            self.children.adopt(before)
+
+    @property
+    def _may_start_processes(self) -> bool:
+        """Most envs start none, and their resets need not pay for looking."""
+        return bool(self.children.pids) or not self.was_reset
 
     def take_over(self, index: int, request: BuildRequest) -> None:
         """For a spare, which has been built and reset."""
@@ -171,11 +210,15 @@ class EnvRunner:
     def _ask_adapter(self, verb: str, name: str, argument: Any) -> Any:
         if verb == "set_attr":
             nearest = self.adapter.nearest_name(name)
-            self.adapter.set_attr(name, argument)
+            if name in self.task_attributes.own:
+                self.task_attributes.own[name] = argument
+            else:
+                self.adapter.set_attr(name, argument)
             return nearest
         if verb == "call" and self.adapter.may_change_env(name):
             with self.starts.watching_call(name):
-                return self.adapter.call(name, argument)
+                result = self.adapter.call(name, argument)
+                return self._wait(result) if self._wait and inspect.iscoroutine(result) else result
         if verb == "call" and name in ("reset", "step", "close"):  # which SB3's `env_method` allows
             self.starts.lose_track()
         return getattr(self.adapter, verb)(name, argument)
@@ -239,6 +282,8 @@ class EnvRunner:
     def begin_episode(
         self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
     ) -> None:
+        if seed is not None:
+            self.end_task()
         if seed is not None and not (self._has_seed or self.was_reset or self._request.kept.snapshot):
             self._seed_globals(seed)
         has_start = self.unchanged or self.adapter.starts_as_built
@@ -249,13 +294,22 @@ class EnvRunner:
             self._next_seed = None
         self.adapter.write_start(row)
 
-    def begin_evaluated_episode(self, row: int, seed: int | None, standing: Pickled | None) -> None:
+    def end_task(self) -> None:
+        if self.task_attributes.own:
+            self._generators.enter_with_all(self.resident.streams)
+            self.task_attributes.lift(self.adapter)
+            self.unchanged = False
+
+    def begin_evaluated_episode(
+        self, row: int, seed: int | None, options: Pickled | None, standing: Pickled | None
+    ) -> None:
         """With a seed it is a new game, in which all chance comes from that. Without, the game's next life."""
         games = self.adapter.games
         mark = games.mark()
         if seed is not None:
+            self.end_task()
             self._seed_globals(seed)
-        self.begin_episode(row, seed, None, standing)
+        self.begin_episode(row, seed, options, standing)
         is_new = games.note_reset(mark)
         if seed is not None and not is_new:  # a wrapper has only gone on to the next life
             raise MustRebuild
@@ -283,42 +337,33 @@ class EnvRunner:
             self._save_start(seed)
         self._generators.enter(self.resident.streams)
         self.unchanged, for_once = False, bool(given)
+        if given and TASK_ATTRIBUTES in given:
+            self.task_attributes.impose(self.adapter, given[TASK_ATTRIBUTES])
+            given = {key: value for key, value in given.items() if key != TASK_ATTRIBUTES} or None
         if standing is not None:
             given = {**_open_options(standing), **(given or {})}
-        # Most envs start no process, and their resets need not pay for looking.
-        before = self._look() if self._children or not self.was_reset else None
-        pids = self._children or ()
+        before = self.children.look() if self._may_start_processes and self._wait is None else None
+        pids = self.children.pids
         self.has_begun = True
         try:
             self.adapter.reset(seed, given)
         finally:
             if before is not None:
-                self._adopt(before)
+                self.children.adopt(before)
         if not self.was_reset:
             self.state.find_attributes(required=True)
-            if self._children and starts.is_on:  # the ports and folders of its simulator are this instance's
+            if (
+                self.children.pids and starts.is_on
+            ):  # the ports and folders of its simulator are this instance's
                 self.state.note_as_built()
         if saves_start and self.start is not None and self.start[0] is not None:
             self.start[0].update(self.state.save_carried(pids))
         self.was_reset, self.unchanged = True, not for_once
 
-    # Its processes
-
     @property
     def needs_own_worker(self) -> bool:
         """Whether its library serves one env only, or it has started a process that still runs."""
-        if library_for_one_env():
-            return True
-        commands = map(trees.system.command_of, self._children or ())  # a zombie has none
-        return any(command and "multiprocessing.resource_tracker" not in command for command in commands)
-
-    def _look(self) -> set[int] | None:
-        return None if self._children is None else set(trees.system.children(os.getpid()))
-
-    def _adopt(self, before: set[int] | None) -> None:
-        if before is not None and self._children is not None:
-            now = set(trees.system.children(os.getpid()))
-            self._children = (self._children & now) | (now - before)
+        return self._wait is None and bool(library_for_one_env() or self.children.has_simulator())
 
     def close(self) -> None:
         self._generators.enter(self.resident.streams)
@@ -329,12 +374,6 @@ class EnvRunner:
             traceback.print_exc()
         if self._ctx is not None:
             self._ctx.release_port()
-
-    def end_processes(self, alone: bool) -> None:
-        """A failed env's `close` often leaves its simulator running."""
-        if self._children is not None:
-            now = set(trees.system.children(os.getpid()))
-            trees.end_children(now if alone else now & self._children)
 
 
 def _open_options(options: Pickled) -> Mapping[str, Any]:

@@ -77,7 +77,8 @@ class SnapshotSchedule:
         """Of an env that is about to be replaced, so that its successor draws on from where it has stopped."""
         with contextlib.suppress(SimulatorExited):
             self.take([runner])
-            self._reporter.send_aside(Snapshots({runner.index: runner.state.save_globals()}, {}))
+            if not runner.is_for_task:
+                self._reporter.send_aside(Snapshots({runner.index: runner.state.save_globals()}, {}))
 
     def take(self, runners: Iterable[EnvRunner]) -> None:
         """Whatever it costs. This also reports what could not be saved or loaded."""
@@ -86,8 +87,8 @@ class SnapshotSchedule:
         problems = {}
         for runner in runners:
             self._reporter.enter(self._reporter.phase, runner.index)
-            if runner.state:
-                parts[runner.index] = runner.state.save()
+            if runner.state and not runner.is_for_task:
+                parts[runner.index] = runner.task_attributes.left_out_of(runner.state.save())
             problems.update(runner.take_problems())
         saved, sending = perf_counter(), thread_time()  # a wait for the trainer is not its cost
         if parts or problems:

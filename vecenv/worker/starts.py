@@ -24,6 +24,15 @@ class StartBudget:
         self.is_replaying = False
         self._credit = _CREDIT
 
+    def put_aside(self) -> bool:
+        """Take out what belongs to the current command, so that another can run."""
+        was_replaying = self.is_replaying
+        self.is_replaying = False
+        return was_replaying
+
+    def take_up(self, was_replaying: bool) -> None:
+        self.is_replaying = was_replaying
+
     def steps_that_pay_for(self, seconds: float) -> float:
         return seconds / (_SHARE * self.step_seconds)
 
@@ -52,6 +61,9 @@ class StartKeeper:
     def switch_on(self) -> None:
         self._state.note_as_built()
         self.due_at = _FORCED
+
+    def switch_off(self) -> None:
+        self.due_at = math.inf
 
     def force(self) -> None:
         """The recording so far cannot lead to the next episode."""

@@ -23,7 +23,8 @@ class Calls:
         if self._facts.broken or any(instances[env] == Instance.ABANDONED for env in call.unasked):
             return True
         built = [env for env in call.unasked if instances[env] <= Instance.FRESH]
-        askable = [env for env in built if not self._states.is_running(env)]
+        idle = [env for env in built if not self._states.is_running(env)]
+        askable = [env for env in idle if not self._facts.worker_of(env).is_commanded(env)]
         for worker, env_ids in self._facts.by_worker(askable).items():
             assert worker.process is not None
             call.unasked.difference_update(env_ids)

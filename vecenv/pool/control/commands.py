@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,9 +16,6 @@ from vecenv.pool.states import Instance, Selection, State
 from vecenv.settings import Settings
 from vecenv.transport import messages as m
 from vecenv.transport.queues import BY_MESSAGE, FORMAT_SHIFT, LATEST, SPIN, UNPLAYED, fence, format_of
-
-# For each step, each action column, with a row for every env of the pool.
-ActionLog = Sequence[Sequence[np.ndarray]]
 
 
 def setup_for(settings: Settings) -> m.Setup:
@@ -40,7 +36,7 @@ def setup_for(settings: Settings) -> m.Setup:
         keep_state=settings.restart.keep_state,
         log_dir=None if folder.path is None else str(folder.path),
         run=folder.run,
-        start_timeout=settings.timeouts.start,
+        timeouts=settings.timeouts,
         chose_workers=settings.most_workers > len(settings.shares),
         replay=settings.restart.replay,
     )
@@ -53,7 +49,8 @@ class Commands:
         self._facts = facts
         self._queues = facts.queues
         self._processes = processes
-        self._first_envs = np.zeros(0, np.int64)  # of each worker
+        self._in_env_order: list[WorkerRecord] = []
+        self._first_envs = np.zeros(0, np.int64)  # of each of those
         self._setup = setup_for(facts.settings)
 
     def configure(self, worker: WorkerRecord) -> None:
@@ -73,6 +70,7 @@ class Commands:
             columns=facts.rows.buffers.columns,
             formats=facts.journal.formats,
             evaluating=facts.evaluating,
+            may_move=worker in facts.untimed or worker in facts.newcomers,
             options={env.index: env.options for env in worker.envs},
             sources=facts.sources,
         )
@@ -87,11 +85,11 @@ class Commands:
 
     def wake(self) -> None:
         """Wake the workers that sleep, and have a running env."""
-        workers = self._facts.workers
-        if len(self._first_envs) != len(workers):
-            self._first_envs = np.array([worker.env_ids.start for worker in workers])
+        if len(self._in_env_order) != len(self._facts.workers):
+            self._in_env_order = sorted(self._facts.workers, key=lambda worker: worker.env_ids.start)
+            self._first_envs = np.array([worker.env_ids.start for worker in self._in_env_order])
         busy = np.logical_or.reduceat(self._queues.commits != self._queues.commands, self._first_envs)
-        for worker in itertools.compress(workers, busy.tobytes()):
+        for worker in itertools.compress(self._in_env_order, busy.tobytes()):
             if self._queues.asleep[worker.place] and worker.process is not None:
                 worker.process.connection.wake()
 
@@ -101,14 +99,8 @@ class Commands:
         self._queues.latest[LATEST] = self._queues.sequence
         self.wake()
 
-    def send_steps(
-        self,
-        selection: Selection,
-        columns: tuple[str, ...],
-        parts: np.ndarray | None,
-        log: ActionLog | None = None,
-    ) -> int:
-        """Begin a step from the action buffer, or one for each entry of `log`. Returns how many envs were not skipped."""
+    def send_steps(self, selection: Selection, columns: tuple[str, ...], parts: np.ndarray | None) -> int:
+        """Begin a step from the action buffer. Returns how many envs were not skipped."""
         states = self._facts.states
         now = time.perf_counter()
         bits = self._format_of(columns)
@@ -117,24 +109,20 @@ class Commands:
         if change is None:
             healthy, skipped = self._set_aside_unfit(selection.env_ids, bits, now)
             change = states.plan_send(states.select(healthy))
-        if log is None and columns in self._facts.memory_formats:
+        if columns in self._facts.memory_formats:
             states.send(change, bits, now, parts)
             self.wake()
         else:
-            log = log or [[self._facts.rows.buffers.actions[name] for name in columns]]
-            states.send_log(change, bits + BY_MESSAGE, now, parts, len(log))
-            self._post_log(change.selection.env_ids, log, parts, now)
-        for env in selection.env_ids if log is not None and len(log) > 1 else ():
-            self._facts.journal.lose(env, "the trainer has not seen each of its steps")
+            states.send(change, bits + BY_MESSAGE, now, parts)
+            self._post_steps(change.selection.env_ids, columns, parts, now)
         return selection.count - skipped
 
     def send_again(self, env: EnvRecord) -> None:
-        """The step that an earlier instance has lost. Its actions are still in the action buffer."""
+        """A step that no instance has taken. Its actions are still in the action buffer."""
         facts = self._facts
         facts.states.send_again(env.env_ids)
         columns = facts.journal.formats[format_of(self._queues.commands.item(env.index))]
-        log = [[facts.rows.buffers.actions[name] for name in columns]]
-        self._post_log(list(env.env_ids), log, None, time.perf_counter())
+        self._post_steps(list(env.env_ids), columns, None, time.perf_counter())
 
     def _set_aside_unfit(self, env_ids: list[int], bits: int, now: float) -> tuple[list[int], int]:
         """Returns the envs that can step, and how many were skipped since they have ended.
@@ -147,7 +135,7 @@ class Commands:
         others = [env for env in env_ids if states.of_env[env] != State.ENDED]
         lost = [env for env in others if states.instances[env] != Instance.LIVE]
         for group, own_bits in ((skipped, UNPLAYED << FORMAT_SHIFT), (lost, bits)):
-            states.send_log(states.plan_send(states.select(group)), own_bits + BY_MESSAGE, now, None, 1)
+            states.send(states.plan_send(states.select(group)), own_bits + BY_MESSAGE, now)
         for record in facts.objects_of(skipped):
             facts.rows.write_skipped_rows(record.env_ids)
             states.finish(record.env_ids, now)
@@ -160,24 +148,29 @@ class Commands:
         for worker in facts.workers:
             if worker.process is not None and worker.process.configuration.formats != facts.journal.formats:
                 self.configure(worker)
-        if facts.shared and all(facts.rows.buffers.actions[name].dtype != object for name in columns):
+        are_numbers = all(facts.rows.buffers.actions[name].dtype != object for name in columns)
+        if facts.shared and are_numbers and not facts.untimed:
             facts.memory_formats[columns] = bits
         return bits
 
-    def _post_log(self, env_ids: list[int], log: ActionLog, parts: np.ndarray | None, now: float) -> None:
-        """In a log of several steps each env object gets its own message, since each may stop early."""
-        for worker, own in self._facts.by_worker(env_ids).items():
-            if len(log) > 1:
-                groups = [list(env.env_ids) for env in self._facts.objects_of(own)]
-            elif parts is not None:
-                groups = [list(part) for _, part in itertools.groupby(own, parts.item)]
-            else:
-                groups = [own]
+    def _post_steps(
+        self, env_ids: list[int], columns: tuple[str, ...], parts: np.ndarray | None, now: float
+    ) -> None:
+        facts = self._facts
+        for worker, own in facts.by_worker(env_ids).items():
+            assert worker.process is not None
+            probe = worker in facts.untimed
+            if probe:
+                worker.process.probed.update(own)
+            groups = (
+                [own] if parts is None else [list(part) for _, part in itertools.groupby(own, parts.item)]
+            )
             for group in groups:
                 index = index_of(group)
-                actions = [[_packed(column[index]) for column in step] for step in log]
+                actions = [_packed(facts.rows.buffers.actions[name][index]) for name in columns]
                 commands = self._queues.commands[index].tolist()
-                self._processes.post(worker, m.Step(group, commands, actions, now, self._queues.times[SPIN]))
+                spin = self._queues.times[SPIN]
+                self._processes.post(worker, m.Step(group, commands, actions, now, spin, probe))
 
 
 def _packed(actions: np.ndarray) -> bytes | list[bytes]:

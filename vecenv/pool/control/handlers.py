@@ -10,7 +10,7 @@ from vecenv.data.descriptions import Description
 from vecenv.data.pickling import Pickled
 from vecenv.data.recordings import CALL_EFFECT, SET_ATTR, Change
 from vecenv.data.snapshots import GENERATOR, GLOBAL
-from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError
+from vecenv.errors import InsufficientMemoryError, SpecMismatchError, StartupError, blamed
 from vecenv.launch.base import Node
 from vecenv.pool.control.processes import TICK, Processes
 from vecenv.pool.control.tapes import hear_of_tape
@@ -112,6 +112,11 @@ class Handlers:
 
     def _from_worker(self, worker: WorkerRecord, process: WorkerProcess, message: Any) -> None:
         match message:
+            case m.InfoKind():
+                self._facts.rows.signatures[message.number] = message.signature
+            case m.Built() | m.Replayed() if worker in self._facts.newcomers:
+                process.reports.append(message)
+                self._facts.unsettled.add(worker)
             case _ if not worker.envs:
                 self._from_spare(worker, process, message)
             case m.Completion():
@@ -132,8 +137,9 @@ class Handlers:
                 self._event_log.warn_once(message.message, message.subject)
             case m.Described() if message.env in worker.env_ids:  # and not a spare's, before it took over
                 self._described(message)
-            case m.InfoKind():
-                self._facts.rows.signatures[message.number] = message.signature
+            case m.Timed():
+                process.timed = message
+                self._facts.unsettled.add(worker)
 
     def _from_spare(self, spare: WorkerRecord, process: WorkerProcess, message: Any) -> None:
         if message is None and process.stage is Stage.READY:  # its exit is yet to be reported
@@ -171,11 +177,6 @@ class Handlers:
     def _were_stepped(self, completion: m.Completion) -> None:
         envs = self._facts.envs
         finished = completion.env_ids
-        if completion.goes_on:
-            self._states.commit(finished, completion.finished, completion.steps_left)
-            return
-        if completion.steps_left:
-            self._states.shorten(envs[finished[0]].env_ids, completion.steps_left)
         if completion.faults or completion.paused:
             unfinished = {*(fault.env for fault in completion.faults), *completion.paused}
             finished = [env for env in finished if envs[env].index not in unfinished]
@@ -196,6 +197,7 @@ class Handlers:
             else:
                 self._begin_episode(env)
         if completion.needs_own_worker:
+            facts.idle_size = completion.idle_size
             self._needs_own_worker()
             for env in worker.envs:  # it stopped short of these
                 if self._states.of_env[env.index] == State.RESETTING:
@@ -266,7 +268,10 @@ class Handlers:
             if facts.rows.grow(description.columns):
                 facts.unsettle_all()
         except (SpecMismatchError, StartupError, InsufficientMemoryError) as error:
-            facts.break_down(error)
+            if env.built_with is None:
+                facts.break_down(error)
+            else:  # the fault is its task's
+                facts.fail(env.env_ids, blamed(error, env.env_ids, "build"))
             facts.unlogged_errors.append(error)
 
     def _learn_sources(self, message: m.Sources) -> None:

@@ -153,7 +153,7 @@ class Processes:
         return stalled
 
     def _owes_an_answer(self, process: WorkerProcess) -> bool:
-        if process.calls or process.command or process.stage is Stage.LEAVING:
+        if process.calls or process.commands or process.stage is Stage.LEAVING:
             return True
         states = self._facts.states
         env_ids = [env.index for env in process.connection.owner.envs]
@@ -206,7 +206,7 @@ class Processes:
             self.survey(facts.workers, time.perf_counter() + _LAST_SURVEY)
         # Stop first, or a supervisor would report the exits that follow.
         self.broadcast(m.Stop(grace, busy_timeout))
-        for worker in facts.workers + facts.spares:
+        for worker in facts.all_workers:
             self.post(worker, m.Close())
         deadline = time.perf_counter() + (math.inf if grace is None else grace + 0.5)
         remaining = {node.connection for node in self._nodes}
@@ -231,7 +231,7 @@ class Processes:
                 interrupt = error
                 node.finish(0.0)
         self._nodes.clear()
-        for worker in self._facts.workers + self._facts.spares:
+        for worker in self._facts.all_workers:
             self.disconnect(worker)
         if interrupt is not None:
             raise interrupt

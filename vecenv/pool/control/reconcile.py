@@ -19,7 +19,7 @@ from vecenv.errors import InsufficientMemoryError, VecEnvError, blamed
 from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.handlers import Handlers
 from vecenv.pool.control.processes import PING_EVERY, TICK, Processes
-from vecenv.pool.control.tapes import take_last_tape
+from vecenv.pool.control.tapes import take_last_tapes
 from vecenv.pool.facts import Facts, Sharing
 from vecenv.pool.members import (
     NEVER,
@@ -31,6 +31,7 @@ from vecenv.pool.members import (
     WorkerRecord,
 )
 from vecenv.pool.recovery.admission import Admission
+from vecenv.pool.recovery.moves import Moves
 from vecenv.pool.recovery.regrouping import regroup
 from vecenv.pool.recovery.restarts import Restarts
 from vecenv.pool.recovery.spares import Spares
@@ -52,6 +53,7 @@ class Reconciler:
         handlers: Handlers,
         restarts: Restarts,
         spares: Spares,
+        moves: Moves,
         record: RunRecord,
     ) -> None:
         self.tick_at = time.perf_counter()
@@ -62,6 +64,7 @@ class Reconciler:
         self._handlers = handlers
         self._restarts = restarts
         self._spares = spares
+        self._moves = moves
         self._record = record
         self._admission: Admission | None = None  # until every worker has a machine
         self._deferred: set[WorkerRecord] = set()  # they wait for a backoff to pass, or for a machine
@@ -99,6 +102,9 @@ class Reconciler:
             facts.unsettled.clear()
             for worker in workers:
                 self._reconcile_worker(worker)
+            if facts.sharing is Sharing.MUST_SEPARATE and Instance.BUILDING not in self._states.instances:
+                self._admission = None if regroup(facts, self._processes) else self._admission
+                facts.unsettle_all()
             if self._admission is None and all(worker.node for worker in facts.workers):
                 self._open_admission()
         while facts.unlogged_errors:
@@ -121,15 +127,20 @@ class Reconciler:
     def _reconcile_worker(self, worker: WorkerRecord) -> None:
         facts = self._facts
         process = worker.process
-        if process is not None and process.command and process.exit is not None:
-            take_last_tape(facts, worker, process, process.exit)
+        if worker.env_ids and not worker.envs:
+            self._moves.advance(worker)
+            return
+        if worker in facts.untimed or (process is not None and process.probed):
+            self._moves.review(worker)
+        if process is not None and process.commands and process.exit is not None:
+            take_last_tapes(facts, worker, process, process.exit)
         if worker.envs:
             self._restarts.judge(worker)
         else:
             self._spares.judge(worker)
-        if facts.sharing is Sharing.MUST_SEPARATE and worker.index == 0 and regroup(facts, self._processes):
-            self._admission = None
         for env in worker.envs:
+            if env.built_with is not env.task_kwargs and self._states.instances[env.index] <= Instance.FRESH:
+                self._restarts.replays.mark_down(env)
             if self._states.instances[env.index] != Instance.LIVE:
                 self._answer_lost_work(env)
             elif env.is_replaying:
@@ -139,7 +150,7 @@ class Reconciler:
         process = worker.process
         if process is not None and process.stage is not Stage.LEAVING:
             self._commands.configure(worker)
-            if self._admission is not None:
+            if self._admission is not None and facts.sharing is not Sharing.MUST_SEPARATE:
                 self._build(worker)
                 self._replay(worker)
                 self._reset(worker, process)
@@ -168,8 +179,7 @@ class Reconciler:
                 states.commit(env.env_ids, time.perf_counter())
             return
         description = self._facts.descriptions.of_env[env.index]
-        ended_its_episode = states.stop_at_current_step(env.env_ids)
-        if ended_its_episode:
+        if states.is_in_autoreset(env.index):
             env.request = ResetRequest(resumes=True)
         elif not rows.same_step and rows.had_ended(env.env_ids) and not description.steps_past_end:
             env.request = ResetRequest()  # which is all that the step would have done

@@ -26,23 +26,33 @@ from vecenv.transport.queues import BY_MESSAGE, FORMAT_SHIFT, SEQUENCE_SHIFT
 
 
 def hear_of_tape(facts: Facts, worker: WorkerRecord, process: WorkerProcess, message: m.Taped) -> None:
-    command: TapedCommand = process.command
+    command: TapedCommand = process.commands[message.env]
     command.pieces.append(message.data)
     if message.fault is not None:
         command.rollout.error = command.rollout.error or _error_of(message.fault, worker)
     if message.is_last:
         process.has_torch = process.has_torch or command.rollout.policy.needs_torch
-        _take_in(facts, process)
+        del process.commands[message.env]
+        _take_in(facts, command)
+        if worker in facts.untimed:
+            facts.unsettled.add(worker)
 
 
-def take_last_tape(facts: Facts, worker: WorkerRecord, process: WorkerProcess, end: m.Exited) -> None:
-    """Of a process that has died in the middle of its command."""
-    command: TapedCommand = process.command
+def take_last_tapes(facts: Facts, worker: WorkerRecord, process: WorkerProcess, end: m.Exited) -> None:
+    """Of a process that has died in the middle of its commands."""
+    failure = Failure.of_exit(end, worker.index, tuple(worker.env_ids))
+    commands: list[TapedCommand] = list(process.commands.values())
+    process.commands.clear()
+    for command in commands:
+        lane = command.lane
+        _take_in(facts, command)
+        if command.file is None and any(map(failure.blames, lane.env_ids)):
+            lane.careful_until = lane.step + tapes.STEPS_IN_A_MESSAGE + 1
+    _judge_policy(commands[0], failure)
+
+
+def _judge_policy(command: TapedCommand, failure: Failure) -> None:
     lane = command.lane
-    _take_in(facts, process)
-    if not facts.shared:
-        lane.careful_until = lane.step + tapes.STEPS_IN_A_MESSAGE + 1
-    failure = Failure.of_exit(end, worker.index, tuple(lane.env_ids))
     if failure.phase not in m.POLICY_PHASES or failure.may_be_from_outside:
         return
     if failure.is_of_memory and failure.phase == m.Phase.LOAD_POLICY:
@@ -52,7 +62,7 @@ def take_last_tape(facts: Facts, worker: WorkerRecord, process: WorkerProcess, e
         lane.policy_deaths += 1
         if lane.policy_deaths > 1:  # the first may have been a worker that was stopped or struck just then
             kind = TimeoutError if failure.kind == "timeout" else None
-            error = VecEnvError(f"The policy has twice hung or crashed in this rollout. {failure.details}")
+            error = VecEnvError(f"The policy has twice hung or crashed. {failure.details}")
             command.rollout.error = also_of_class(error, kind)
 
 
@@ -66,9 +76,7 @@ def _error_of(fault: m.Fault, worker: WorkerRecord) -> BaseException:
     return also_of_class(error, class_of(error))
 
 
-def _take_in(facts: Facts, process: WorkerProcess) -> None:
-    command: TapedCommand = process.command
-    process.command = None
+def _take_in(facts: Facts, command: TapedCommand) -> None:
     lane = command.lane
     table = command.rollout.table
     tape = command.tape()
@@ -92,7 +100,7 @@ def _take_in(facts: Facts, process: WorkerProcess) -> None:
         return
     states = facts.states
     bits = facts.format_number(last.layout.columns) << FORMAT_SHIFT
-    states.send_log(states.plan_send(lane.selection), bits + BY_MESSAGE, time.perf_counter(), None, 1)
+    states.send(states.plan_send(lane.selection), bits + BY_MESSAGE, time.perf_counter())
     if (finals := tape.finals.get(len(tape.rows))) is not None and not facts.settings.batched:
         facts.rows.take_in_finals(np.array(finals.env_ids) + FINAL * len(facts.envs), finals, command.columns)
         states.commit_last_steps(finals.env_ids)
@@ -113,8 +121,8 @@ def _note_in_journal(
     starts = {}
     for place, payload in payloads.items():
         if "start" in payload:
-            step, env = divmod(place, table.num_envs)
-            starts[env] = (first_sequence + step - lane.step - 1) << SEQUENCE_SHIFT, payload.pop("start")
+            sequence = first_sequence + place // table.num_envs - lane.step - 1
+            starts[table.envs_at(place)] = sequence << SEQUENCE_SHIFT, payload.pop("start")
     if not starts and not facts.journal.is_on:
         return
     digests = RowDigests(table.buffers, max(map(count_of_keys, table.signatures), default=0))
@@ -130,7 +138,7 @@ def _note_in_journal(
             sequences = first_sequence + decisions.first + np.arange(steps)
             block = RowBlock(
                 (decisions.layout.columns,),
-                (places % table.num_envs).astype(np.int32),
+                table.envs_at(places).astype(np.int32),
                 sequences.repeat(count) << SEQUENCE_SHIFT,
                 digests.outcomes_in(tapped)["step_time"].copy(),
                 {name: values[: steps * count] for name, values in decisions.of_kind(tapes.ACTION).items()},

@@ -39,6 +39,7 @@ Result = TypeVar("Result")
 def save(pool: Pool, samplers: list[np.random.Generator]) -> dict[str, Any]:
     """`samplers` are the generators behind `sample_actions`."""
     pool.check_open()
+    pool.end_dropped_evaluation()
     pool.finish_rollout()
     pool.catch_up()
     envs = pool.facts.objects
@@ -70,7 +71,9 @@ def _recordings(pool: Pool) -> dict[int, Recording]:
     playing = [
         env for env in facts.objects if facts.is_loaded or pool.states.of_env[env.index] != State.UNRESET
     ]
-    found = facts.journal.recordings([env.index for env in playing]) if not facts.settings.batched else {}
+    if facts.settings.batched or facts.evaluating:
+        return {}
+    found = facts.journal.recordings([env.index for env in playing])
     return {
         index: recording
         for index, recording in found.items()
@@ -168,9 +171,7 @@ def _adopt(pool: Pool, saved: Checkpoint, episodes: dict[int, Recording | str]) 
         env.on_trial = False
         env.restarts = entry.restarts
         env.reseeds = entry.restarts if entry.reseeds is None else entry.reseeds
-        if pool.states.instances[env.index] == Instance.REPLAYING and not env.is_replaying:
-            pool.states.move_instance(env.env_ids, Instance.DOWN)
-        env.end_resumption("a checkpoint was loaded")
+        facts.drop_resumption(env, "a checkpoint was loaded")
         env.latest_seed = entry.latest_seed
         env.first_seed = entry.next_seed
         # With the seed that the run began with, an env would play its first episodes again.

@@ -38,6 +38,7 @@ _PHASES: dict[Phase, tuple[str, ErrorPhase | None]] = {
     Phase.LOAD_POLICY: ("while loading the policy", None),
     Phase.POLICY: ("in the policy", None),
 }
+_KINDS = {"relaunched": "simulator_exit", "exited": "simulator_exit", "timeout": "timeout"}  # by a fault's
 _LONGEST_BACKOFF = 600.0
 _KILLS = (9, 15) if sys.platform == "win32" else (-9, -15)  # exit codes after SIGKILL and SIGTERM
 _ADVICE = {
@@ -93,7 +94,7 @@ class Failure:
         untold = found.dead_child if fault.kind != "exited" else None
         after = f" (after {plain_text(untold, LINE_LIMIT)})" if untold else ""
         return cls(
-            kind="simulator_exit" if fault.kind in ("relaunched", "exited") else "exception",
+            kind=_KINDS.get(fault.kind, "exception"),
             worker=worker,
             env_ids=env_ids,
             culprit=fault.env if len(env_ids) == 1 else None,

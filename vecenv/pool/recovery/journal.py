@@ -249,6 +249,10 @@ class Journal:
         self._segments.clear()
         self._blocks = RowBlocks()
         self._tracks = [_Track() for _ in self._envs]
+        self._new_starts.clear()
+        self._since[:] = _NEVER
+        self._row_bytes[:] = 0
+        self._other_bytes[:] = 0
 
     # Reading
 

@@ -1,18 +1,35 @@
-"""Giving each env a worker of its own, once the first env has shown that it runs a separate simulator."""
+"""More workers, once the first env's build or first reset has shown that it runs a simulator, or that it waits."""
 
 from __future__ import annotations
 
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts, Sharing
+from vecenv.pool.members import WorkerRecord
+from vecenv.pool.recovery.admission import room_in
 from vecenv.pool.states import Instance
+from vecenv.settings import split
+
+
+def affordable_workers(processes: Processes, worker: WorkerRecord, size: int) -> int:
+    """How many more of this size fit. They take at most half of the room, since the trainer has yet to grow."""
+    survey = processes.survey([worker]).get(worker.node)  # type: ignore[arg-type]
+    if survey is None:
+        return 0
+    return max(0, min(room_in(survey), survey.available - survey.keep_free)) // 2 // size
 
 
 def regroup(facts: Facts, processes: Processes) -> bool:
     """Env 0 stays as it is. The others are built again, unless they would lose by that. Returns whether they are."""
     facts.sharing = Sharing.DECIDED
-    if not _is_undisturbed(facts):
+    count = facts.settings.most_workers
+    if facts.idle_size is not None:
+        count = min(
+            count, len(facts.workers) + affordable_workers(processes, facts.workers[0], facts.idle_size)
+        )
+    if count == len(facts.workers) or not _is_undisturbed(facts):
         return False
-    facts.assign([env.env_ids for env in facts.objects])
+    facts.stop_timing(facts.workers)
+    facts.assign(split(len(facts.envs), count))
     for env in facts.objects[1:]:
         facts.states.move_instance(env.env_ids, Instance.DOWN)
     for worker in facts.workers:

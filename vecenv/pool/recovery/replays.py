@@ -16,7 +16,7 @@ from vecenv.transport.messages import Phase
 
 _MOST_DIFFERENCES = 3  # in a row
 _MOST_KILLS = 2  # in one recovery, which may have come from outside
-_IN_AN_EPISODE = Phase.STEP, Phase.RESET, Phase.FIRST_RESET
+IN_AN_EPISODE = Phase.STEP, Phase.RESET, Phase.FIRST_RESET
 _AT_WORK = ReplayStage.PLAYING, ReplayStage.RETAKING
 OUTGREW = "it outgrew its memory"
 
@@ -113,7 +113,7 @@ class Replays:
             return
         resumption.weighs = resumption.weighs or failure.is_of_memory
         resumption.has_new_process = resumption.has_new_process or failure.fault is None
-        if failure.culprit == env.index and failure.phase in _IN_AN_EPISODE:
+        if failure.culprit == env.index and failure.phase in IN_AN_EPISODE:
             resumption.was_at_fault = True
 
     def has_recurred(self, env: EnvRecord, failure: Failure) -> bool:

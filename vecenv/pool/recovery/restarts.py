@@ -15,9 +15,9 @@ from vecenv.pool.members import EnvRecord, ReplayStage, Resumption, Stage, Worke
 from vecenv.pool.recovery.failures import Failure, RestartBudget, fatal_error
 from vecenv.pool.recovery.incidents import Incidents
 from vecenv.pool.recovery.journal import NO_EPISODE
-from vecenv.pool.recovery.replays import OUTGREW, Replays
+from vecenv.pool.recovery.replays import IN_AN_EPISODE, OUTGREW, Replays
 from vecenv.pool.recovery.spares import Spares
-from vecenv.pool.states import Instance
+from vecenv.pool.states import Instance, State
 from vecenv.pool.telemetry.downtime import Downtime
 from vecenv.pool.telemetry.event_log import EventLog, OpenEvent
 from vecenv.pool.telemetry.stats import Counters
@@ -27,6 +27,7 @@ from vecenv.transport import messages as m
 _ONCE_IN_A_PROCESS = "If the env can be built only once in a process, pass num_workers=num_envs."
 _IS_RAISED = "the error was raised"
 _HOPELESS = ("fatal", "data", "unusable")
+_BUILDS = m.Phase.BUILD, m.Phase.RESTORE
 _OWN_STATE = frozenset([ATTRIBUTE, STATE])
 
 
@@ -89,13 +90,13 @@ class Restarts:
                 found = self._processes.ask(worker.node, question) or m.Inspected()
             failure = Failure.of_fault(fault, worker.index, tuple(env.env_ids), found)
             never_built = fault.phase == m.Phase.BUILD and not env.ran and fault.kind != "unusable"
-            if never_built and env is not worker.envs[0]:
+            if never_built and env is not worker.envs[0] and env.built_with is None:
                 failure = replace(failure, advice=_ONCE_IN_A_PROCESS)
             if _is_hopeless(env, fault, found):
                 opened = self.incidents.open(failure.event(), env, failure.progress, is_raised=True)
                 opened.conclude(env.index, _IS_RAISED)
                 env.end_resumption(_IS_RAISED)
-                if fault.phase in (m.Phase.BUILD, m.Phase.RESTORE):
+                if fault.phase in _BUILDS:
                     self._retire(env)
                 self._facts.fail(env.env_ids, fatal_error(failure, fault.kind))
             elif fault.kind == "relaunched":
@@ -110,7 +111,8 @@ class Restarts:
 
     def _replace_env(self, worker: WorkerRecord, env: EnvRecord, failure: Failure) -> None:
         """In the same process, unless a spare is ready, or that was tried and the process may be at fault."""
-        is_retry = env.budget.is_retrying and not self._facts.settings.inline
+        # An async env's deadline is no fault of its process.
+        is_retry = env.budget.is_retrying and not self._facts.settings.inline and failure.kind != "timeout"
         if env.on_trial:
             self._doubt_snapshot(env, failure)
         opened = self.incidents.open(failure.event(), env, failure.progress, failure.stalled)
@@ -275,7 +277,21 @@ class Restarts:
             return None
         self._counters.restarts += 1
         worker.restarts += 1
+        if culprit is not None and culprit.request.is_one_try:
+            self._charge_to_task(culprit, failure)
         return outcome
+
+    def _charge_to_task(self, env: EnvRecord, failure: Failure) -> None:
+        """Its tries bound such failures. Those of a worker's other envs must not add up with them."""
+        phases = IN_AN_EPISODE if env.built_with is None else IN_AN_EPISODE + _BUILDS
+        if failure.phase not in phases:
+            return
+        if failure.fault is None:
+            self._facts.workers[env.worker].budget.forgive(env.index, 1)
+        if self._states.of_env[env.index] in (State.QUEUED, State.RESETTING) and env.resumption is None:
+            self._states.withdraw(env.env_ids)
+            self._facts.set_task_kwargs(env, None)
+            self._states.move_instance(env.env_ids, Instance.DOWN)
 
     def record_error(self, error: VecEnvError, progress: m.Progress | None = None) -> None:
         """One that ends the run, although no env has raised or died."""

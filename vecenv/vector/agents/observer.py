@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.spaces import Tree, as_array
+from vecenv.errors import BadData
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
 from vecenv.steps import MultiAgentStep
@@ -17,6 +18,7 @@ from vecenv.vector.actions import plain
 from vecenv.vector.agents.actions import ActingAgents
 from vecenv.vector.agents.assembly import Assembly
 from vecenv.vector.agents.roster import AgentRows, Roster
+from vecenv.vector.rollout.objects import pickled_slots
 from vecenv.vector.rollout.observers import LatestRows, Observer
 from vecenv.vector.tensors import Output
 
@@ -83,6 +85,14 @@ class MultiAgentObserver(Observer):
                 targets[name][selection.index, :width] = array[:, :width]
         return tuple(columns)
 
+    def map_actions(self, function: Callable[[Any], Any], actions: Any) -> Any:
+        if not isinstance(actions, Mapping) or not actions.keys() <= self._rosters.keys():
+            raise BadData(f"it must be a dict by behavior, with keys among {list(self._rosters)}")
+        trees = {name: self._rosters[name].actions for name in actions}
+        return {
+            name: tree.join(list(map(function, tree.split(actions[name])))) for name, tree in trees.items()
+        }
+
     def as_given(
         self, actions: Any, targets: dict[str, np.ndarray], columns: tuple[str, ...]
     ) -> list[np.ndarray]:
@@ -95,7 +105,9 @@ class MultiAgentObserver(Observer):
         ]
         with np.errstate(invalid="ignore"):  # an inactive slot may hold anything
             return [
-                as_array(plain(value), column).astype(targets[column].dtype)
+                pickled_slots(value)
+                if targets[column].dtype == object
+                else as_array(plain(value), column).astype(targets[column].dtype)
                 for column, value in zip(columns, values)
             ]
 

@@ -17,7 +17,7 @@ from vecenv.vector.actions import Actions
 from vecenv.vector.agents.assembly import Assembly
 from vecenv.vector.agents.observer import MultiAgentObserver
 from vecenv.vector.agents.recorder import MultiAgentRecorder
-from vecenv.vector.base import BaseVectorEnv, EnvIds, Seed
+from vecenv.vector.base import BaseVectorEnv, EnvIds, Options, Seed
 from vecenv.vector.rollout.collecting import RolloutRequest, Where
 from vecenv.vector.threads import one_thread_at_a_time
 
@@ -75,13 +75,13 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         return self._assembly.episode_limit
 
     @one_thread_at_a_time
-    def reset(self, *, seed: Seed = None, options: Mapping[str, Any] | None = None) -> MultiAgentStep[ArrayT]:
+    def reset(self, *, seed: Seed = None, options: Options = None) -> MultiAgentStep[ArrayT]:
         """Begin new episodes. Running steps of the envs that are reset are discarded.
 
         Args:
             seed: A number `s` gives env `i` the seed `s + i`. A list gives each env its own.
-            options: For each env's `reset`. With `{"reset_mask": mask}` only some envs are reset. The
-                others' running steps are then waited for, and stay for the next `recv`.
+            options: For the envs' `reset`: one dict, or a list with one for each env. With `{"reset_mask": mask}`
+                only some envs are reset. The others' running steps are then waited for, and stay for the next `recv`.
 
         Returns:
             A step with every env's row. Envs that were not reset show their active agents, and no reward.
@@ -178,13 +178,16 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
         self._pool.send(self._select(env_ids), self._observer.write, actions)
 
     @one_thread_at_a_time
-    def recv(self, batch_size: int | None = None, timeout: float | None = None) -> MultiAgentStep[ArrayT]:
+    def recv(
+        self, batch_size: int | None = None, timeout: float | None = None, *, min_size: int | None = None
+    ) -> MultiAgentStep[ArrayT]:
         """Wait for the results of `send` or `async_reset`.
 
         Args:
             batch_size: Return the first so many envs to finish, oldest first. By default, return all
                 that are running, in env order.
             timeout: The most seconds to wait.
+            min_size: In place of `batch_size`: return all that have finished, once so many have.
 
         Returns:
             Their step. Its `env_ids` names the env of each row.
@@ -201,7 +204,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             ...     envs.recv(batch_size=2).first
             tensor([True, True])
         """
-        return self._pool.receive(self._observer.observe, self._check_recv(batch_size, timeout), timeout)
+        return self._receive(self._observer.observe, batch_size, timeout, min_size)
 
     @one_thread_at_a_time
     def rollout(
@@ -228,7 +231,7 @@ class MultiAgentVectorEnv(BaseVectorEnv[ArrayT]):
             were `active`.
 
         Raises:
-            ValueError: The policy's actions or extras do not fit, a space has no fixed shape, autoreset is
+            ValueError: The policy's actions or extras do not fit, autoreset is
                 disabled, or an env has to be reset or received first. If the rollout had begun, call `reset`.
             InsufficientMemoryError: The rollout does not fit in memory.
             EnvError: An env has a bug, or gave data that does not fit its spaces.

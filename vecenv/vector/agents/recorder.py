@@ -11,15 +11,18 @@ import numpy as np
 
 from vecenv.data import infos
 from vecenv.data.buffers import Index
+from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
 from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.pool.telemetry.episodes import episodes_in
 from vecenv.rollouts import MultiAgentRollout
 from vecenv.steps import AgentBatch, MultiAgentStep
+from vecenv.tasks import EpisodeSteps
 from vecenv.vector.agents.observer import MultiAgentObserver
 from vecenv.vector.rollout.nests import Path, map_leaves
-from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
+from vecenv.vector.rollout.objects import as_lists, first_column, pickled_rows, pickled_slots
+from vecenv.vector.rollout.recorder import Recorder, numeric_rows
 
 # What a slot that is not present holds, where that is not zero.
 _PADDING = {"action_mask": 1, "agent_id": -1}
@@ -33,6 +36,23 @@ def _map_arrays(function: Callable[[Path, Any], Any], step: MultiAgentStep[Any])
     return fields
 
 
+def _has_objects(tree: Tree) -> bool:
+    return any(leaf.dtype is OBJECT for leaf in tree.leaves)
+
+
+def _map_objects(function: Callable[[Any], Any], tree: Tree, value: Any) -> Any:
+    parts = zip(tree.leaves, tree.split(value))
+    return tree.join([function(part) if leaf.dtype is OBJECT else part for leaf, part in parts])
+
+
+def _as_result(values: Any) -> Any:
+    return (
+        as_lists(values, "an observation")
+        if isinstance(values, np.ndarray) and values.dtype == OBJECT
+        else values
+    )
+
+
 class MultiAgentRecorder(Recorder):
     """It keeps each step twice: as the policy saw it, and as it was before any reset."""
 
@@ -42,12 +62,6 @@ class MultiAgentRecorder(Recorder):
         self._assembly = observer.assembly
         self._new: tuple[str, ...] = ()
         self._slots: dict[str, int] = {}
-        self._check_spaces()
-
-    def _check_spaces(self) -> None:
-        state = self._assembly.state
-        rosters = self._assembly.rosters.values()
-        require_fixed_shapes(*filter(None, [state]), *(tree for r in rosters for tree in (r.obs, r.actions)))
 
     def slots(self) -> Mapping[str, int]:
         return self._slots
@@ -56,7 +70,6 @@ class MultiAgentRecorder(Recorder):
         step = self._observer.observe(batch)
         places = self.places
         if step.new_behaviors:
-            self._check_spaces()
             self._new += step.new_behaviors
         self._slots = {name: agents.active.shape[1] for name, agents in step.behaviors.items()}
         result = step.final or step
@@ -83,8 +96,38 @@ class MultiAgentRecorder(Recorder):
 
     def _put(self, kind: str, places: Index, step: MultiAgentStep[Any], own_infos: list[Any]) -> None:
         put = functools.partial(self._trajectory.put, kind)
-        _map_arrays(lambda path, values: put(path, places, values, _PADDING.get(path[1], 0)), step)
+        _map_arrays(
+            lambda path, values: put(path, places, values, _PADDING.get(path[1], 0)), self._pickled(step)
+        )
         put("infos", places, infos.objects(dict(enumerate(own_infos)), len(own_infos)))
+
+    def _pickled(self, step: MultiAgentStep[Any]) -> MultiAgentStep[Any]:
+        """With an array of pickles for each leaf that has no fixed shape."""
+        assembly = self._assembly
+        behaviors = dict(step.behaviors)
+        for name, agents in step.behaviors.items():
+            tree = assembly.rosters[name].obs
+            if _has_objects(tree):
+                behaviors[name] = replace(agents, obs=_map_objects(pickled_slots, tree, agents.obs))
+                step = replace(step, behaviors=behaviors)
+        if assembly.state is not None and _has_objects(assembly.state):
+            return replace(step, state=_map_objects(pickled_rows, assembly.state, step.state))
+        return step
+
+    def as_episode(self, result: MultiAgentRollout[Any]) -> EpisodeSteps:
+        seen = result.seen.behaviors
+        fields = {
+            "obs": {name: agents.obs for name, agents in seen.items()},
+            "active": {name: agents.active for name, agents in seen.items()},
+            "reward": {name: agents.reward for name, agents in result.result.behaviors.items()},
+            "actions": result.actions,
+            "extras": result.extras,
+        }
+        last_obs = {}
+        for name, agents in result.last.behaviors.items():
+            tree = self._assembly.rosters[name].obs
+            last_obs[name] = tree.join([leaf[0] for leaf in tree.split(agents.obs)])
+        return EpisodeSteps(**map_leaves(first_column, fields), last_obs=last_obs)
 
     def write_actions(
         self, actions: Any, targets: dict[str, np.ndarray], selection: Selection
@@ -109,7 +152,7 @@ class MultiAgentRecorder(Recorder):
 
     def _stacked(self, kind: str, last: MultiAgentStep[Any], steps: slice) -> MultiAgentStep[Any]:
         kept = self._trajectory.fields(kind)
-        fields = _map_arrays(lambda path, _: kept[path].by_step()[steps], last)
+        fields = _map_arrays(lambda path, _: _as_result(kept[path].by_step()[steps]), self._pickled(last))
         fields["behaviors"] = {name: AgentBatch(**agents) for name, agents in fields["behaviors"].items()}
         all_infos = kept["infos"].by_step()[steps].tolist()
         return replace(last, **fields, new_behaviors=self._new, infos=all_infos, final=None)

@@ -1,1 +1,1 @@
-"""Loops in which the pool calls a policy: `rollout` and `evaluate`."""
+"""Loops in which the pool calls a policy: `rollout`, `collect`, `play` and `evaluate`."""

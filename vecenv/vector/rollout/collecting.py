@@ -25,6 +25,12 @@ from vecenv.vector.tensors import without_gradients
 Where = Literal["trainer", "workers"]
 
 
+def check_where(where: Where) -> Where:
+    if where not in ("trainer", "workers"):
+        raise ValueError(f"where must be 'trainer' or 'workers', not {where!r}")
+    return where
+
+
 @dataclass(frozen=True)
 class RolloutRequest:
     """The arguments of `rollout`."""
@@ -55,8 +61,7 @@ class Collector:
     def checked(self, request: RolloutRequest) -> RolloutRequest:
         num_envs = self._pool.settings.num_envs
         batch_size = request.batch_size
-        if request.where not in ("trainer", "workers"):
-            raise ValueError(f"where must be 'trainer' or 'workers', not {request.where!r}")
+        check_where(request.where)
         if batch_size is not None and (batch_size := check_count("batch_size", batch_size, 1)) > num_envs:
             raise ValueError(f"batch_size is {batch_size}, but there are only {num_envs} envs")
         if batch_size is not None and request.where == "workers":

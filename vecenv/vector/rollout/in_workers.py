@@ -15,13 +15,14 @@ from vecenv.pool.batch import Batch
 from vecenv.pool.pool import Pool
 from vecenv.pool.rollout_facts import Lane, SentPolicy
 from vecenv.pool.row_table import table_size
-from vecenv.vector.rollout.deciders import Brief
+from vecenv.vector.rollout.deciders import Brief, TaskBrief
 from vecenv.vector.rollout.hidden import HIDDEN
 from vecenv.vector.rollout.memory import RolloutBudget
 from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.rollout.recorder import Recorder
+from vecenv.vector.tensors import Output
 
 
 class RolloutInWorkers:
@@ -65,27 +66,37 @@ class RolloutInWorkers:
         return result
 
     def _record(self, decisions: tapes.Decisions, places: np.ndarray) -> None:
-        layout = decisions.layout
-        for name, values in (decisions.of_kind(tapes.GIVEN) or decisions.of_kind(tapes.ACTION)).items():
+        for name, values in decisions.actions.items():
             self._recorder.keep_actions(name, places, values)
-        leaves = {
-            field.name: from_host(array, field.torch_dtype)
-            for field, array in zip(layout.fields, decisions.arrays)
-            if field.kind == tapes.EXTRA
-        }
-        extras = map_leaves(lambda path, _: leaves[path], layout.extras)
-        self._recorder.extras.keep(extras, places, len(places), layout.slots)
+        self._recorder.extras.keep(extras_in(decisions), places, len(places), decisions.layout.slots)
+
+
+def extras_in(decisions: tapes.Decisions) -> dict[str, Any]:
+    leaves = {
+        field.name: from_host(array, field.torch_dtype)
+        for field, array in zip(decisions.layout.fields, decisions.arrays)
+        if field.kind == tapes.EXTRA
+    }
+    return map_leaves(lambda path, _: leaves[path], decisions.layout.extras)
 
 
 def _brief(pool: Pool, observer: Observer, policy: Policy, lane: Lane, batch: Batch) -> Pickled:
-    is_inline = pool.settings.inline
     hidden = None
     if policy.hidden is not None:
         leaves = _latest_hidden(lane) if lane.decisions else policy.hidden.initial_on_host(lane.env_ids)
         hidden = policy.hidden.nesting, leaves
-    output = observer.output
+    return pack_brief(pool, observer, policy, batch, hidden, None)
+
+
+def pack_brief(
+    pool: Pool, observer: Observer, policy: Policy | None, batch: Batch, hidden: Any, task: TaskBrief | None
+) -> Pickled:
+    """With no `policy` the worker only plays a chunk, and needs no torch."""
+    is_inline = pool.settings.inline
+    output = Output(True) if policy is None else observer.output
     make_output = (lambda: output) if is_inline else output.on_the_cpu()
-    brief = Brief(observer.for_worker(batch), make_output, policy.inputs, pool.rows.same_step, hidden)
+    inputs = [] if policy is None else policy.inputs
+    brief = Brief(observer.for_worker(batch), make_output, inputs, pool.rows.same_step, hidden, task)
     return Pickled(brief, "the brief", live=True) if is_inline else Pickled.from_data(pickling.dumps(brief))
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from vecenv.data import pickling
 from vecenv.data.buffers import ENDED, Index
-from vecenv.data.spaces import Tree
+from vecenv.data.spaces import Tree, length
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import ActionWriter, Selection
-from vecenv.vector.actions import SingleAgentActions
+from vecenv.vector.actions import SingleAgentActions, split_batch
 from vecenv.vector.results import Results
 from vecenv.vector.tensors import Output
 
@@ -46,6 +46,10 @@ class Observer(abc.ABC):
 
     @abc.abstractmethod
     def info(self, batch: Batch, seen: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def map_actions(self, function: Callable[[Any], Any], actions: Any) -> Any:
+        """On each leaf of the action space. Raises `BadData` if they are nested otherwise."""
 
     def as_given(
         self, actions: Any, targets: dict[str, np.ndarray], columns: tuple[str, ...]
@@ -84,6 +88,10 @@ class SingleAgentObserver(Observer):
 
     def info(self, batch: Batch, seen: Any) -> Any:
         return self.results.infos(batch) if batch.has_infos else {}
+
+    def map_actions(self, function: Callable[[Any], Any], actions: Any) -> Any:
+        tree = self.actions.tree
+        return tree.join(list(map(function, split_batch(tree, actions, length(actions) or 0))))
 
     def for_worker(self, batch: Batch) -> Callable[[Output, LatestRows], Observer]:
         if self._for_worker is None:

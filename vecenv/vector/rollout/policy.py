@@ -35,13 +35,16 @@ class Policy:
         pool: Any,
         hidden: HiddenState | None = None,
         first_env: int = 0,
+        has_tasks: bool = False,
     ) -> None:
         """`pool` counts its `uses`. `hidden` has the rows of the envs from `first_env` on."""
         if not callable(function):
             raise TypeError(f"policy must be callable, not a {type(function).__name__}")
         self.inputs = names_in(inputs, "inputs")
-        if unknown := [name for name in self.inputs if name not in _INPUTS]:
-            raise ValueError(f"inputs may name {', '.join(map(repr, _INPUTS))}; not {unknown[0]!r}")
+        known = (*_INPUTS, "task") if has_tasks else _INPUTS
+        if unknown := [name for name in self.inputs if name not in known]:
+            raise ValueError(f"inputs may name {', '.join(map(repr, known))}; not {unknown[0]!r}")
+        self.tasks: list[Any] = []  # of the envs in the next call
         self.function = function
         self.hidden = hidden
         self._observer = observer
@@ -51,7 +54,9 @@ class Policy:
 
     def observing(self, observe: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
         """A function that gives what `act` takes: what is observed, with any further inputs."""
-        sources = [(name, getattr(self._observer, name)) for name in self.inputs]
+        sources = [
+            (name, self._tasks if name == "task" else getattr(self._observer, name)) for name in self.inputs
+        ]
 
         def with_inputs(batch: Batch) -> tuple[Any, dict[str, Any], Index, int]:
             seen = observe(batch)
@@ -63,6 +68,9 @@ class Policy:
             return seen, inputs, index, batch.selection.count
 
         return with_inputs if self._has_inputs else observe
+
+    def _tasks(self, batch: Batch, seen: Any) -> list[Any]:
+        return list(self.tasks)
 
     def act(self, given: Any) -> tuple[Any, dict[str, Any]]:
         """Its actions and extras."""

@@ -11,24 +11,18 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.buffers import Index
-from vecenv.data.spaces import OBJECT, Tree
+from vecenv.data.spaces import OBJECT
 from vecenv.data.trajectory import Trajectory
 from vecenv.pool.batch import Batch
 from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
+from vecenv.tasks import EpisodeSteps
 from vecenv.vector.rollout.hidden import HIDDEN, HiddenState
 from vecenv.vector.rollout.info_keys import InfoKeys
 from vecenv.vector.rollout.memory import RolloutBudget
+from vecenv.vector.rollout.objects import as_lists
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Extras
-
-
-def require_fixed_shapes(*trees: Tree) -> None:
-    for leaf in (leaf for tree in trees for leaf in tree.leaves if leaf.dtype is OBJECT):
-        raise ValueError(
-            f"a rollout needs spaces with fixed shapes, but {leaf.label} is {leaf.space}: use step, or a "
-            "wrapper that encodes it"
-        )
 
 
 class Recorder(abc.ABC):
@@ -88,6 +82,10 @@ class Recorder(abc.ABC):
     @abc.abstractmethod
     def _result(self, last: Any, episodes: list[np.ndarray]) -> Any: ...
 
+    @abc.abstractmethod
+    def as_episode(self, result: Any) -> EpisodeSteps:
+        """Of a rollout of one env."""
+
     def slots(self) -> Mapping[str, int]:
         """For each behavior, in the latest rows."""
         return {}
@@ -95,6 +93,8 @@ class Recorder(abc.ABC):
     def _kept_actions(self, leaf: str) -> Any:
         """A float leaf has a column for each precision, and each row was written in one of them."""
         fields = [field for column, field in self._actions.items() if column.rpartition("#")[0] == leaf]
+        if fields[0].flat.dtype == OBJECT:
+            return as_lists(fields[0].by_step()[:-1], "an action")
         return self._output.deliver([functools.reduce(np.add, [field.by_step()[:-1] for field in fields])])[0]
 
     def _keep_info(self, key: Any, places: Index, values: np.ndarray) -> None:

@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.buffers import ENDED, Index
+from vecenv.data.spaces import OBJECT
 from vecenv.data.trajectory import Field, put_rows
 from vecenv.pool.batch import Batch
 from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.pool.telemetry.episodes import episodes_in
 from vecenv.rollouts import Rollout
+from vecenv.tasks import EpisodeSteps
+from vecenv.vector.rollout.nests import map_leaves
+from vecenv.vector.rollout.objects import as_lists, first_column
 from vecenv.vector.rollout.observers import SingleAgentObserver, begins_episode
-from vecenv.vector.rollout.recorder import Recorder, numeric_rows, require_fixed_shapes
+from vecenv.vector.rollout.recorder import Recorder, numeric_rows
 
 
 class SingleAgentRecorder(Recorder):
@@ -25,10 +29,10 @@ class SingleAgentRecorder(Recorder):
         super().__init__(observer, *common)
         results = observer.results
         actions = observer.actions
-        require_fixed_shapes(results.obs, actions.tree)
         self._results = results
         self._writer = actions
-        self._flat = results.obs.flat
+        self._pickled = [f"obs{i}" for i, leaf in enumerate(results.obs.leaves) if leaf.dtype is OBJECT]
+        self._flat = results.obs.flat and not self._pickled
         self._obs: list[Field] = []
         self._next_obs: list[Field] = []  # filled at the end, but they must fit before anything is sent
         # For each batch with autoresets: the places of those rows, and each leaf of their last observations.
@@ -53,7 +57,28 @@ class SingleAgentRecorder(Recorder):
             self._finals.append([own, *self._results.final_leaves(batch)])
         if stepped and self._info_keys and (batch.has_infos or batch.has_final_infos):
             self._record_infos(batch, places)
-        return leaves[0] if self._flat else self._results.obs.join(leaves)
+        if self._pickled:
+            self._record_pickles(batch, places)
+        return leaves[0] if self._flat else self._results.join(leaves, batch, last=False)
+
+    def _record_pickles(self, batch: Batch, places: Index) -> None:
+        for name in self._pickled:
+            self._trajectory.put("pickled obs", name, places, batch.arrays[name][batch.rows])
+            self._trajectory.put(
+                "pickled next_obs", name, places, batch.arrays[name][batch.rows_before_resets()]
+            )
+
+    def _joined(self, numeric: list[Any], pickled: list[np.ndarray]) -> Any:
+        tree = self._results.obs
+        return tree.join(
+            [
+                as_lists(pickled.pop(0), leaf.label) if leaf.dtype is OBJECT else numeric.pop(0)
+                for leaf in tree.leaves
+            ]
+        )
+
+    def _pickles(self, kind: str) -> list[np.ndarray]:
+        return [field.by_step() for field in self._trajectory.fields(f"pickled {kind}").values()]
 
     def record_table(self, table: RowTable) -> Any:
         output = self._output
@@ -73,6 +98,9 @@ class SingleAgentRecorder(Recorder):
         batch = table.batch(1, steps + 1)
         if batch.has_finals:
             self._finals.append([batch.finals + count, *self._results.final_leaves(batch)])
+        if self._pickled:
+            self._record_pickles(table.batch(0, 1), slice(0, count))
+            self._record_pickles(batch, slice(count, None))
         for step in range(1, steps + 1) if self._info_keys else ():
             batch = table.batch(step, step + 1)
             if batch.has_infos or batch.has_final_infos:
@@ -110,7 +138,6 @@ class SingleAgentRecorder(Recorder):
 
     def _result(self, last: Any, episodes: list[np.ndarray]) -> Rollout[Any]:
         output = self._output
-        tree = self._results.obs
         actions = self._writer.tree
         outcomes = self._outcomes.by_step().view(self._outcome_type)[..., 0]
         first = begins_episode(outcomes, self._same_step)
@@ -129,7 +156,9 @@ class SingleAgentRecorder(Recorder):
             "episodes": functools.partial(episodes_in, episodes),
         }
         return Rollout(
-            obs=tree.join([field.by_step()[:-1] for field in self._obs]),
+            obs=self._joined(
+                [field.by_step()[:-1] for field in self._obs], [one[:-1] for one in self._pickles("obs")]
+            ),
             actions=actions.join([self._kept_actions(f"action{i}") for i in range(len(actions.leaves))]),
             extras=self.extras.result({}),
             infos=self._kept_infos(self._results.info_keys),
@@ -150,4 +179,16 @@ class SingleAgentRecorder(Recorder):
                 successors.put(columns[0], output.finish_obs(*output.deliver([columns[i + 1]])))
             if stayed.size:
                 put_rows(successors.flat, stayed + self._trajectory.num_envs, obs.flat, stayed)
-        return self._results.obs.join([field.by_step()[1:] for field in self._next_obs])
+        pickles = [
+            np.where(ignored, before[:-1], after[1:])
+            for before, after in zip(self._pickles("obs"), self._pickles("next_obs"))
+        ]
+        return self._joined([field.by_step()[1:] for field in self._next_obs], pickles)
+
+    def as_episode(self, result: Rollout[Any]) -> EpisodeSteps:
+        tree = self._results.obs
+        fields = {name: getattr(result, name) for name in ("obs", "actions", "reward", "extras")}
+        return EpisodeSteps(
+            **map_leaves(first_column, fields),
+            last_obs=tree.join([leaf[0] for leaf in tree.split(result.last_obs)]),
+        )
