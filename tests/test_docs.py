@@ -1,6 +1,6 @@
 """The examples in the README, the docs and the scripts."""
 
-import importlib
+import importlib.util
 import json
 import re
 import signal
@@ -140,18 +140,39 @@ def test_ppo_solves_cartpole_while_its_workers_are_killed():
     assert int(last[2]) >= 2
 
 
-def test_ppo_ends_with_the_same_weights_through_twenty_kills_and_through_a_stop(tmp_path):
+@pytest.mark.parametrize("updates", [4, pytest.param(20, marks=pytest.mark.long)])
+def test_ppo_ends_with_the_same_weights_through_a_kill_in_each_update_and_through_a_stop(tmp_path, updates):
     def last(**options):
         *_, (steps, mean, restarts, weights) = train_ppo.train(task="Acrobot-v1", **options)
         return (steps, mean, weights), restarts
 
     train_ppo = importlib.import_module("scripts.train_ppo")
-    expected, _ = last(updates=20)
-    assert last(updates=20, kill_every=1) == (expected, 20)
-    last(updates=9, checkpoint=tmp_path / "run.pt")
-    assert last(updates=20, checkpoint=tmp_path / "run.pt") == (expected, 0)
+    expected, _ = last(updates=updates)
+    assert last(updates=updates, kill_every=1) == (expected, updates)
+    last(updates=updates // 2 - 1, checkpoint=tmp_path / "run.pt")
+    assert last(updates=updates, checkpoint=tmp_path / "run.pt") == (expected, 0)
 
 
 def test_the_masked_learner_clearly_beats_random_play():
     first, *_, last = run(sys.executable, ROOT / "scripts/train_battle.py").stdout.splitlines()
     assert float(last.split()[-1]) > 1.5 * float(first.split()[-1])
+
+
+def test_the_recipe_for_text_games_runs(tmp_path):
+    if importlib.util.find_spec("gem") is None:
+        pytest.skip("needs gem-llm")
+    (code,) = examples(RECIPES, "gem")
+    assert "boxed" in run_python(code, cwd=tmp_path, env=python_env(*sys.path)).stdout
+
+
+def test_the_evaluation_script_prints_the_same_table_for_any_number_of_envs():
+    levels = ["MiniGrid-Empty-5x5-v0", "MiniGrid-Empty-6x6-v0"]
+    options = ["--import", "minigrid", "--wrapper", "minigrid.wrappers:ImgObsWrapper", "--episodes", 6]
+    one, three = (
+        run(sys.executable, ROOT / "scripts/evaluate.py", *levels, *options, "--num-envs", count).stdout
+        for count in (1, 3)
+    )
+    assert one == three
+    rows = [line.split() for line in one.splitlines()[-3:]]
+    assert [row[:2] for row in rows] == [[levels[0], "6"], [levels[1], "6"], ["all", "12"]]
+    assert float(rows[2][3]) < float(rows[2][2]) < float(rows[2][5])

@@ -25,11 +25,16 @@ def _waiting_env(wait, is_async=False):
         def reset(self, *, seed=None, options=None):
             self.left = (seed or 0) % 1000 or 10**9
             self.spans = []
+            self.began = time.perf_counter()
             return np.zeros(8, np.float32), {}
 
         def finish_step(self):
             self.left -= 1
-            info = {} if self.left else {"busy": sum(self.spans)}
+            info = (
+                {}
+                if self.left
+                else {"busy": sum(self.spans), "began": self.began, "ended": time.perf_counter()}
+            )
             return np.zeros(8, np.float32), 1.0, not self.left, False, info
 
         def step(self, action):
@@ -54,23 +59,19 @@ def _idle(obs):
     return np.zeros(len(obs), np.int64)
 
 
-def _busy_share(envs, seeds):
-    """Until the list has run out. Steps are counted at the policy, and each takes the mean time of one."""
-    steps = [0]
+def _busy_share(envs, seeds, where="trainer"):
+    """Until the list has run out. An episode that is then under way counts by its share of time."""
     marks = []
 
-    def policy(obs):
-        steps[0] += len(obs)
-        return _idle(obs)
-
     def tasks():
-        marks.append((time.perf_counter(), 0))
+        marks.append(time.perf_counter())
         yield from seeds
-        marks.append((time.perf_counter(), steps[0] - envs.num_envs))
+        marks.append(time.perf_counter())
 
-    played = list(envs.play(policy, tasks(), progress=False))
-    each = sum(episode.info["busy"] for episode in played) / sum(episode.length for episode in played)
-    return marks[1][1] * each / (envs.num_envs * (marks[1][0] - marks[0][0]))
+    played = list(envs.play(lambda obs: np.zeros(len(obs), int), tasks(), where=where, progress=False))
+    busy, began, ended = (np.array([one.info[key] for one in played]) for key in ("busy", "began", "ended"))
+    shares = ((marks[1] - began) / (ended - began)).clip(0, 1)
+    return (busy * shares).sum() / (envs.num_envs * (marks[1] - marks[0]))
 
 
 def _in_waves(envs, seeds):
@@ -93,21 +94,15 @@ def uneven_episodes():
     env = _waiting_env(0.005)
     theirs = gymnasium.vector.AsyncVectorEnv([env] * 16, context="fork")
     with vecenv.make(env, 16, device=None) as envs, contextlib.closing(theirs):
-        shares = {"first": [], "play": [], "waves": []}
-        for turn in range(ROUNDS + 1):
-            shares["play" if turn else "first"].append(_busy_share(envs, seeds))
-            if turn:
-                shares["waves"].append(_in_waves(theirs, seeds[:64]))
-        name = "16 envs that wait 5 ms, episodes of 3 to 300 steps: busy in"
-        report(f"{name} a new pool's play", f"{shares['first'][0]:.2f}", "0.9")
-        report(f"{name} play", f"{statistics.median(shares['play']):.2f}", "0.9")
-        report(f"{name} waves", f"{statistics.median(shares['waves']):.2f}")
-
-
-def _play_for(envs, steps):
-    seeds = [steps] * envs.num_envs
-    assert len(list(envs.play(_idle, seeds, progress=False))) == len(seeds)
-    envs.reset(seed=[0] * envs.num_envs)
+        name = "16 envs that wait 5 ms: busy in"
+        report(f"{name} a new pool's first play", f"{_busy_share(envs, seeds):.2f}", "0.9")
+        ways = {
+            "play": lambda: _busy_share(envs, seeds),
+            "play, in the workers": lambda: _busy_share(envs, seeds, "workers"),
+            "waves of AsyncVectorEnv": lambda: _in_waves(theirs, seeds[:64]),
+        }
+        for way, shares in zip(ways, zip(*[[run() for run in ways.values()] for _ in range(ROUNDS)])):
+            report(f"{name} {way}", f"{statistics.median(shares):.2f}", "0.9" * ("play" in way))
 
 
 def waiting_envs():
@@ -121,11 +116,12 @@ def waiting_envs():
             ways = {
                 "step": lambda: [envs.step(_idle(range(256))) for _ in range(steps)],
                 "rollout": lambda: envs.rollout(_idle, steps),
-                "play": lambda: _play_for(envs, steps),
+                "play": lambda: list(envs.play(_idle, [steps] * 256, progress=False)),
             }
             seconds = {name: [] for name in ways}
             for _ in range(ROUNDS):
                 for name, run in ways.items():
+                    envs.reset(seed=[0] * 256)
                     began = time.perf_counter()
                     run()
                     seconds[name].append(time.perf_counter() - began)

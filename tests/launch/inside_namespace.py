@@ -25,6 +25,7 @@ from tests.support import (
     zeros,
 )
 from tests.vector.rollout.policies import assert_same_rollouts, drawing
+from tests.vector.rollout.quests import WAYS, Quest, assert_plain, mixed_tasks
 from vecenv.testing import BattleEnv, FaultyEnv, SimulatorEnv
 from vecenv.transport import zeromq
 from vecenv.transport.messages import encode
@@ -91,6 +92,13 @@ def test_a_rollout_in_the_workers_sends_its_weights_to_each_node_once(make, node
     assert 4 * weights.nbytes < sum(map(len, sent)) < 5 * weights.nbytes
     nodes.pop().kill()
     assert_same_rollouts(*(envs.rollout(policy, 30, where="workers") for envs in (there, here)))
+
+
+def test_tasks_are_played_on_the_nodes(make):
+    envs = make(Quest, 3, cluster=CLUSTER)
+    tasks = mixed_tasks(20)
+    for policy, options in WAYS.values():
+        assert_plain(envs.play(policy, tasks, record=True, **options), tasks, policy)
 
 
 def test_every_node_has_the_trainers_hash_seed(make, monkeypatch):

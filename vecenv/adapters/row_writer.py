@@ -112,7 +112,10 @@ class RowWriter:
     def put_aside(self) -> tuple[Any, ...]:
         """Take out what belongs to the current command, so that another can run."""
         state = self.payloads, self.unsent, self.action_columns, self._is_private
-        self.take_up(({}, {}, (), False))
+        self.payloads = {}
+        self.unsent = {}
+        if self._is_private:
+            self._use(is_private=False)
         return state
 
     def take_up(self, state: tuple[Any, ...]) -> None:

@@ -17,7 +17,7 @@ from vecenv.errors import BadData
 from vecenv.pool.batch import Batch
 from vecenv.pool.states import Selection
 from vecenv.vector.actions import pickled
-from vecenv.vector.base import EnvIds, Seed
+from vecenv.vector.arguments import EnvIds, Seed
 from vecenv.vector.results import Results
 from vecenv.vector.single_agent import VectorEnv
 from vecenv.vector.threads import one_thread_at_a_time

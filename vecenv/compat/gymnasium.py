@@ -23,7 +23,7 @@ from vecenv.compat._options import pool_arguments
 from vecenv.compat._pool import DropInPool, Timed
 from vecenv.errors import SpecMismatchError, VecEnvError, also_of_class, class_of
 from vecenv.steps import Nested
-from vecenv.vector.base import Seed
+from vecenv.vector.arguments import Seed
 from vecenv.vector.threads import one_thread_at_a_time
 
 __all__ = ["AsyncVectorEnv"]

@@ -66,6 +66,9 @@ class Resident:
         self.streams = Streams(saved["seed"], saved["states"])
         self._generators.enter_with_all(self.streams)
 
+    def seed_globals(self, seed: int) -> None:
+        self._generators.restart(self.streams, seed)
+
     def find_generators(self, is_seeded: bool) -> None:
         self._generator_names = find_generators(self.layers, self.all_layers, is_seeded)
 

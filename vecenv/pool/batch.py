@@ -24,7 +24,7 @@ _ENDED, _HAS_RECORD, _HAS_PAYLOAD = (
 )
 
 
-def _marked(marks: bytes) -> list[int]:
+def marked(marks: bytes) -> list[int]:
     """The positions that hold a one. Right after a wait, NumPy's search runs cold."""
     positions = []
     position = -1
@@ -85,7 +85,7 @@ class Batch:
     def of_slot(cls, source: RowSource, env_ids: np.ndarray, slot: int) -> Batch:
         """For buffers whose envs have no states."""
         slots = np.full(len(env_ids), slot, np.uint8)
-        return cls(source, StateChange(Selection(env_ids), slots, b"", source.buffers.num_envs))
+        return cls(source, StateChange(Selection(env_ids), slots, source.buffers.num_envs))
 
     def read(self, only: Container[int] | None = None) -> None:
         """Look at the rows as they are now. Envs that are not in `only` show their observations alone."""
@@ -110,7 +110,7 @@ class Batch:
             final_flags = self._all_flags[self.final_rows].tobytes()
             self.has_final_infos = bool(final_flags.translate(None, _NO_INFO))
         if self.has_infos or self.has_final_infos:
-            for position in _marked(flags.translate(_HAS_PAYLOAD)):
+            for position in marked(flags.translate(_HAS_PAYLOAD)):
                 self._load_payload(position, self._row_at(position), flags[position])
             for position, row, own in self.last_steps() if self.has_final_infos else ():
                 if own & HAS_PAYLOAD:
@@ -139,7 +139,7 @@ class Batch:
 
     def final_rows_by_position(self) -> dict[int, int]:
         """For work that is done env by env anyway."""
-        positions = _marked(self.ended) if self.has_finals else ()
+        positions = marked(self.ended) if self.has_finals else ()
         env_ids = self.selection.env_ids
         return {position: self._first_final + env_ids[position] for position in positions}
 

@@ -52,9 +52,7 @@ class Facts:
         places = range(len(self.workers), len(self.workers) + settings.restart.spares)
         self.spares = [WorkerRecord(i, RestartBudget(settings.restart), i, launch_at=NEVER) for i in places]
         self.sharing = Sharing.PROBING if settings.most_workers > len(self.workers) else Sharing.DECIDED
-        self.idle_size: int | None = (
-            None  # of a worker with one env, if the first has only waited in its reset
-        )
+        self.idle_size: int | None = None  # of a worker with one env, if the envs have turned out to wait
         # The workers whose envs may yet move to further ones, and those further ones until they have them.
         self.untimed = {one for one in self.workers if len(one.envs) > 1 and self.sharing is Sharing.PROBING}
         self.newcomers: list[WorkerRecord] = []

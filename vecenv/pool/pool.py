@@ -62,7 +62,7 @@ class Pool(EvaluationPool):
         if plain and columns in self._memory_formats:
             self.states.send(plain, self._memory_formats[columns], now, parts)
             if 1 in self._queues.asleep.tobytes():
-                self._commands.wake()
+                self._commands.wake(selection)
         else:
             count = self.apply(self._commands.send_steps, selection, columns, parts)
         self.counters.steps += count

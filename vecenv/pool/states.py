@@ -88,6 +88,7 @@ class Selection:
         self.count = len(env_ids)
         self.index = index_of(env_ids)
         self.env_ids: list[int] = env_ids.tolist()
+        self.mask = 0  # for `EnvStates`: their bytes among all states, as a number
 
 
 # Puts a batch of actions for some envs in the action columns, and names those.
@@ -97,9 +98,9 @@ ActionWriter = Callable[[Any, dict[str, np.ndarray], Selection], tuple[str, ...]
 class StateChange:
     """A send or a receive, worked out but not yet made."""
 
-    def __init__(self, selection: Selection, slots: np.ndarray, after: bytes, num_envs: int) -> None:
+    def __init__(self, selection: Selection, slots: np.ndarray, num_envs: int) -> None:
         self.selection = selection
-        self.after = after  # all states, once it is made
+        self.after = b""  # all states once it is made, from those at which it was last planned
         self.batch: Any = None  # kept here by whoever reads its rows
         self.taps: Any = None  # and by the journal
         # The slots that its envs write or have written, and their rows there.
@@ -121,7 +122,8 @@ class EnvStates:
     Its slot is the one that it writes while pending, and so afterwards its last good one.
 
     Sends and receives run in the caller's thread, so each is made in one statement, which no interrupt
-    can split. A training loop meets the same few states again and again, so their changes are cached.
+    can split. A training loop meets the same few states again and again, so their changes are cached. Envs that go at
+    their own pace seldom all repeat theirs, so a change is also found by the states of its own envs.
     """
 
     def __init__(self, queues: Queues) -> None:
@@ -135,9 +137,13 @@ class EnvStates:
         self.instances = self._all[count : 2 * count]
         self._slots = self._all[2 * count :]
         self._selections: dict[bytes, Selection] = {}
-        self._sends: dict[tuple[bytes, Selection], StateChange | None] = {}
-        self._receives: dict[tuple[bytes, Selection | None], StateChange] = {}
-        self._most_cached = max(4, min(512, _CACHE_BYTES // count))
+        # Each with all states after it.
+        self._sends: dict[tuple[bytes, Selection], tuple[StateChange, bytes]] = {}
+        self._receives: dict[tuple[bytes, Selection | None], tuple[StateChange, bytes]] = {}
+        # Each with the bits that it flips.
+        self._changes: dict[tuple[Selection, State, int], tuple[StateChange, int]] = {}
+        self._not_slots = (1 << 8 * 2 * count) - 1
+        self._most_cached = max(4, min(2048, _CACHE_BYTES // count))
         self.everyone = self.select(np.arange(count))
 
     def _remember(self, cache: dict[Any, Any], key: Any, value: Value) -> Value:
@@ -148,6 +154,7 @@ class EnvStates:
 
     def forget_batches(self) -> None:
         self._receives.clear()
+        self._changes.clear()
 
     def known_selection(self, env_ids: np.ndarray) -> Selection | None:
         return self._selections.get(env_ids.tobytes())
@@ -160,7 +167,25 @@ class EnvStates:
 
     # Sending and receiving
 
+    def _own_states(self, selection: Selection) -> tuple[int, int]:
+        """All states as a number, and that with the bytes of these envs alone."""
+        if not selection.mask:
+            mask = np.zeros_like(self._table)
+            mask[:, selection.index] = 0xFF
+            selection.mask = int.from_bytes(mask.tobytes(), "little")
+        states = int.from_bytes(self._all, "little")
+        return states, states & selection.mask
+
     def _change(self, selection: Selection, state: State) -> StateChange:
+        states, own = self._own_states(selection)
+        key = selection, state, own
+        change, flips = self._changes.get(key) or self._remember(
+            self._changes, key, self._work_out(selection, state)
+        )
+        change.after = (states ^ flips).to_bytes(len(self._all), "little")
+        return change
+
+    def _work_out(self, selection: Selection, state: State) -> tuple[StateChange, int]:
         after = self._table.copy()
         index = selection.index
         states = after[_STATE]
@@ -171,7 +196,9 @@ class EnvStates:
         own = slots[index]
         if state is State.STEPPING:
             slots[index] = own = own ^ 1
-        return StateChange(selection, own, after.tobytes(), self._count)
+        return StateChange(selection, own, self._count), int.from_bytes(
+            (after ^ self._table).tobytes(), "little"
+        )
 
     def plan_send(self, selection: Selection) -> StateChange:
         return self._change(selection, State.STEPPING)
@@ -179,12 +206,16 @@ class EnvStates:
     def plan_plain_send(self, selection: Selection) -> StateChange | None:
         """`None` unless these envs are idle and live."""
         key = self._key or bytes(self._all), selection
-        try:
-            return self._sends[key]
-        except KeyError:
-            pass
-        idle_and_live = not self._table[:_SLOT, selection.index].tobytes().strip(b"\0")
-        return self._remember(self._sends, key, self.plan_send(selection) if idle_and_live else None)
+        known = self._sends.get(key)
+        if known is not None:
+            change = known[0]
+            change.after = known[1]
+            return change
+        if self._own_states(selection)[1] & self._not_slots:
+            return None
+        change = self.plan_send(selection)
+        self._remember(self._sends, key, (change, change.after))
+        return change
 
     def send(self, change: StateChange, bits: int, now: float, parts: np.ndarray | None = None) -> None:
         """The one way in which steps begin. `bits` are the command's format and flags.
@@ -206,12 +237,14 @@ class EnvStates:
     def plan_receive(self, selection: Selection | None) -> StateChange:
         """Of these envs, or of all that are pending."""
         key = self._key or bytes(self._all), selection
-        try:
-            return self._receives[key]
-        except KeyError:
-            pass
+        known = self._receives.get(key)
+        if known is not None:
+            change = known[0]
+            change.after = known[1]
+            return change
         change = self._change(selection or self.select(self._pending().nonzero()[0]), State.IDLE)
-        return self._remember(self._receives, key, change)
+        self._remember(self._receives, key, (change, change.after))
+        return change
 
     def receive(self, change: StateChange, ended: bytes) -> None:
         """`ended` marks the envs that now wait for the caller to reset them."""
@@ -227,12 +260,12 @@ class EnvStates:
 
     def as_they_stand(self, selection: Selection) -> StateChange:
         """No change, for a look at these envs' latest rows."""
-        return StateChange(selection, self._table[_SLOT, selection.index], bytes(self._all), self._count)
+        return StateChange(selection, self._table[_SLOT, selection.index], self._count)
 
     def received_rows(self, selection: Selection) -> Index:
         """The rows that the caller has last seen."""
         slots = self._table[_SLOT] ^ self._pending()
-        return StateChange(selection, slots[selection.index], b"", self._count).rows
+        return StateChange(selection, slots[selection.index], self._count).rows
 
     def _pending(self) -> np.ndarray:
         return np.frombuffer(bytes(self.of_env).translate(_IS_PENDING), bool)

@@ -104,6 +104,12 @@ def proportional(pid: int) -> tuple[int, int]:
     return sizes["Pss"] * 1024, (sizes["Pss"] - sizes.get("Pss_File", 0)) * 1024
 
 
+def private(pid: int) -> int:
+    """What it shares with no other process."""
+    sizes = cgroups.table(_read(f"/proc/{pid}/smaps_rollup"))
+    return sizes["Private_Dirty"] * 1024 if "Private_Dirty" in sizes else resident(pid)
+
+
 def memory() -> tuple[int, int]:
     """Total and available bytes: the machine's, or a container's where that is less."""
     info = cgroups.table(_read("/proc/meminfo")[:200])

@@ -119,8 +119,12 @@ def _unique(pid: int) -> int | None:
     return psutil.Process(pid).memory_full_info().uss
 
 
+def private(pid: int) -> int:
+    return _unique(pid) or resident(pid)
+
+
 def proportional(pid: int) -> tuple[int, int]:
-    return (_unique(pid) or resident(pid),) * 2
+    return (private(pid),) * 2
 
 
 @_reading(default=None)

@@ -47,6 +47,7 @@ SEQUENCE_SHIFT = 17
 
 LATEST, GENERATION = range(2)
 SENT_AT, SPIN = range(2)
+UNTIL_ANY, UNTIL_ALL = 1, 2  # envs have finished: for how long the trainer sleeps
 STEP_TIMES = 256  # kept for each worker
 FIRST_SLEEP = 0.002
 LONGEST_SPIN = 0.005  # beside a longer wait, waking costs little
@@ -116,6 +117,11 @@ class Queues:
         return self._payloads[row * self.payload_size :]
 
     def wake_trainer(self) -> None:
+        """After a commit."""
+        if self.trainer_asleep[0] == UNTIL_ALL:
+            fence()  # so that, of two that finish last, one sees the other's commit
+            if self.commits.tobytes() != self.commands.tobytes():
+                return
         if self.wakeup is not None:
             os.write(self.wakeup, (1).to_bytes(8, sys.byteorder))
 

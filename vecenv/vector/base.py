@@ -3,27 +3,23 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias, TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import numpy as np
-from gymnasium.utils.env_checker import data_equivalence
 
-from vecenv.data.factories import is_list
-from vecenv.data.pickling import Pickled
-from vecenv.data.spaces import to_numpy
 from vecenv.errors import warn_caller
 from vecenv.options import check_amount, check_count
 from vecenv.pool.batch import Batch
-from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import ResetRequest
 from vecenv.pool.pool import Pool
-from vecenv.pool.states import Selection
 from vecenv.records import Event, Stats, WorkerStatus
 from vecenv.rollouts import Episode
 from vecenv.settings import Settings
-from vecenv.steps import ArrayT, Tensor
+from vecenv.steps import ArrayT
 from vecenv.tasks import Task
+from vecenv.vector.arguments import Options, Seed
+from vecenv.vector.env_calls import EnvCalls
 from vecenv.vector.rollout.collecting import Collector, RolloutRequest, Where
 from vecenv.vector.rollout.episodes import EpisodePlayer, PlayRequest
 from vecenv.vector.rollout.observers import Observer
@@ -36,10 +32,6 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="BaseVectorEnv")
 Result = TypeVar("Result")
-Seed = int | Sequence[int | None] | None
-Options = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
-EnvIds: TypeAlias = int | Sequence[int] | np.ndarray | Tensor | None
-_INT64 = np.dtype(np.int64)
 
 
 def _close(pool: Pool, output: Output, hurry: bool) -> None:
@@ -49,8 +41,8 @@ def _close(pool: Pool, output: Output, hurry: bool) -> None:
         output.close()
 
 
-class BaseVectorEnv(Generic[ArrayT]):
-    """Resets, calls, checkpoints and closing, for both kinds of pool."""
+class BaseVectorEnv(EnvCalls, Generic[ArrayT]):
+    """Resets, episodes, checkpoints and closing, for both kinds of pool."""
 
     _observer: Observer
     _recorder_class: Callable[..., Recorder]
@@ -219,44 +211,6 @@ class BaseVectorEnv(Generic[ArrayT]):
         self._pool.begin_reset({env: ResetRequest(seeds[env], pickled[id(each[env])]) for env in env_ids})
         return env_ids
 
-    def _options_of_each(self, options: Any) -> list[Mapping[str, Any] | None]:
-        if options is None or isinstance(options, Mapping):
-            return [options] * self.num_envs
-        if not is_list(options) or not all(one is None or isinstance(one, Mapping) for one in options):
-            raise TypeError(f"options must be a dict, or a list with one for each env, not {options!r:.80}")
-        if self._pool.settings.batched:
-            raise ValueError(
-                "with batched=True each worker's env takes one dict of options: give a dict, not a list"
-            )
-        if len(options) != self.num_envs:
-            raise ValueError(f"there are {len(options)} options for {self.num_envs} envs")
-        if any(one and "reset_mask" in one for one in options):
-            raise ValueError("reset_mask is for the whole pool: give it in one dict, not in a list")
-        return list(options)
-
-    def _seeds(self, seed: Any) -> list[int | None]:
-        seed = to_numpy(seed)
-        if seed is None:
-            return [None] * self.num_envs
-        if isinstance(seed, np.ndarray):
-            seed = seed.tolist()
-        if not is_list(seed):
-            first = check_count("seed", seed, 0)
-            return list(range(first, first + self.num_envs))
-        if self._pool.settings.batched:
-            raise ValueError("with batched=True each worker's env takes one seed: give a number, not a list")
-        if len(seed) != self.num_envs:
-            raise ValueError(f"there are {len(seed)} seeds for {self.num_envs} envs")
-        return [None if one is None else check_count("a seed", one, 0) for one in seed]
-
-    def _masked(self, given: Any) -> list[int]:
-        mask = np.asarray(to_numpy(given))
-        if mask.shape != (self.num_envs,):
-            raise ValueError(f"reset_mask must have shape ({self.num_envs},), not {mask.shape}")
-        if mask.dtype != bool:
-            raise TypeError(f"reset_mask must hold bools, not {mask.dtype}")
-        return np.flatnonzero(mask).tolist()
-
     def _warn_of_seed(self, env_ids: list[int]) -> None:
         if not self._warned_of_seed and not all(self._described[env].takes_seed for env in env_ids):
             self._warned_of_seed = True
@@ -280,183 +234,6 @@ class BaseVectorEnv(Generic[ArrayT]):
         if batch_size is not None:
             raise ValueError("give batch_size or min_size, not both")
         return self._pool.receive(build, check_count("min_size", min_size, 1), timeout, or_more=True)
-
-    def _select(self, env_ids: EnvIds) -> Selection:
-        if env_ids is None:
-            return self._everyone
-        if type(env_ids) is np.ndarray and env_ids.dtype is _INT64 and env_ids.ndim == 1:
-            known = self._pool.states.known_selection(env_ids)  # as those from `recv` are
-            if known is not None:
-                return known
-        return self._pool.states.select(self._ids(env_ids))
-
-    def _ids(self, env_ids: EnvIds) -> list[int]:
-        if env_ids is None:
-            return list(range(self.num_envs))
-        given = np.atleast_1d(to_numpy(env_ids))
-        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
-            raise ValueError(f"env_ids must be a list of whole numbers, not {env_ids!r}")
-        ids = given.tolist()
-        if ids and not 0 <= min(ids) <= max(ids) < self.num_envs:
-            raise ValueError(f"env_ids must lie between 0 and {self.num_envs - 1}, not {ids}")
-        if len(set(ids)) != len(ids):
-            raise ValueError(f"env_ids must not repeat: {ids}")
-        self._pool.units.check_whole(ids, "env_ids")
-        return ids
-
-    def _pickled(self, value: Any, name: str) -> Pickled:
-        return Pickled(value, name, live=self._pool.settings.inline)
-
-    def _call_of(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> PendingCall:
-        pickled = self._pickled(argument, f"the arguments of {name}")
-        return PendingCall(verb, name, dict.fromkeys(self._ids(env_ids), pickled), self._pool.units)
-
-    def _ask(self, verb: str, name: str, argument: Any, env_ids: EnvIds) -> tuple[Any, ...]:
-        """Run the adapter's method `verb` in each env's worker."""
-        return self._pool.finish_call(self._call_of(verb, name, argument, env_ids))
-
-    def _method_call(self, name: str, args: Any, kwargs: Any, env_ids: EnvIds) -> PendingCall:
-        if name in ("reset", "step", "close"):
-            raise ValueError(
-                f"calling {name} behind the pool's back would corrupt its results: use envs.{name}()"
-            )
-        return self._call_of("call", name, (args, kwargs), env_ids)
-
-    @one_thread_at_a_time
-    def call(self, name: str, /, *args: Any, env_ids: EnvIds = None, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each env, through its wrappers. Running envs finish first, and keep their results.
-
-        Args:
-            name: The method. An attribute that is no method is returned as it is.
-            *args: For the method.
-            env_ids: The envs to ask; by default all.
-            **kwargs: For the method.
-
-        Returns:
-            One value for each env asked.
-
-        Raises:
-            EnvError: The method raised, or its worker died. In the first case the error is also of the
-                class that the env raised. Only this call fails.
-            ValueError: `name` is "reset", "step" or "close".
-
-        Example:
-            >>> with vecenv.make("CartPole-v1", 3) as envs:
-            ...     envs.call("get_wrapper_attr", "gravity", env_ids=[0, 2])
-            (9.8, 9.8)
-        """
-        return self._pool.finish_call(self._method_call(name, args, kwargs, env_ids))
-
-    @one_thread_at_a_time
-    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """Read an attribute of each env, through its wrappers. As in Gymnasium, a method is called.
-
-        Args:
-            name: The attribute.
-            env_ids: The envs to ask; by default all.
-
-        Returns:
-            One value for each env asked.
-
-        Raises:
-            EnvError: An env lacks the attribute. The error is then an `AttributeError` too.
-
-        Example:
-            >>> with vecenv.make("CartPole-v1", 2) as envs:
-            ...     envs.get_attr("gravity")
-            (9.8, 9.8)
-        """
-        return self.call(name, env_ids=env_ids)
-
-    @one_thread_at_a_time
-    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None) -> None:
-        """Set an attribute of each env, through its wrappers. An env that is rebuilt gets it again.
-
-        A name that no env has gets a warning, since it is most likely misspelt.
-
-        Args:
-            name: The attribute.
-            values: One value for all, or a list or tuple with one for each env.
-            env_ids: The envs to change; by default all.
-
-        Raises:
-            ValueError: There are too few or too many values.
-            EnvError: An env refused the value.
-
-        Example:
-            >>> with vecenv.make("CartPole-v1", 2) as envs:
-            ...     envs.set_attr("gravity", [1.6, 3.7])
-            ...     envs.get_attr("gravity")
-            (1.6, 3.7)
-        """
-        ids = self._ids(env_ids)
-        if not isinstance(values, list | tuple):
-            pickled = [self._pickled(values, "the value")] * len(ids)
-        elif len(values) == len(ids):
-            pickled = [self._pickled(value, "the value") for value in values]
-            by_env = dict(zip(ids, values))
-            peers = self._pool.units.peers
-            for env, value in by_env.items():
-                if not (value is (first := by_env[peers(env).start]) or data_equivalence(value, first, True)):
-                    raise ValueError("with batched=True the envs of one worker must all get the same value")
-        else:
-            raise ValueError(f"there are {len(values)} values for {len(ids)} envs")
-        nearest = self._pool.finish_call(
-            PendingCall("set_attr", name, dict(zip(ids, pickled)), self._pool.units)
-        )
-        if nearest and None not in nearest:
-            hint = f" Did you mean {nearest[0]!r}?" if nearest[0] else ""
-            warn_caller(f"set_attr has made {name!r}, which neither the env nor its wrappers had.{hint}")
-
-    @one_thread_at_a_time
-    def render(self) -> tuple[Any, ...]:
-        """Render each env, in the `render_mode` that `env_kwargs` gave it.
-
-        Returns:
-            One frame for each env.
-
-        Raises:
-            EnvError: An env could not render.
-
-        Example:
-            >>> with vecenv.make("FrozenLake-v1", 2, env_kwargs={"render_mode": "ansi"}) as envs:
-            ...     _ = envs.reset(seed=0)
-            ...     [type(frame) for frame in envs.render()]
-            [<class 'str'>, <class 'str'>]
-        """
-        return self.call("render")
-
-    @one_thread_at_a_time
-    def set_reset_options(self, options: Mapping[str, Any] | None, env_ids: EnvIds = None) -> None:
-        """Set options for every later reset, automatic ones too. Those given to `reset` go on top.
-
-        Args:
-            options: The options. `None` takes them away.
-            env_ids: The envs to change; by default all.
-
-        Raises:
-            ValueError: `options` has a "reset_mask".
-
-        Example:
-            >>> with vecenv.make("CartPole-v1", 1) as envs:
-            ...     envs.set_reset_options({"low": 0.0, "high": 0.0})
-            ...     envs.reset()[0]
-            tensor([[0., 0., 0., 0.]])
-        """
-        if options is not None and not isinstance(options, Mapping):
-            raise TypeError(f"options must be a dict or None, not {options!r}")
-        if options and "reset_mask" in options:
-            raise ValueError("reset_mask is for one reset: pass it to reset(), or name the envs in env_ids")
-        self._keep_options(dict.fromkeys(self._ids(env_ids), options or {}))
-
-    def _keep_options(self, by_env: Mapping[int, Mapping[str, Any]]) -> None:
-        kept = {}
-        for env, options in by_env.items():
-            earlier = self._pool.options_of(env) if self._described[env].keeps_options else {}
-            kept[env] = {**earlier, **options}
-        pickled = {env: self._pickled(merged, "options") if merged else None for env, merged in kept.items()}
-        if pickled:
-            self._pool.set_options(pickled)
 
     @one_thread_at_a_time
     def state_dict(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from vecenv.rollouts import Episode, Rollout
 from vecenv.specs import BehaviorSpec
 from vecenv.steps import ArrayT, Nested
 from vecenv.vector.actions import Actions, SingleAgentActions
-from vecenv.vector.base import BaseVectorEnv, EnvIds, Options, Seed
+from vecenv.vector.arguments import EnvIds, Options, Seed
+from vecenv.vector.base import BaseVectorEnv
 from vecenv.vector.results import Results
 from vecenv.vector.rollout.collecting import RolloutRequest, Where
 from vecenv.vector.rollout.observers import SingleAgentObserver

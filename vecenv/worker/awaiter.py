@@ -9,10 +9,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -20,54 +21,49 @@ from greenlet import getcurrent, greenlet
 
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.errors import TimedOut
-from vecenv.options import Timeouts
-from vecenv.transport.heartbeat import COMMANDS, DEADLINE_OF
-from vecenv.transport.messages import Phase
+from vecenv.transport.heartbeat import COMMANDS, DEADLINE_OF, PHASE
+from vecenv.transport.messages import Phase, Setup
 from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 from vecenv.worker.starts import StartBudget
 
+_CALL = int(Phase.CALL)
+_AT_A_TIME = 16  # commands
 _TICK = 0.05  # seconds
 _LONGEST_TICK = 0.25  # a longer gap is a stop, or an env that blocks, and no fault of those that wait
 _runner: contextvars.ContextVar[EnvRunner] = contextvars.ContextVar("runner")
 
 
-@dataclass(eq=False)
-class _Job:
-    """The state of a command, which all greenlets that work on it share."""
+class _Command:
+    """The state of a command while it does not run. All greenlets that work on the command share it."""
 
-    state: list[Any] = field(default_factory=list)  # while none of them runs
+    state: tuple[Any, ...] | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Sleeper:
     """A greenlet that waits for something."""
 
-    which: greenlet = field(default_factory=getcurrent)
+    which: greenlet
     is_woken: bool = False
-
-
-@dataclass(eq=False)
-class _Wait:
-    """An env's call that is under way."""
-
-    runner: EnvRunner
-    seconds_left: float
-    sleeper: _Sleeper
+    # For an env's call:
+    runner: EnvRunner | None = None
+    seconds_left: float = math.inf
 
 
 class _Slices(Coroutine[Any, Any, Any]):
     """A coroutine of an env's. Each stretch between two awaits runs as a call of that env."""
 
-    def __init__(self, inner: Any, run: Callable[..., Any]) -> None:
+    def __init__(self, inner: Any, runner: EnvRunner, run: Callable[..., Any]) -> None:
         self._inner = inner
+        self._runner = runner
         self._run = run
 
     def send(self, value: Any) -> Any:
-        return self._run(self._inner.send, value)
+        return self._run(self._runner, self._inner.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return self._run(self._inner.throw, *error)
+        return self._run(self._runner, self._inner.throw, *error)
 
     def close(self) -> None:
         self._inner.close()
@@ -82,33 +78,43 @@ class _Slices(Coroutine[Any, Any, Any]):
 class Awaiter:
     """It also enforces the deadlines of calls that await. The supervisor only sees an env that blocks the loop."""
 
-    def __init__(
-        self, reporter: Reporter, writer: RowWriter, budget: StartBudget, timeouts: Timeouts
-    ) -> None:
+    def __init__(self, reporter: Reporter, writer: RowWriter, budget: StartBudget, setup: Setup) -> None:
+        self.is_in_own_process = reporter.own_process
         self._reporter = reporter
-        self._parts: tuple[Any, ...] = reporter, writer, budget
-        self._timeouts = timeouts
+        self._writer = writer
+        self._budget = budget
+        self._queues = setup.shared
+        limits: dict[int, Any] = {phase: getattr(setup.timeouts, name) for phase, name in DEADLINE_OF.items()}
+        self._limits = {phase: limit for phase, limit in limits.items() if limit and reporter.own_process}
         self._loop = asyncio.SelectorEventLoop()
         self._loop.set_task_factory(self._make_task)
-        self._root = _Job()  # of whoever runs the loop
-        self._jobs: dict[greenlet, _Job] = {}
+        self._root = _Command()  # of whoever runs the loop
+        self._jobs: dict[greenlet, _Command] = {}
+        self._unused: list[greenlet] = []  # a new one takes longer than the rest of a step
         self._ready: deque[greenlet] = deque()
-        self._waits: dict[asyncio.Task[Any], _Wait] = {}
-        self._phases: dict[EnvRunner, Phase] = {}  # of those calls
+        self._waits: dict[asyncio.Task[Any], _Sleeper] = {}
+        self._phases: dict[EnvRunner, int] = {}  # of those calls
         self._ticked_at = perf_counter()
         self._is_readable = False
 
     # Commands
 
-    def spawn(self, function: Callable[..., Any], *arguments: Any) -> None:
-        """Run a command until it first waits."""
-        self._start(_Job(), function, arguments)
+    def spawn(self, function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> None:
+        """Run a command for each of these, until it first waits."""
+        self._put_aside(self._root)
+        try:
+            for count, own in enumerate(arguments, 1):
+                self._start(_Command(), function, own)
+                if not count % _AT_A_TIME:  # so that these wait while the next are started
+                    self._turn(0, None)
+        finally:
+            self._take_up(self._root)
 
     def each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> None:
         """As parts of the current command, which wait at the same time."""
         todo = list(items)
         left = [len(todo)]
-        sleeper = _Sleeper()
+        sleeper = _Sleeper(getcurrent())
 
         def run_one(item: Any) -> None:
             try:
@@ -118,37 +124,45 @@ class Awaiter:
                 if not left[0]:
                     self._wake(sleeper)
 
-        for item in todo:
-            self._start(self._current_job(), run_one, (item,))
+        job = self._jobs.get(sleeper.which, self._root)
+        self._put_aside(job)
+        try:
+            for item in todo:
+                self._start(job, run_one, (item,))
+        finally:
+            self._take_up(job)
         if todo:
             self._sleep(sleeper)
 
-    def _start(self, job: _Job, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        def run() -> None:
-            self._take_up(job)
+    def _start(self, job: _Command, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        child = self._unused.pop() if self._unused else greenlet(self._serve)
+        child.parent = getcurrent()
+        self._jobs[child] = job
+        child.switch(function, arguments)
+
+    def _serve(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        me: Any = getcurrent()
+        while True:
+            self._take_up(self._jobs[me])
             try:
                 function(*arguments)
             finally:
-                self._put_aside(self._jobs.pop(getcurrent()))
+                self._put_aside(self._jobs.pop(me))
+            if not self.is_in_own_process:  # the caller's next command may come from another thread
+                return
+            del function, arguments
+            self._unused.append(me)
+            function, arguments = me.parent.switch()
 
-        child = greenlet(run)
-        self._jobs[child] = job
-        own = self._current_job()
-        self._put_aside(own)
-        try:
-            child.switch()
-        finally:
-            self._take_up(own)
+    def _put_aside(self, job: _Command, env: int = -1) -> None:
+        job.state = self._reporter.put_aside(env), self._writer.put_aside(), self._budget.is_replaying
+        self._budget.is_replaying = False
 
-    def _put_aside(self, job: _Job) -> None:
-        job.state = [part.put_aside() for part in self._parts]
-
-    def _take_up(self, job: _Job) -> None:
-        for part, state in zip(self._parts, job.state):
-            part.take_up(state)
-
-    def _current_job(self) -> _Job:
-        return self._jobs.get(getcurrent(), self._root)
+    def _take_up(self, job: _Command, env: int = -1) -> None:
+        if job.state is not None:
+            self._reporter.take_up(job.state[0], env)
+            self._writer.take_up(job.state[1])
+            self._budget.is_replaying = job.state[2]
 
     def _wake(self, sleeper: _Sleeper) -> None:
         sleeper.is_woken = True
@@ -157,16 +171,16 @@ class Awaiter:
         if self._loop.is_running():
             self._loop.stop()
 
-    def _sleep(self, sleeper: _Sleeper) -> None:
-        job = self._current_job()
-        self._put_aside(job)
+    def _sleep(self, sleeper: _Sleeper, env: int = -1) -> None:
+        job = self._jobs.get(sleeper.which, self._root)
+        self._put_aside(job, env)
         try:
-            if sleeper.which in self._jobs and sleeper.which.parent is not None:
-                sleeper.which.parent.switch()
+            if sleeper.which in self._jobs:
+                sleeper.which.parent.switch()  # type: ignore[union-attr]
             while not sleeper.is_woken:
                 self._turn(_TICK, None)
         finally:
-            self._take_up(job)
+            self._take_up(job, env)
 
     # The envs' coroutines
 
@@ -174,52 +188,47 @@ class Awaiter:
         """Its result. An env's own async code gets the coroutine itself, to await."""
         if self._loop.is_running():
             return coroutine
-        phase = self._reporter.phase
-        name = DEADLINE_OF[phase]
-        limit = getattr(self._timeouts, name) if self._reporter.own_process else None
+        phase = self._phases[runner] = self._reporter.heartbeat[PHASE]
         _runner.set(runner)
-        task = self._loop.create_task(coroutine)
+        task = asyncio.Task(_Slices(coroutine, runner, self._run_slice), loop=self._loop)
+        task.add_done_callback(self._end_wait)
         if not self._waits:
             self._ticked_at = perf_counter()
-        sleeper = _Sleeper()
-        self._waits[task] = _Wait(runner, limit or float("inf"), sleeper)
-        self._phases[runner] = phase
-        task.add_done_callback(self._end_wait)
-        self._reporter.leave(runner.index)
-        self._sleep(sleeper)
-        self._reporter.enter(phase, runner.index)
+        sleeper = self._waits[task] = _Sleeper(getcurrent(), False, runner, self._limits.get(phase, math.inf))
+        self._sleep(sleeper, runner.index)
         runner.enter()
         if not task.done():
             stack = _stack_of(coroutine)
             task.cancel()
-            raise TimedOut(f"it passed its {name} timeout of {limit:g} s", stack)
+            raise TimedOut(
+                f"it passed its {DEADLINE_OF[Phase(phase)]} timeout of {self._limits[phase]:g} s", stack
+            )
         if task.cancelled():
             raise RuntimeError("its coroutine was cancelled")
         return task.result()
 
     def _end_wait(self, task: asyncio.Task[Any]) -> None:
-        wait = self._waits.pop(task, None)
-        if wait is not None:
-            self._phases.pop(wait.runner, None)
-            self._wake(wait.sleeper)
+        sleeper = self._waits.pop(task, None)
+        if sleeper is not None and sleeper.runner is not None:
+            del self._phases[sleeper.runner]
+            self._wake(sleeper)
 
     def _make_task(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
     ) -> asyncio.Task[Any]:
         """The tasks that an env starts are its own too."""
         runner = _runner.get(None)
-        if runner is None:
-            return asyncio.Task(coroutine, loop=loop, **options)
+        own = coroutine if runner is None else _Slices(coroutine, runner, self._run_slice)
+        return asyncio.Task(own, loop=loop, **options)
 
-        def run(method: Callable[..., Any], *arguments: Any) -> Any:
-            self._reporter.heartbeat[COMMANDS] += 1
-            self._reporter.enter(self._phases.get(runner, Phase.CALL), runner.index)
-            try:
-                return runner.run_slice(method, *arguments)
-            finally:
-                self._reporter.enter(Phase.IDLE)
-
-        return asyncio.Task(_Slices(coroutine, run), loop=loop, **options)
+    def _run_slice(self, runner: EnvRunner, method: Callable[..., Any], *arguments: Any) -> Any:
+        reporter = self._reporter
+        reporter.heartbeat[COMMANDS] += 1
+        reporter.enter(self._phases.get(runner, _CALL), runner.index)
+        try:
+            return runner.run_slice(method, *arguments)
+        finally:
+            reporter.enter(0)
 
     # The loop
 
@@ -238,10 +247,14 @@ class Awaiter:
             self._run_loop(min(seconds, _TICK), fd)
         if perf_counter() >= self._ticked_at + _TICK:
             self._tick()
-        for _ in range(len(self._ready)):
+        count = len(self._ready)
+        for left in reversed(range(count)):
             job = self._ready.popleft()
             job.parent = getcurrent()
             job.switch()
+            # A wake-up for each commit would take the core from the next.
+            if not left % _AT_A_TIME and self._queues is not None and self._queues.trainer_asleep[0]:
+                self._queues.wake_trainer()
         return self._is_readable
 
     def _run_loop(self, seconds: float, fd: int | None) -> None:
@@ -280,6 +293,7 @@ class Awaiter:
 
     def close(self) -> None:
         """The envs are closed, so tasks that they have left get one turn in which to end."""
+        self._unused.clear()
         for task in asyncio.all_tasks(self._loop):
             task.cancel()
         with contextlib.closing(self._loop):

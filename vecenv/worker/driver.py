@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
@@ -29,6 +30,7 @@ class EnvDriver:
     def __init__(self, host: Host, reporter: Reporter) -> None:
         self.evaluating = False
         self.autoresets = False  # in the step that ends an episode
+        self.around_step: Callable[[Callable[[], bool]], bool] | None = None  # for one that is timed
         self._host = host
         self._runners = host.runners
         self._generators = host.generators
@@ -116,7 +118,10 @@ class EnvDriver:
         """The trainer begins no replay that would take too long."""
         adapter, _, row, _, _ = member
         began = perf_counter()
-        has_ended = adapter.step(action, row)
+        if self.around_step is None:
+            has_ended = adapter.step(action, row)
+        else:
+            has_ended = self.around_step(functools.partial(adapter.step, action, row))
         units = int((perf_counter() - began) / STEP_TIME_UNIT)
         if units:
             self.writer.cells["step_time"][row] = min(units, LONGEST_STEP_TIME)

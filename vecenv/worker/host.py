@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +12,11 @@ from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.pickling import Pickled
 from vecenv.errors import BadEnv, SimulatorExited
 from vecenv.guest.generators import GlobalGenerators
+from vecenv.system.trees import system
 from vecenv.transport import messages as m
 from vecenv.transport.heartbeat import progress_of
 from vecenv.transport.messages import Phase
 from vecenv.worker import surroundings
-from vecenv.worker.idleness import own_size
 from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 from vecenv.worker.sharing import library_for_one_env
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 class Host:
     """The env objects of one worker."""
 
-    _setup: m.Setup
+    setup: m.Setup
     _writer: RowWriter
 
     def __init__(self, reporter: Reporter) -> None:
@@ -41,14 +42,14 @@ class Host:
         self.start_budget = StartBudget()
         self.earlier_episodes = 0  # of envs that were rebuilt in this process
         self.awaiter: Awaiter | None = None  # once an env has turned out to be async
-        self.size_with_one_env = 0  # bytes, if its envs may move
-        self._may_move = False
+        self.size_with_one_env: int | None = None  # bytes, if its envs may move
+        self.configuration = m.UNCONFIGURED  # the latest
         self._reporter = reporter
         self._spare: EnvRunner | None = None  # until it is given a row
         self._env_of_layer: dict[int, int] = {}  # by the layer's id
 
     def set_up(self, setup: m.Setup, writer: RowWriter) -> None:
-        self._setup = setup
+        self.setup = setup
         self._writer = writer
         if self._reporter.own_process:
             surroundings.sources.known.update(setup.sources)
@@ -58,7 +59,7 @@ class Host:
         if self.awaiter is None:
             from vecenv.worker.awaiter import Awaiter  # asyncio would cost every other worker memory
 
-            self.awaiter = Awaiter(self._reporter, self._writer, self.start_budget, self._setup.timeouts)
+            self.awaiter = Awaiter(self._reporter, self._writer, self.start_budget, self.setup)
         return self.awaiter
 
     def each(self, function: Callable[[Any], Any], items: Iterable[Any]) -> None:
@@ -88,11 +89,11 @@ class Host:
         self._reporter.env_ids = message.env_ids
         for env in [env for env in self.runners if env not in message.env_ids]:
             self._remove(env)
-        if self._may_move and not message.may_move:
+        if self.configuration.may_move and not message.may_move:
             for runner in self.runners.values():
                 if runner.starts.is_on and not runner.is_recorded:
                     runner.starts.switch_off()
-        self._may_move = message.may_move
+        self.configuration = message
         self.options.update(message.options)
         for env in message.options.keys() & self.runners.keys():
             self.runners[env].unchanged = False
@@ -116,7 +117,7 @@ class Host:
         return EnvRunner(
             env,
             request,
-            self._setup,
+            self.setup,
             progress,
             self.generators,
             self.start_budget,
@@ -129,8 +130,8 @@ class Host:
         for env, request in message.requests.items():
             runner = self._build_one(env, request)
             tried.append(runner)
-            if self._may_move and not self.size_with_one_env:
-                self.size_with_one_env = own_size()
+            if self.configuration.may_move and not self.size_with_one_env:
+                self.size_with_one_env = system.private(os.getpid())
             if request.restarts or request.kept.snapshot:
                 self._reporter.unproven.add(env)
             needs_own_worker = message.probe and runner.needs_own_worker
@@ -164,7 +165,7 @@ class Host:
         runner = self.runners[env] = spare or self._new_runner(env, request, self._writer.env_ids.index(env))
         try:
             if spare is None:
-                runner.build(self._writer, self._find_awaiter, self._may_move)
+                runner.build(self._writer, self._find_awaiter, self.configuration.may_move)
             else:
                 spare.take_over(env, request)
             self._check_own_objects(runner)
@@ -193,7 +194,7 @@ class Host:
             return
         problem = f"{library} holds one simulation in a process, which {len(self.runners)} envs would share"
         advice = "Pass num_workers=num_envs"
-        if self._setup.chose_workers:
+        if self.setup.chose_workers:
             raise BadEnv(f"{problem}. {advice}")
         self._reporter.send_aside(m.Warned(f"{problem} if they use it. {advice}.", library))
 

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from time import perf_counter, process_time
 
-import psutil
+from vecenv.transport import messages as m
+from vecenv.worker.driver import EnvDriver
+from vecenv.worker.host import Host
+from vecenv.worker.reporter import Reporter
 
 _SHORTEST = 0.002  # seconds; beside a shorter wait, a process of its own would cost more than it saves
-_MOST_BUSY = 0.25
+_MOST_BUSY = 1 / 3
 
 
 def _counts() -> tuple[int, int]:
@@ -38,6 +42,40 @@ class IdleWatch:
         return has_slept and seconds >= _SHORTEST and busy <= _MOST_BUSY * seconds
 
 
-def own_size() -> int:
-    """The bytes that a further worker like this one would take."""
-    return psutil.Process().memory_full_info().uss
+class IdleProbe:
+    """A worker's part in a move: see `pool/recovery/moves.py`."""
+
+    def __init__(self, host: Host, driver: EnvDriver, reporter: Reporter) -> None:
+        self._host = host
+        self._driver = driver
+        self._reporter = reporter
+        self._has_waited = False
+        self._timed: m.Timed | None = None
+
+    def size_if_idle(self, has_waited: bool) -> int | None:
+        """Async envs need no further workers, and a call that has failed shows nothing."""
+        is_idle = has_waited and self._host.awaiter is None and not self._reporter.unproven
+        return self._host.size_with_one_env if is_idle else None
+
+    def _watch(self, step: Callable[[], bool]) -> bool:
+        """The env's own part, since the worker has much to do around a first step."""
+        self._driver.around_step = None
+        watch = IdleWatch()
+        has_ended = step()
+        self._has_waited = watch.has_mostly_waited()
+        return has_ended
+
+    def step(self, message: m.Step, take: Callable[[m.Step], None]) -> None:
+        env_ids = message.env_ids
+        if self._timed is None:
+            self._driver.around_step = self._watch
+            take(m.part_of(message, 0, 1))
+            self._timed = m.Timed(env_ids[0], self.size_if_idle(self._has_waited))
+            self._reporter.reply(self._timed)
+            if len(env_ids) > 1 and not self._timed.idle_size:
+                take(m.part_of(message, 1, len(env_ids)))
+        elif not self._timed.idle_size:
+            take(message)
+        elif self._timed.env in env_ids:  # the others may be about to move
+            place = env_ids.index(self._timed.env)
+            take(m.part_of(message, place, place + 1))

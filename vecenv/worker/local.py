@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import select
 import socket
@@ -27,6 +28,7 @@ from vecenv.transport.queues import (
     give_way,
 )
 from vecenv.transport.stream import Stream
+from vecenv.worker import dispatch
 from vecenv.worker.loop import WorkerLoop
 
 
@@ -42,6 +44,7 @@ class LocalServer:
         self._poller = select.poll()
         self._poller.register(fd, select.POLLIN)
         self._worker = WorkerLoop(self._stream.send, heartbeat, own_process=True)
+        self._begin_steps = functools.partial(dispatch.begin_steps, self._worker.host, self._worker.step)
         self._worker.has_mail = lambda: self._queues.posted[self._index] > self._done
         self._env_ids = range(0)
         self._generation = 0  # of the buffers
@@ -54,11 +57,11 @@ class LocalServer:
         while not (self._env_ids or worker.closed):
             self._read_messages()
         while not worker.closed:
-            if worker.host.awaiter is None:
-                give_way()
-            else:
-                worker.host.awaiter.turn(0)
             queues = self._queues
+            if worker.host.awaiter is not None:
+                worker.host.awaiter.turn(0)
+            elif queues.times[SPIN]:
+                give_way()
             if queues.latest[LATEST] <= self._done and not self._wait():
                 self._read_messages()
                 continue
@@ -110,7 +113,7 @@ class LocalServer:
         """Take the steps of our envs that were ordered since the last look, up to a sequence number."""
         done, self._done = self._done, limit
         worker = self._worker
-        step = worker.step if worker.host.awaiter is None else worker.take_step
+        step: Any = worker.step if worker.host.awaiter is None else self._begin_steps
         data = self._commands.tobytes()
         if data == data[:8] * len(self._env_ids):
             command = self._commands[0]

@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data.buffers import ENDED, FINAL, index_of
@@ -22,10 +22,10 @@ from vecenv.transport.queues import (
     STEP_TIMES,
     Queues,
 )
-from vecenv.worker import surroundings
+from vecenv.worker import dispatch, surroundings
 from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
-from vecenv.worker.idleness import IdleWatch
+from vecenv.worker.idleness import IdleProbe, IdleWatch
 from vecenv.worker.nans import find_nan
 from vecenv.worker.plans import Codes, Member, StepPlan
 from vecenv.worker.policies import PolicyHost
@@ -33,9 +33,6 @@ from vecenv.worker.policy_runs import PolicyRun
 from vecenv.worker.recycling import Recycling
 from vecenv.worker.replayer import Replayer
 from vecenv.worker.reporter import Reporter
-
-if TYPE_CHECKING:
-    from vecenv.worker.awaiter import Awaiter
 
 _STEP = int(Phase.STEP)  # a plain number is quicker to store
 _MOST_PLANS = 256
@@ -72,7 +69,7 @@ class WorkerLoop:
         self._policy = PolicyHost(self._reporter, host.generators)
         self._retired = False
         self._warned_of_nan = False
-        self._timed: m.Timed | None = None  # its first step
+        self._probe = IdleProbe(host, self._driver, self._reporter)
         self._steps = 0
         self._look_at = 1  # the step after which rows and sources are next looked at
         self._formats: Sequence[tuple[str, ...]] = ()
@@ -117,43 +114,11 @@ class WorkerLoop:
             if self.host.awaiter is None:
                 self._handlers[type(message)](message)
             else:
-                self._begin_beside_others(self.host.awaiter, message)
+                dispatch.begin(self.host, self._handlers[type(message)], message)
         self._reporter.enter(Phase.IDLE)
         self.idle_since = perf_counter()
 
-    def _begin_beside_others(self, awaiter: Awaiter, message: Any) -> None:
-        """Each async env goes at its own pace. What changes things for all of them waits for all."""
-        handler = self._handlers[type(message)]
-        if isinstance(message, m.Close) or (
-            isinstance(message, m.Configure) and self._changes_steps(message)
-        ):
-            awaiter.finish()
-        if isinstance(message, m.Reset | m.Step) and not self._setup.batched:
-            for place in range(len(message.env_ids)):
-                awaiter.spawn(handler, m.part_of(message, place, place + 1))
-        elif isinstance(message, m.Replay | m.Build) or (isinstance(message, m.Act) and message.is_for_task):
-            awaiter.spawn(handler, message)
-        else:
-            handler(message)
-        if not self._reporter.own_process:
-            awaiter.finish()
-
-    def take_step(self, env_ids: Sequence[int], codes: Codes, sequence: int, sent_at: float) -> None:
-        """For async envs, one that has come through shared memory."""
-        assert self.host.awaiter is not None
-        if self._setup.batched:
-            self.step(env_ids, codes, sequence, sent_at)
-            return
-        for env, code in zip(env_ids, itertools.repeat(codes) if isinstance(codes, int) else codes):
-            self.host.awaiter.spawn(self.step, (env,), (code,), sequence, sent_at)
-
     # Settings
-
-    def _changes_steps(self, message: m.Configure) -> bool:
-        is_alike = (
-            message.generation == self._writer.generation and message.evaluating == self._driver.evaluating
-        )
-        return not is_alike or bool(message.options)
 
     def _set_up(self, setup: m.Setup) -> None:
         self._reporter.enter(Phase.BUILD)
@@ -211,7 +176,7 @@ class WorkerLoop:
             watch = IdleWatch() if message.probe and not tried else None
             self._driver.begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
-            idle_size = None if watch is None else self._size_if_idle(watch)
+            idle_size = None if watch is None else self._probe.size_if_idle(watch.has_mostly_waited())
             needs_own_worker = message.probe and runner.needs_own_worker
             idle_size = None if needs_own_worker else idle_size
             needs_own_worker = needs_own_worker or idle_size is not None
@@ -233,28 +198,15 @@ class WorkerLoop:
 
     def _step_by_message(self, message: m.Step) -> None:
         self.spin = message.spin
-        env_ids = message.env_ids
-        if message.probe and self._timed is None:
-            watch = IdleWatch()
-            self._step_as_sent(m.part_of(message, 0, 1))
-            self._timed = m.Timed(env_ids[0], self._size_if_idle(watch))
-            self._reporter.reply(self._timed)
-            if len(env_ids) > 1 and not self._timed.idle_size:
-                self._step_as_sent(m.part_of(message, 1, len(env_ids)))
-        elif not (message.probe and self._timed and self._timed.idle_size):
+        if message.probe:
+            self._probe.step(message, self._step_as_sent)
+        else:
             self._step_as_sent(message)
-        elif self._timed.env in env_ids:  # the others may be about to move
-            place = env_ids.index(self._timed.env)
-            self._step_as_sent(m.part_of(message, place, place + 1))
 
     def _step_as_sent(self, message: m.Step) -> None:
         codes = tuple([command & CODE_MASK for command in message.commands])
         sequence = message.commands[0] >> SEQUENCE_SHIFT
         self.step(tuple(message.env_ids), codes, sequence, message.sent_at, message.actions)
-
-    def _size_if_idle(self, watch: IdleWatch) -> int | None:
-        has_waited = watch.has_mostly_waited() and self.host.awaiter is None and not self._reporter.unproven
-        return self.host.size_with_one_env or None if has_waited else None
 
     def _play_policy(self, order: m.Act) -> None:
         """Take steps for as long as none needs the trainer."""
@@ -293,7 +245,7 @@ class WorkerLoop:
         if self._retired:
             return False
         began = perf_counter()
-        key = codes if type(codes) is int else (env_ids, codes)
+        key = codes if type(env_ids) is range else (env_ids, codes)
         plan = run.plan if run else self._plans.get(key) or self._plan(key, env_ids, codes)
         writer = self._writer
         heartbeat = self._heartbeat
@@ -339,7 +291,7 @@ class WorkerLoop:
         if heartbeat[KILLED]:
             os._exit(1)
         heartbeat[PHASE] = 0
-        plan.commit(sequence, self._finished)
+        plan.commit(sequence, self._finished, wakes=self.host.awaiter is None)
         if seconds:
             self._step_times[next(self._turns)] = seconds
         return False

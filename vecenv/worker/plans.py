@@ -27,7 +27,7 @@ from vecenv.transport.queues import (
 )
 from vecenv.worker.runner import EnvRunner
 
-# The low bits of commands: one for all of a worker's envs, or one each for some.
+# The low bits of commands: one for envs that are neighbours, or one each.
 Codes = int | tuple[int, ...]
 # An env's adapter, its index, its row, the word of its heartbeat's phase, and who has its random streams.
 Member = tuple[Adapter, int, int, int, Resident]
@@ -65,7 +65,7 @@ class StepPlan:
         self._code_of = dict(zip(env_ids, each))
         self._codes = codes if isinstance(codes, int) else np.array(codes)
         self._queues = cast(Queues, queues)  # it commits only where there are some
-        # All of a worker's envs, in one slot, are neighbours: they are read and written through views.
+        # Neighbours in one slot are read and written through views.
         self._whole = isinstance(codes, int)
         if self._whole:
             self._views = [source[self._envs] for source in self._sources]
@@ -117,7 +117,7 @@ class StepPlan:
         for _, env, *_ in ended:
             self._queues.commits[env] = (sequence << SEQUENCE_SHIFT) + self._code_of[env] + LAST_STEP
 
-    def commit(self, sequence: int, finished: float) -> None:
+    def commit(self, sequence: int, finished: float, wakes: bool) -> None:
         commands = (sequence << SEQUENCE_SHIFT) + self._codes
         if self._whole:
             self._finished[:] = _pack_time(finished) * self.count
@@ -128,5 +128,5 @@ class StepPlan:
             self._queues.finished[self._envs] = finished
             fence()
             self._queues.commits[self._envs] = commands
-        if self._queues.trainer_asleep[0]:
+        if wakes and self._queues.trainer_asleep[0]:
             self._queues.wake_trainer()

@@ -43,20 +43,20 @@ class Reporter:
         if self._word:
             heartbeat[self._word] = phase
 
-    def leave(self, env: int) -> None:
-        """The env awaits, however its phase was shown."""
+    def put_aside(self, env: int) -> tuple[Any, ...]:
+        """Take out what belongs to the current command, so that another can run. `env` awaits, if it is one."""
+        heartbeat = self.heartbeat
+        state = self.faults, self.announced, heartbeat[PHASE], heartbeat[REPLAYING]
+        self.faults = []
+        self.announced = False
+        heartbeat[PHASE] = heartbeat[REPLAYING] = 0
         if env in self.env_ids:
-            self.heartbeat[phase_word(env - self.env_ids.start)] = 0
-
-    def put_aside(self) -> tuple[Any, ...]:
-        """Take out what belongs to the current command, so that another can run."""
-        state = self.faults, self.announced, self.heartbeat[PHASE], self.heartbeat[REPLAYING]
-        self.take_up(([], False, 0, 0))
+            heartbeat[phase_word(env - self.env_ids.start)] = 0
         return state
 
-    def take_up(self, state: tuple[Any, ...]) -> None:
+    def take_up(self, state: tuple[Any, ...], env: int) -> None:
         self.faults, self.announced, phase, self.heartbeat[REPLAYING] = state
-        self.enter(phase)
+        self.enter(phase, env)
 
     def reply(self, message: Any) -> None:
         if self.heartbeat[KILLED]:

@@ -123,17 +123,14 @@ class EnvRunner:
 
     def run_slice(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """An async env's code, up to its next await. Other envs run in between, so each slice is watched apart."""
-        self.enter()
-        before = self.children.look() if self._may_start_processes else None
+        self._generators.enter(self.resident.streams)
+        if self.was_reset and not self.children.pids:
+            return method(*arguments)
+        before = self.children.look()
         try:
             return method(*arguments)
         finally:
             self.children.adopt(before)
-
-    @property
-    def _may_start_processes(self) -> bool:
-        """Most envs start none, and their resets need not pay for looking."""
-        return bool(self.children.pids) or not self.was_reset
 
     def take_over(self, index: int, request: BuildRequest) -> None:
         """For a spare, which has been built and reset."""
@@ -157,9 +154,10 @@ class EnvRunner:
     def _seed_globals(self, seed: int) -> None:
         self._has_seed = True
         for resident in self.state.residents.values():
-            resident.load_globals({"seed": seed, "states": {}})
+            resident.seed_globals(seed)
 
     def restore(self, kept: SavedState) -> None:
+        self._generators.enter_with_all(self.resident.streams)
         for name, value in kept.attributes.items():
             if name not in kept.newer:
                 self.adapter.set_attr(name, value.open())
@@ -342,7 +340,9 @@ class EnvRunner:
             given = {key: value for key, value in given.items() if key != TASK_ATTRIBUTES} or None
         if standing is not None:
             given = {**_open_options(standing), **(given or {})}
-        before = self.children.look() if self._may_start_processes and self._wait is None else None
+        # Most envs start no process, and their resets need not pay for looking.
+        looks = (self.children.pids or not self.was_reset) and self._wait is None
+        before = self.children.look() if looks else None
         pids = self.children.pids
         self.has_begun = True
         try:

@@ -24,15 +24,6 @@ class StartBudget:
         self.is_replaying = False
         self._credit = _CREDIT
 
-    def put_aside(self) -> bool:
-        """Take out what belongs to the current command, so that another can run."""
-        was_replaying = self.is_replaying
-        self.is_replaying = False
-        return was_replaying
-
-    def take_up(self, was_replaying: bool) -> None:
-        self.is_replaying = was_replaying
-
     def steps_that_pay_for(self, seconds: float) -> float:
         return seconds / (_SHARE * self.step_seconds)
 

@@ -153,11 +153,21 @@ def test_a_bad_output_is_named_and_not_sent(make_multi, output, message):
     assert envs.stats()["steps"] == 0
 
 
-def test_leaves_with_no_fixed_shape_are_refused(make_multi):
-    envs = make_multi(lambda: Workshop({"smith": (0, 9)}), num_workers=0)
+@pytest.mark.parametrize("where", ["trainer", "workers"])
+def test_text_is_none_where_an_agent_is_not_present(make_multi, where):
+    def talk(step):
+        (agents,) = step.behaviors.values()
+        leading = agents.active.shape
+        said = [[note or "" for note in row] for row in agents.obs["note"]]
+        return {
+            "smith": {"say": said, "push": np.zeros((*leading, 2)), "tools": np.tile([0, 6], (*leading, 1))}
+        }
+
+    envs = make_multi(lambda: Workshop({"smith_0": (0, 9), "smith_1": (2, 9)}), num_workers=1)
     envs.reset()
-    with pytest.raises(ValueError, match=r"obs\['note'\] is Text"):
-        envs.rollout(policy, 1)
+    batch = envs.rollout(talk, 3, where=where)
+    assert batch.seen.behaviors["smith"].obs["note"] == [[["t0", None]], [["t1", None]], [["t2", "t2"]]]
+    assert batch.actions["smith"]["say"] == [[["t0", ""]], [["t1", ""]], [["t2", "t2"]]]
 
 
 def test_in_the_workers_new_agents_have_the_ids_of_the_result_and_state_is_carried(make_multi, transport):

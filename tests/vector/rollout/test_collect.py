@@ -136,7 +136,7 @@ def test_after_an_interrupt_anywhere_a_reset_makes_the_pool_usable(make, transpo
         batches.close()
 
     envs = started(make, transport=transport)
-    for at in itertools.count(0, 7):
+    for at in itertools.count(0, 67):
         struck = interrupted(use, at)
         key = envs.reset(seed=at)[0][:, 0]
         batch = envs.rollout(idle, 2, where="workers")

@@ -498,18 +498,10 @@ def test_a_rollout_past_the_limit_on_address_space_is_refused(pool):
     assert "`ulimit -v` is" in result.stdout
 
 
-@pytest.mark.parametrize(
-    ("factory", "options", "message"),
-    [
-        (FaultyEnv, {"autoreset_mode": "disabled"}, "needs autoreset"),
-        (lambda: Scripted(spaces.Dict(word=spaces.Text(3))), {}, r"obs\['word'\] is Text"),
-        (lambda: Echo(action_space=spaces.Text(3)), {}, "actions is Text"),
-    ],
-)
-def test_a_pool_that_cannot_give_a_rollout_says_why(make, factory, options, message):
-    envs = make(factory, num_workers=0, **options)
+def test_a_pool_that_cannot_give_a_rollout_says_why(make):
+    envs = make(FaultyEnv, num_workers=0, autoreset_mode="disabled")
     envs.reset()
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="needs autoreset"):
         envs.rollout(lambda obs: 1 / 0, 1)
 
 

@@ -49,8 +49,6 @@ class Commands:
         self._facts = facts
         self._queues = facts.queues
         self._processes = processes
-        self._in_env_order: list[WorkerRecord] = []
-        self._first_envs = np.zeros(0, np.int64)  # of each of those
         self._setup = setup_for(facts.settings)
 
     def configure(self, worker: WorkerRecord) -> None:
@@ -83,21 +81,22 @@ class Commands:
 
     # Steps
 
-    def wake(self) -> None:
-        """Wake the workers that sleep, and have a running env."""
-        if len(self._in_env_order) != len(self._facts.workers):
-            self._in_env_order = sorted(self._facts.workers, key=lambda worker: worker.env_ids.start)
-            self._first_envs = np.array([worker.env_ids.start for worker in self._in_env_order])
-        busy = np.logical_or.reduceat(self._queues.commits != self._queues.commands, self._first_envs)
-        for worker in itertools.compress(self._in_env_order, busy.tobytes()):
-            if self._queues.asleep[worker.place] and worker.process is not None:
+    def wake(self, selection: Selection) -> None:
+        """Wake the workers that sleep, and have a running env among these."""
+        facts = self._facts
+        is_few = selection.count < len(facts.workers)
+        running = b"" if is_few else (self._queues.commits != self._queues.commands).tobytes()
+        for worker in set(map(facts.worker_of, selection.env_ids)) if is_few else facts.workers:
+            if not self._queues.asleep[worker.place] or worker.process is None:
+                continue
+            if is_few or running.find(1, worker.env_ids.start, worker.env_ids.stop) >= 0:
                 worker.process.connection.wake()
 
     def publish_again(self) -> None:
         """An interrupt may have come between a step's command and its wake-up."""
         fence()
         self._queues.latest[LATEST] = self._queues.sequence
-        self.wake()
+        self.wake(self._facts.states.everyone)
 
     def send_steps(self, selection: Selection, columns: tuple[str, ...], parts: np.ndarray | None) -> int:
         """Begin a step from the action buffer. Returns how many envs were not skipped."""
@@ -111,7 +110,7 @@ class Commands:
             change = states.plan_send(states.select(healthy))
         if columns in self._facts.memory_formats:
             states.send(change, bits, now, parts)
-            self.wake()
+            self.wake(change.selection)
         else:
             states.send(change, bits + BY_MESSAGE, now, parts)
             self._post_steps(change.selection.env_ids, columns, parts, now)

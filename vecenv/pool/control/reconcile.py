@@ -289,6 +289,10 @@ class Reconciler:
     def _admits(self, worker: WorkerRecord, resetting: bool) -> bool:
         assert self._admission is not None
         assert worker.node is not None
+        is_probe_due = self._facts.sharing is Sharing.PROBING and self._states.is_running(0)
+        if resetting and is_probe_due and worker.index != 0:  # its envs may have to move first
+            self._deferred.add(worker)
+            return False
         if worker.admitted_on == worker.node.host:
             return True
         try:

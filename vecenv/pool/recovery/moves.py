@@ -29,6 +29,7 @@ class _Move:
     """One worker's, while it is being tried."""
 
     process: WorkerProcess
+    size: int  # of a worker with one env
     kept: range  # the envs that stay
     histories: list[Any]  # of the others, as it began
     recordings: dict[int, Recording]  # of those that have been reset
@@ -87,7 +88,9 @@ class Moves:
         recordings = self._recordings(movers)
         if process.timed.env not in kept or recordings is None:
             return False
-        move = self._moves[origin] = _Move(process, kept, self._histories(movers, recordings), recordings)
+        move = self._moves[origin] = _Move(
+            process, process.timed.idle_size, kept, self._histories(movers, recordings), recordings
+        )
         move.awaited = {env.index for env in movers}
         for place, env_ids in zip(places, shares):
             newcomer = WorkerRecord(place, RestartBudget(facts.settings.restart), place, env_ids)
@@ -182,6 +185,7 @@ class Moves:
             self._stay(origin)
             return
         del self._moves[origin]
+        facts.idle_size = move.size
         facts.give(origin, move.kept)
         for newcomer in move.newcomers:
             assert newcomer.process is not None

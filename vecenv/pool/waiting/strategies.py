@@ -48,11 +48,11 @@ class WaitTrials:
         self._spent = self._worst = 0.0
         self._rounds = self._steps = 0
         self._usual = math.inf  # seconds for a step, in the last window before a trial
-        self._incumbent: Strategy | None = None  # during a trial, the strategy that is challenged
 
     def limit_to(self, strategies: list[Strategy]) -> None:
         # For each strategy: when its next trial is due, and the wait before that, in seconds of stepping.
         self._trials = dict.fromkeys(strategies, (0.0, _SHORTEST_WAIT))
+        self._incumbent: Strategy | None = None  # during a trial, the strategy that is challenged
         self._adopt(next(strategy for strategy in strategies if not strategy.parks))
 
     def observe(self, steps: int) -> float:

@@ -10,9 +10,9 @@ from vecenv.pool.control.processes import TICK
 from vecenv.pool.control.reconcile import Reconciler
 from vecenv.pool.facts import Facts
 from vecenv.pool.waiting.shield import Shield
-from vecenv.pool.waiting.strategies import WaitTrials
+from vecenv.pool.waiting.strategies import SLEEP, WaitTrials
 from vecenv.transport.poller import Poller
-from vecenv.transport.queues import FIRST_SLEEP, LONGEST_SPIN, fence, give_way
+from vecenv.transport.queues import FIRST_SLEEP, LONGEST_SPIN, UNTIL_ALL, UNTIL_ANY, fence, give_way
 
 Condition = Callable[[], bool]
 
@@ -23,6 +23,7 @@ class Waiter:
     def __init__(
         self, facts: Facts, reconciler: Reconciler, poller: Poller, shield: Shield, trials: WaitTrials
     ) -> None:
+        self._facts = facts
         self._queues = facts.queues
         self._errors = facts.errors
         self._shared = facts.shared
@@ -39,6 +40,8 @@ class Waiter:
 
     def look(self, now: float, steps: int) -> None:
         """What is due now and then, even if no wait is ever long enough for it."""
+        if self._facts.idle_size and self._trials.spin:  # polling would take the cores from envs that wake
+            self._trials.limit_to([SLEEP])
         self.look_at = now + self._trials.observe(steps)
         # Workers have only just been given their work, so a first look would only keep one from its core.
         self.yields_first = self._shared and bool(self._trials.spin) and not self._trials.parks
@@ -111,7 +114,7 @@ class Waiter:
     def _sleep(self, done: Condition, seconds: float) -> bool:
         """Returns whether a connection is readable."""
         asleep = self._queues.trainer_asleep
-        asleep[0] = True
+        asleep[0] = UNTIL_ALL if done == self._facts.states.all_finished else UNTIL_ANY
         fence()
         readable = not done() and bool(self._poller.wait(min(seconds, FIRST_SLEEP)))
         if not readable and not done() and seconds > FIRST_SLEEP:

@@ -17,7 +17,8 @@ from vecenv.vector.actions import Actions
 from vecenv.vector.agents.assembly import Assembly
 from vecenv.vector.agents.observer import MultiAgentObserver
 from vecenv.vector.agents.recorder import MultiAgentRecorder
-from vecenv.vector.base import BaseVectorEnv, EnvIds, Options, Seed
+from vecenv.vector.arguments import EnvIds, Options, Seed
+from vecenv.vector.base import BaseVectorEnv
 from vecenv.vector.rollout.collecting import RolloutRequest, Where
 from vecenv.vector.threads import one_thread_at_a_time
 

@@ -21,10 +21,9 @@ from vecenv.vector.rollout.episode_records import copy_of_row
 from vecenv.vector.rollout.in_workers import pack_brief
 from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
-from vecenv.vector.rollout.players import Player
+from vecenv.vector.rollout.players import EnvPlayer
 from vecenv.vector.rollout.policy import Policy, adopt_extra
-from vecenv.vector.rollout.task_errors import naming
-from vecenv.vector.tensors import without_gradients
+from vecenv.vector.rollout.task_errors import name_tasks, naming
 
 # Of one command.
 _MOST_STEPS = 256
@@ -50,7 +49,7 @@ class Actor:
         self._in_workers = in_workers
         self._chunked = chunked
         self._max_steps = max_steps
-        self.commands: set[PlayedRollout] = set()  # the players'
+        self.commands: dict[PlayedRollout, None] = {}  # the players', oldest first
         self._sent: SentPolicy | None = None
         if in_workers:
             self._sent = SentPolicy(
@@ -59,49 +58,68 @@ class Actor:
         elif chunked:
             self._sent = SentPolicy(None, pool.settings, needs_torch=False)
 
-    def act(self, players: list[Player]) -> None:
+    def look(self, players: list[EnvPlayer], batch: Batch) -> tuple[Selection, Any] | None:
+        """What the policy is to see of them, if it is asked here at each step."""
+        return self._look(players, batch) if self._sent is None else None
+
+    def _look(self, players: list[EnvPlayer], batch: Batch) -> tuple[Selection, Any]:
+        if "task" in self._policy.inputs:
+            self._policy.tasks = [player.assignment.task for player in players]
+        return batch.selection, self._observe(batch)
+
+    def act(self, players: list[EnvPlayer], seen: tuple[Selection, Any] | None) -> None:
+        """`seen` is from `look`, or else their rows are read again."""
         if self._sent is None:
-            self._send_steps(players)
+            self._send_steps(players, seen)
             return
         asking = [player for player in players if not (player.chunk and player.chunk.steps_left)]
         if asking and not self._in_workers:
-            _, actions, extras = self._ask(asking)
+            _, actions, extras = self._ask(asking, None)
             with naming(player.assignment.name for player in asking):
                 for player, chunk in zip(asking, chunks_in(self._observer, actions, extras, len(asking))):
                     player.chunk = chunk
         self._pool.begin_commands([self._begin_command(player, self._sent) for player in players])
 
-    def _ask(self, players: list[Player]) -> tuple[Selection, Any, dict[str, Any]]:
+    def _ask(
+        self, players: list[EnvPlayer], seen: tuple[Selection, Any] | None
+    ) -> tuple[Selection, Any, dict[str, Any]]:
         """The extras are checked, unless nobody keeps them."""
-        selection = self._pool.states.select([env for player in players for env in player.env.env_ids])
-        self._policy.tasks = [player.assignment.task for player in players]
-        with without_gradients():
-            actions, extras = self._policy.act(self._pool.reread(selection, self._observe))
+        if seen is None:
+            selection = self._pool.states.select([env for player in players for env in player.env.env_ids])
+            seen = self._pool.reread(selection, functools.partial(self._look, players))
+        selection = seen[0]
+        actions, extras = self._policy.act(seen[1])
         if players[0].record is None:
             return selection, actions, {}
         adopt = functools.partial(adopt_extra, self._observer.output, leading=(selection.count,))
         with naming(player.assignment.name for player in players):
             return selection, actions, map_leaves(adopt, extras)
 
-    def _send_steps(self, players: list[Player]) -> None:
+    def _send_steps(self, players: list[EnvPlayer], seen: tuple[Selection, Any] | None) -> None:
         observer = self._observer
-        selection, actions, extras = self._ask(players)
+        selection, actions, extras = self._ask(players, seen)
 
-        def write(actions: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
-            with naming(player.assignment.name for player in players):
-                columns = observer.write(actions, targets, selection)
-            if players[0].record is not None:
-                given = observer.as_given(actions, targets, columns)
-                kept = dict(zip(columns, given or [targets[name][selection.index] for name in columns]))
-                for position, player in enumerate(players):
-                    assert player.record is not None
-                    own_actions, own_extras = copy_of_row((kept, extras), position)
-                    player.record.add_choice(own_actions, own_extras, observer.slots())
+        def write_and_keep(
+            actions: Any, targets: dict[str, np.ndarray], selection: Selection
+        ) -> tuple[str, ...]:
+            columns = observer.write(actions, targets, selection)
+            given = observer.as_given(actions, targets, columns)
+            kept = dict(zip(columns, given or [targets[name][selection.index] for name in columns]))
+            for position, player in enumerate(players):
+                assert player.record is not None
+                own_actions, own_extras = copy_of_row((kept, extras), position)
+                player.record.add_choice(own_actions, own_extras, observer.slots())
             return columns
 
-        self._pool.send(selection, write, actions)
+        try:
+            self._pool.send(
+                selection, observer.write if players[0].record is None else write_and_keep, actions
+            )
+        except ValueError as error:
+            name_tasks(error, [player.assignment.name for player in players])
+            raise
 
-    def _begin_command(self, player: Player, sent: SentPolicy) -> PlayedRollout:
+    def _begin_command(self, player: EnvPlayer, sent: SentPolicy) -> PlayedRollout:
         pool = self._pool
         env_ids = player.env.env_ids
         if player.lane is None:  # so a stochastic policy repeats for a task, on any env
@@ -117,10 +135,10 @@ class Actor:
         table = RowTable(pool.rows, min(limits), env_ids)
         brief = functools.partial(self._brief, player)
         player.command = PlayedRollout(table, sent, [player.lane], brief, is_for_task=True)
-        self.commands.add(player.command)
+        self.commands[player.command] = None
         return player.command
 
-    def _brief(self, player: Player, lane: Lane, batch: Batch) -> Pickled:
+    def _brief(self, player: EnvPlayer, lane: Lane, batch: Batch) -> Pickled:
         policy = self._policy
         task = TaskBrief(
             name=player.assignment.name,

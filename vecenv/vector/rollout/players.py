@@ -37,7 +37,7 @@ class Game:
 
 
 @dataclass(eq=False)
-class Player:
+class EnvPlayer:
     """It has one game, unless it is a batched env."""
 
     env: EnvRecord

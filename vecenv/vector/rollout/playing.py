@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import pickle
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import numpy as np
 
 from vecenv.data import batched_infos, infos
 from vecenv.errors import EnvError, VecEnvError
-from vecenv.pool.batch import Batch
+from vecenv.pool.batch import Batch, marked
 from vecenv.pool.control.pending_call import PendingCall
 from vecenv.pool.members import EnvRecord, ResetRequest
 from vecenv.pool.pool import Pool
@@ -23,9 +24,11 @@ from vecenv.tasks import EpisodeSteps
 from vecenv.vector.rollout.acting import Actor
 from vecenv.vector.rollout.assignments import Assignments
 from vecenv.vector.rollout.episode_records import EpisodeRecord
-from vecenv.vector.rollout.players import Awaited, Player
+from vecenv.vector.rollout.players import Awaited, EnvPlayer
 from vecenv.vector.rollout.task_errors import name_tasks
+from vecenv.vector.tensors import without_gradients
 
+_IDLE, _UNRESET = int(State.IDLE), int(State.UNRESET)
 _NO_ENDING: infos.Ending = pickle.dumps({}), math.nan, True
 
 
@@ -56,11 +59,15 @@ class Playing:
         self._actor = actor
         self._assignments = assignments
         self._rules = rules
-        self._players: dict[EnvRecord, Player] = {}
+        self._players: dict[EnvRecord, EnvPlayer] = {}
         self._free = list(pool.facts.objects)
-        self._ready: list[Player] = []
-        self._owing: list[Player] = []
-        self._is_pending = np.zeros(pool.settings.num_envs, bool)
+        self._ready: list[EnvPlayer] = []
+        self._owing: list[EnvPlayer] = []
+        self._pending: dict[int, EnvPlayer] = {}  # by their first env
+        self._pending_mask = 0  # with a byte for each env
+        self._seen: Any = (
+            None  # what the policy is to see, if the latest rows are just those of the ready players
+        )
         self._played: list[Episode] = []
         self._error: Exception | None = None
         self._evaluation = pool.begin_evaluation()
@@ -73,8 +80,9 @@ class Playing:
             raise ValueError("this play() was ended by a reset, or by another use of the pool: call it again")
         pool.is_lent = False
         try:
-            while not self._played and self._error is None and (self._players or self._free):
-                self._turn()
+            with without_gradients():
+                while not self._played and self._error is None and (self._players or self._free):
+                    self._turn()
         except Exception as error:
             self._error = error
         played = self._played
@@ -93,9 +101,10 @@ class Playing:
                 self._receive(self._wait())
             if not self._rules.in_lock_step:
                 self._act()
-            self._assign()
-            self._reset()
-            if not self._is_pending.any():
+            if self._free or self._owing:
+                self._assign()
+                self._reset()
+            if not self._pending:
                 self._act()
         except VecEnvError as error:
             envs = self._pool.facts.objects_of(error.env_ids)
@@ -110,11 +119,15 @@ class Playing:
             self._ready = []
             for player in players:
                 player.awaited = Awaited.STEP
-            self._actor.act(players)
+            seen = self._seen
+            self._seen = None
+            self._actor.act(players, seen)
             self._mark_pending(players)
 
-    def _mark_pending(self, players: list[Player]) -> None:
-        self._is_pending[[env for player in players for env in player.env.env_ids]] = True
+    def _mark_pending(self, players: list[EnvPlayer]) -> None:
+        for player in players:
+            self._pending[player.env.index] = player
+            self._pending_mask |= 1 << 8 * player.env.index
 
     def _assign(self) -> None:
         free = self._free
@@ -123,10 +136,10 @@ class Playing:
             assignment = self._assignments.next_for(env)
             if assignment is None:
                 continue
-            self._players[env] = player = Player(env, assignment, forgiven=env.failures)
+            self._players[env] = player = EnvPlayer(env, assignment, forgiven=env.failures)
             self._begin_try(player, assignment.env_ids)
 
-    def _begin_try(self, player: Player, env_ids: Any) -> None:
+    def _begin_try(self, player: EnvPlayer, env_ids: Any) -> None:
         if player.assignment.kwargs is not player.env.task_kwargs:
             self._pool.apply(self._pool.facts.set_task_kwargs, player.env, player.assignment.kwargs)
         player.begin_try(env_ids, is_recorded=self._rules.finish_record is not None)
@@ -147,10 +160,11 @@ class Playing:
 
     # Receiving
 
-    def _finished(self) -> np.ndarray:
-        return self._pool.states.finished() & self._is_pending
+    def _finished(self) -> int:
+        """Part of the mask."""
+        return int.from_bytes(self._pool.states.finished().tobytes(), "little") & self._pending_mask
 
-    def _wait(self) -> list[Player]:
+    def _wait(self) -> list[EnvPlayer]:
         """Returns those that have a row, or whose reset has failed."""
         pool = self._pool
         commands = self._actor.commands
@@ -159,40 +173,52 @@ class Playing:
         elif commands:
             pool.wait_with_commands(commands, lambda: bool(self._with_rows()))
         else:
-            pool.wait(lambda: 1 in self._finished().tobytes(), None)
+            pool.wait(self._finished, None)  # type: ignore[arg-type]
         return self._with_rows()
 
-    def _with_rows(self) -> list[Player]:
+    def _with_rows(self) -> list[EnvPlayer]:
         """An env counts as idle until its worker has come to the last step of a command."""
-        pool = self._pool
-        envs = pool.facts.objects_of(self._finished().nonzero()[0].tolist())
-        return [self._players[env] for env in envs if pool.states.of_env[env.index] != State.IDLE]
+        of_env = self._pool.states.of_env
+        envs = marked(self._finished().to_bytes(len(of_env), "little"))
+        return [self._pending[env] for env in envs if of_env[env] != _IDLE]
 
-    def _receive(self, players: list[Player]) -> None:
+    def _receive(self, players: list[EnvPlayer]) -> None:
         pool = self._pool
-        self._is_pending[[env for player in players for env in player.env.env_ids]] = False
         delivering = []
         for player in players:
+            del self._pending[player.env.index]
+            self._pending_mask ^= 1 << 8 * player.env.index
             if player.command is not None:
-                self._actor.commands.remove(player.command)
+                del self._actor.commands[player.command]
                 pool.counters.steps += player.end_command()
-            if pool.states.of_env[player.env.index] == State.UNRESET:
+            if pool.states.of_env[player.env.index] == _UNRESET:
                 self._take_cut(player)
             else:
                 player.steps += player.awaited is Awaited.STEP
                 delivering.append(player)
-        if delivering:
-            selection = pool.states.select([env for player in delivering for env in player.env.env_ids])
-            rows = pool.take(selection, self._read)
-            for player in delivering:
-                if player.awaited is Awaited.STEP:
-                    self._after_step(player, rows)
-                else:
-                    self._after_reset(player, rows)
+        if not delivering:
+            return
+        selection = pool.states.select([env for player in delivering for env in player.env.env_ids])
+        rows = pool.take(selection, functools.partial(self._read, delivering))
+        for player in delivering:
+            if rows is None:
+                self._ready.append(player)
+            elif player.awaited is Awaited.STEP:
+                self._after_step(player, rows)
+            else:
+                self._after_reset(player, rows)
 
-    def _read(self, batch: Batch) -> _Rows:
-        rows = _Rows({}, {}, set(), {})
+    def _read(self, players: list[EnvPlayer], batch: Batch) -> _Rows | None:
+        """`None` if each has only taken a further step."""
         env_ids = batch.selection.env_ids
+        too_long = self._too_long(env_ids)
+        all_go_on = not (batch.ended or too_long) and all(
+            player.awaited is Awaited.STEP for player in players
+        )
+        self._seen = self._actor.look(players, batch) if all_go_on and not self._ready else None
+        if all_go_on and self._rules.finish_record is None:
+            return None
+        rows = _Rows({}, {}, set(), {})
         num_envs = self._pool.settings.num_envs
         for row, payload in batch.payloads.items():
             rows.endings.update(payload.get("endings", ()))
@@ -201,7 +227,6 @@ class Playing:
         if self._rules.finish_record is not None:
             for env, row in zip(env_ids, batch.row_array().tolist()):
                 rows.saved[env] = SavedRow.of(self._pool.rows.buffers, row)
-        too_long = self._too_long(env_ids)
         if batch.ended or too_long:
             records = batch.records()
             stops = records["episode_over"] | records["crashed"]
@@ -231,7 +256,7 @@ class Playing:
 
     # What follows from a row
 
-    def _after_reset(self, player: Player, rows: _Rows) -> None:
+    def _after_reset(self, player: EnvPlayer, rows: _Rows) -> None:
         env = player.env
         if player.awaited is Awaited.GAME:
             player.failures = env.failures
@@ -248,7 +273,7 @@ class Playing:
             player.record.add_life(rows.saved[env.index])
         self._ready.append(player)
 
-    def _after_step(self, player: Player, rows: _Rows) -> None:
+    def _after_step(self, player: EnvPlayer, rows: _Rows) -> None:
         stops = [(env, rows.stops[env]) for env in player.games if env in rows.stops]
         is_cut = any(outcome["crashed"] for _, outcome in stops)
         if player.record is not None and not is_cut:
@@ -285,7 +310,7 @@ class Playing:
         except EnvError:
             return math.nan
 
-    def _take_cut(self, player: Player) -> None:
+    def _take_cut(self, player: EnvPlayer) -> None:
         """Its games begin again, unless its own failures have now used up its tries."""
         if player.env.failures != player.failures and player.assignment.counts_tries:
             player.tries += 1
@@ -297,7 +322,7 @@ class Playing:
         for row in list(player.games):
             self._finish(player, row, crashed=True)
 
-    def _forgive(self, player: Player) -> None:
+    def _forgive(self, player: EnvPlayer) -> None:
         """Its tries bound its failures, so they do not count towards the restart limit."""
         env = player.env
         count = env.failures - player.forgiven
@@ -306,7 +331,7 @@ class Playing:
             for budget in (env.budget, self._pool.facts.workers[env.worker].budget):
                 self._pool.apply(budget.forgive, env.index, count)
 
-    def _finish(self, player: Player, env: int, crashed: bool = False) -> None:
+    def _finish(self, player: EnvPlayer, env: int, crashed: bool = False) -> None:
         game = player.games.pop(env)
         assignment = player.assignment
         finish_record = self._rules.finish_record
