@@ -47,6 +47,9 @@ class Task:
                 raise TypeError(f"the keys of a task's {name} must be names, not {list(given)!r:.80}")
             object.__setattr__(self, name, dict(given))  # a generator may fill one dict again and again
 
+    def __hash__(self) -> int:
+        return hash(self.seed)
+
     def __repr__(self) -> str:
         given = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
         return f"Task({given})"

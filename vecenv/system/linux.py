@@ -110,6 +110,12 @@ def private(pid: int) -> int:
     return sizes["Private_Dirty"] * 1024 if "Private_Dirty" in sizes else resident(pid)
 
 
+def waited_for_a_core() -> float:
+    """In seconds, by this thread. Zero where the kernel does not count that."""
+    fields = _read("/proc/thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
 def memory() -> tuple[int, int]:
     """Total and available bytes: the machine's, or a container's where that is less."""
     info = cgroups.table(_read("/proc/meminfo")[:200])

@@ -119,6 +119,10 @@ def _unique(pid: int) -> int | None:
     return psutil.Process(pid).memory_full_info().uss
 
 
+def waited_for_a_core() -> float:
+    return 0.0
+
+
 def private(pid: int) -> int:
     return _unique(pid) or resident(pid)
 

@@ -319,9 +319,9 @@ class Completion(NamedTuple):
 
 
 class Timed(NamedTuple):
-    """What a probe has shown of an env's first step."""
+    """What a probe has shown of a worker's first steps."""
 
-    env: int
+    env_ids: list[int]  # that took them
     idle_size: int | None  # if it mostly waited: the bytes that a worker with one env takes
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from time import perf_counter, process_time
 
+from vecenv.system.trees import system
 from vecenv.transport import messages as m
 from vecenv.worker.driver import EnvDriver
 from vecenv.worker.host import Host
@@ -25,21 +26,27 @@ def _counts() -> tuple[int, int]:
     return usage.ru_nvcsw, usage.ru_majflt + usage.ru_inblock
 
 
+def _clock() -> float:
+    """It stands still while this thread waits for a core."""
+    return perf_counter() - system.waited_for_a_core()
+
+
 class IdleWatch:
     """It counts from when it is made."""
 
     def __init__(self) -> None:
         self._sleeps, self._reads = _counts()
         self._busy = process_time()
-        self._began = perf_counter()
+        self._began = _clock()
 
-    def has_mostly_waited(self) -> bool:
-        """Waits for a core or for a cold file do not count."""
-        seconds = perf_counter() - self._began
+    def verdict(self) -> bool | None:
+        """Whether it has mostly waited. `None` if it has slept, but also read a disk or computed."""
+        seconds = _clock() - self._began
         busy = process_time() - self._busy
         sleeps, reads = _counts()
-        has_slept = sleeps > self._sleeps and reads == self._reads
-        return has_slept and seconds >= _SHORTEST and busy <= _MOST_BUSY * seconds
+        if sleeps == self._sleeps or seconds - busy < _SHORTEST:
+            return False
+        return (reads == self._reads and busy <= _MOST_BUSY * seconds) or None
 
 
 class IdleProbe:
@@ -49,10 +56,10 @@ class IdleProbe:
         self._host = host
         self._driver = driver
         self._reporter = reporter
-        self._has_waited = False
+        self._has_waited: bool | None = None
         self._timed: m.Timed | None = None
 
-    def size_if_idle(self, has_waited: bool) -> int | None:
+    def size_if_idle(self, has_waited: bool | None) -> int | None:
         """Async envs need no further workers, and a call that has failed shows nothing."""
         is_idle = has_waited and self._host.awaiter is None and not self._reporter.unproven
         return self._host.size_with_one_env if is_idle else None
@@ -62,20 +69,24 @@ class IdleProbe:
         self._driver.around_step = None
         watch = IdleWatch()
         has_ended = step()
-        self._has_waited = watch.has_mostly_waited()
+        self._has_waited = watch.verdict()
         return has_ended
 
     def step(self, message: m.Step, take: Callable[[m.Step], None]) -> None:
         env_ids = message.env_ids
         if self._timed is None:
-            self._driver.around_step = self._watch
-            take(m.part_of(message, 0, 1))
-            self._timed = m.Timed(env_ids[0], self.size_if_idle(self._has_waited))
+            count = 0
+            # A process's first step may load what its later ones need not.
+            while self._has_waited is None and count < min(2, len(env_ids)):
+                self._driver.around_step = self._watch
+                take(m.part_of(message, count, count + 1))
+                count += 1
+            self._timed = m.Timed(env_ids[:count], self.size_if_idle(self._has_waited))
             self._reporter.reply(self._timed)
-            if len(env_ids) > 1 and not self._timed.idle_size:
-                take(m.part_of(message, 1, len(env_ids)))
+            if len(env_ids) > count and not self._timed.idle_size:
+                take(m.part_of(message, count, len(env_ids)))
         elif not self._timed.idle_size:
             take(message)
-        elif self._timed.env in env_ids:  # the others may be about to move
-            place = env_ids.index(self._timed.env)
-            take(m.part_of(message, place, place + 1))
+        else:  # the others may be about to move
+            for place in [place for place, env in enumerate(env_ids) if env in self._timed.env_ids]:
+                take(m.part_of(message, place, place + 1))

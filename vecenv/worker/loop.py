@@ -176,7 +176,7 @@ class WorkerLoop:
             watch = IdleWatch() if message.probe and not tried else None
             self._driver.begin_episode(runner.index, row, seed, options)
             tried.append(runner.index)
-            idle_size = None if watch is None else self._probe.size_if_idle(watch.has_mostly_waited())
+            idle_size = None if watch is None else self._probe.size_if_idle(watch.verdict())
             needs_own_worker = message.probe and runner.needs_own_worker
             idle_size = None if needs_own_worker else idle_size
             needs_own_worker = needs_own_worker or idle_size is not None

@@ -58,6 +58,23 @@ def test_envs_with_no_seed_that_are_not_replayed_move_too(make):
     assert shares(envs) == ALONE
 
 
+def test_neither_a_time_stamp_nor_a_costly_first_step_keeps_them_together(make):
+    class Lazy(Quest):
+        def reset(self, **options):
+            self.began = time.perf_counter()
+            return super().reset(**options)
+
+        def step(self, action):
+            while time.process_time() < float(os.environ.setdefault("UNTIL", str(time.process_time() + 0.5))):
+                pass
+            return super().step(action)
+
+    envs, twin = make(Lazy, 10, env_kwargs=WAITING, seed=0), make(Quest, 10, num_workers=0, seed=0)
+    assert_same(envs.reset(), twin.reset())
+    assert_same(envs.step(zeros(10)), twin.step(zeros(10)))
+    assert shares(envs) == [(0, 1), (2,), (3,), (4,), (5, 6), (7,), (8,), (9,)]
+
+
 def test_they_move_in_a_rollout(make):
     envs, twin = make(Quest, 10, env_kwargs=WAITING, seed=0), make(Quest, 10, num_workers=0, seed=0)
     assert_same(envs.reset(), twin.reset())

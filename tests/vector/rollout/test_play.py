@@ -275,6 +275,7 @@ def test_bad_arguments_are_refused_at_once(make):
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             envs.play(choose, tasks, **options)
+    assert len({Task(1, {"level": 2}), Task(1, {"level": 2}), Task(1)}) == 2
     with pytest.raises(TypeError, match="options must be a dict"):
         Task(options=[1])
     with pytest.raises(ValueError, match="batched"):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vecenv.data.recordings import Recording
+from vecenv.data.snapshots import CARRIED
 from vecenv.pool.control.commands import Commands
 from vecenv.pool.control.processes import Processes
 from vecenv.pool.facts import Facts
@@ -35,6 +36,14 @@ class _Move:
     recordings: dict[int, Recording]  # of those that have been reset
     newcomers: list[WorkerRecord] = field(default_factory=list)
     awaited: set[int] = field(default_factory=set)  # the envs that have yet to be built, or to catch up
+
+
+def _shares(env_ids: range, last_timed: int, count: int) -> list[range]:
+    """For so many new workers at most. The old one keeps a like share, and the envs that have stepped."""
+    first = max(last_timed + 1, env_ids.start + len(env_ids) // (max(count, 0) + 1))
+    count = min(count, env_ids.stop - first)
+    parts = split(env_ids.stop - first, count) if count > 0 else []
+    return [range(first + part.start, first + part.stop) for part in parts]
 
 
 class Moves:
@@ -61,7 +70,7 @@ class Moves:
             self._finish(worker, move)
         elif move is None and process.timed is not None:
             if not process.timed.idle_size:  # the other workers have envs of the same kind, most likely
-                facts.stop_timing(set(facts.untimed).difference(self._moves))
+                facts.stop_timing([one for one in facts.untimed if not (one.process and one.process.probed)])
                 process.probed.clear()
             if not (process.timed.idle_size and worker in facts.untimed and self._begin(worker, process)):
                 self._stay(worker)
@@ -77,20 +86,16 @@ class Moves:
             len(worker.envs) for worker in facts.untimed if worker not in self._moves
         )
         room = affordable_workers(self._processes, origin, process.timed.idle_size) - len(facts.newcomers)
-        count = min(len(origin.envs) - 1, round(share * min(room, len(places))))
-        if count < 1:
+        shares = _shares(origin.env_ids, max(process.timed.env_ids), round(share * min(room, len(places))))
+        if not shares:
             return False
-        first = origin.env_ids.start
-        kept, *shares = [
-            range(first + one.start, first + one.stop) for one in split(len(origin.envs), count + 1)
-        ]
+        kept = range(origin.env_ids.start, shares[0].start)
         movers = origin.envs[len(kept) :]
         recordings = self._recordings(movers)
-        if process.timed.env not in kept or recordings is None:
+        if recordings is None:
             return False
-        move = self._moves[origin] = _Move(
-            process, process.timed.idle_size, kept, self._histories(movers, recordings), recordings
-        )
+        histories = self._histories(movers, recordings)
+        move = self._moves[origin] = _Move(process, process.timed.idle_size, kept, histories, recordings)
         move.awaited = {env.index for env in movers}
         for place, env_ids in zip(places, shares):
             newcomer = WorkerRecord(place, RestartBudget(facts.settings.restart), place, env_ids)
@@ -170,7 +175,9 @@ class Moves:
         timeout = self._facts.settings.timeouts.replay
         for env in report.env_ids:
             if env in move.recordings:
-                self._processes.post(newcomer, m.Replay(env, move.recordings[env], timeout))
+                recording = move.recordings[env]
+                carried = frozenset(key for key in recording.start.state if key.startswith(CARRIED))
+                self._processes.post(newcomer, m.Replay(env, recording, timeout, carried=carried))
             else:
                 move.awaited.discard(env)
         return None
@@ -217,7 +224,7 @@ class Moves:
         timed = process.timed
         if timed is None or process.exit is not None or process.stage is Stage.LEAVING:
             return
-        left_out = sorted(process.probed - {timed.env}) if timed.idle_size else []
+        left_out = sorted(process.probed.difference(timed.env_ids)) if timed.idle_size else []
         process.timed = None
         process.probed.clear()
         self._commands.configure(origin)
