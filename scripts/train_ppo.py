@@ -64,15 +64,20 @@ def learner_for(envs, device):
 
 
 @torch.no_grad()
-def with_advantages(batch, critic, reward_scale):
+def estimate(batch, critic, reward_scale=1.0):
+    """GAE: the advantages and the returns. It serves the `transitions` of several agents too."""
     values, next_values = critic(batch.obs)[..., 0], critic(batch.next_obs)[..., 0]
-    # A crash row is no real transition. With no error of its own, it only ends the trace.
+    # A row that is not valid has no error of its own, and only ends the trace.
     advantages = (
         reward_scale * batch.reward + GAMMA * next_values * ~batch.terminated - values
     ) * batch.valid
-    for step in reversed(range(HORIZON - 1)):
+    for step in reversed(range(len(advantages) - 1)):
         advantages[step] += GAMMA * LAMBDA * ~batch.first[step + 1] * advantages[step + 1]
-    fields = batch.obs, batch.actions, batch.extras["log_prob"], advantages, advantages + values
+    return advantages, advantages + values
+
+
+def with_advantages(batch, critic, reward_scale):
+    fields = batch.obs, batch.actions, batch.extras["log_prob"], *estimate(batch, critic, reward_scale)
     return [field[batch.valid] for field in fields]
 
 

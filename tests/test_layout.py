@@ -12,8 +12,8 @@ from tests.support import ROOT
 LAYERS = [
     {"__main__"}, {"cli"}, {"crashes"}, {"compat"}, {"config"}, {"factory"}, {"vector", "unity"},
     {"external", "pool"}, {"launch"}, {"settings"}, {"worker"}, {"adapters"}, {"supervisor"}, {"transport"}, {"data"},
-    {"guest"}, {"system"}, {"testing"}, {"rollouts"}, {"tasks"}, {"options", "records", "specs", "steps"},
-    {"errors", "log_folder", "sizes", "version"},
+    {"guest"}, {"system"}, {"testing"}, {"rollouts"}, {"tasks", "transitions"}, {"nests"},
+    {"options", "records", "specs", "steps"}, {"errors", "log_folder", "sizes", "version"},
 ]  # fmt: skip
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -10,6 +10,7 @@ import numpy as np
 
 from vecenv.steps import ArrayT, MultiAgentStep, Nested
 from vecenv.tasks import EpisodeSteps, Task
+from vecenv.transitions import AgentDecisions, OpenDecisions
 
 
 class PolicyOutput:
@@ -46,6 +47,7 @@ class Episode:
         task: From `play`: its task. An int has become a `Task` with that seed.
         index: From `play`: the task's place in the list.
         steps: From `play(record=True)`: its `obs`, `actions`, `reward` and `extras`, each with a time axis.
+        agent_rewards: With several agents, each one's return, by its name. It is empty if the episode has crashed.
     """
 
     env_id: int
@@ -57,6 +59,7 @@ class Episode:
     task: Task | None = None
     index: int | None = None
     steps: EpisodeSteps | None = None
+    agent_rewards: dict[Any, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if math.isnan(self.score):
@@ -64,7 +67,7 @@ class Episode:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """One that was stored may lack the later fields."""
-        vars(self).update({"task": None, "index": None, "steps": None, **state})
+        vars(self).update({"task": None, "index": None, "steps": None, "agent_rewards": {}, **state})
         self.__post_init__()
 
     def __eq__(self, other: object) -> bool:
@@ -72,6 +75,8 @@ class Episode:
 
     def __repr__(self) -> str:
         shown = [name for name, value in vars(self).items() if value is not None and name != "steps"]
+        if not self.agent_rewards:
+            shown.remove("agent_rewards")
         return f"Episode({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
@@ -177,3 +182,26 @@ class MultiAgentRollout(Generic[ArrayT]):
     infos: dict[Any, ArrayT]
     hidden: Any = None
     last_hidden: Any = None
+    # By behavior, from the rollout before. `None` if this one does not go on from one.
+    _open: dict[str, OpenDecisions] | None = field(default=None, repr=False)
+
+    def transitions(self, behavior: str) -> Rollout[ArrayT]:
+        """Give each agent's own decisions, with the reward gathered until its next, and its next observation.
+
+        A decision whose outcome is not yet known opens its column in the pool's next rollout.
+
+        Args:
+            behavior: The agents' behavior.
+
+        Returns:
+            A rollout with a column for each of its slots, env by env. A column has no gaps, and `valid` is false
+            in the padding at its end.
+
+        Raises:
+            ValueError: There is no such behavior.
+        """
+        if behavior not in self.seen.behaviors:
+            raise ValueError(f"there is no behavior {behavior!r}; there are {list(self.seen.behaviors)}")
+        fields = AgentDecisions(self, behavior, (self._open or {}).get(behavior)).as_columns()
+        later = {"next_obs": fields.pop("next_obs"), "episodes": self.episodes}
+        return Rollout(**fields, _later=later)

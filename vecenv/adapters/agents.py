@@ -12,11 +12,12 @@ from gymnasium import spaces
 
 from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent, AgentGroup
+from vecenv.adapters.masks import flat_mask
 from vecenv.adapters.row_writer import RowWriter
 from vecenv.data import infos, pickling
 from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, VIEW, Column
 from vecenv.data.descriptions import Behavior
-from vecenv.data.spaces import Tree, as_array, mask_order
+from vecenv.data.spaces import Tree, length, mask_order
 from vecenv.errors import BadData
 
 # Views that say who is in a row. A row that leaves them at zero has nobody.
@@ -48,9 +49,8 @@ class AgentsAdapter(base.Adapter):
         self._behavior_of: Callable[[Any], str | None] | None = getattr(behavior_of, "get", behavior_of)
         self._max_agents = max_agents
         self._homes: dict[Hashable, tuple[AgentGroup, int]] = {}
-        self._mask_orders: dict[
-            Hashable, np.ndarray | None
-        ] = {}  # for agents with a Dict or Tuple of actions
+        # For agents with a Dict or Tuple of actions: that space, and the order of its masks.
+        self._mask_orders: dict[Hashable, tuple[spaces.Space, np.ndarray | None]] = {}
         self._state: Tree | None = None
         self.describe()
         self._declare()
@@ -106,7 +106,8 @@ class AgentsAdapter(base.Adapter):
                 behavior.action_space,
             ):
                 if not group.actions.flat:
-                    self._mask_orders[agent] = mask_order(Tree(behavior.action_space, "action"))
+                    space = behavior.action_space
+                    self._mask_orders[agent] = space, mask_order(Tree(space, "action"))
                 return group
         raise BadData(
             f"agent {agent!r} cannot share behavior {name!r}: its spaces are "
@@ -121,6 +122,8 @@ class AgentsAdapter(base.Adapter):
         else:
             slot = group.take_slot()
             self._make_room(group, slot + 1)
+        if not self.description.endless:
+            self._agent_returns.setdefault(name, 0.0)
         self.agents.append(Agent(name, group, slot))
         return self.agents[-1]
 
@@ -162,6 +165,7 @@ class AgentsAdapter(base.Adapter):
             group.free_all_slots()
         self.terminated = self.truncated = False
         self._return, self._length = 0.0, 0
+        self._agent_returns = {}
         self._info = self.begin(seed, options)
 
     def write_start(self, row: int) -> None:
@@ -250,16 +254,17 @@ class AgentsAdapter(base.Adapter):
             arrays[group.obs_names[0]][at] = base.encode(obs, group.obs.leaves[0])
         else:
             self._write_tree(group.obs, group.obs_names, at, group.obs.split(obs, extra_keys=True))
-        cells[column["live"]][at] = not agent.done
+        # A crash row shows those who are live, each with its latest observation and mask.
+        cells[column["live"]][at] = not agent.done and obs is not None
         if agent.present:
             cells[column["present"]][at], cells[column["active"]][at] = True, not agent.done
-            if agent.mask is not None and group.mask_width:
-                forbidden = _flat_mask(agent.mask, group.mask_width) == 0
-                order = self._mask_orders.get(agent.name) if self._mask_orders else None
-                if order is None:
-                    arrays[column["forbidden"]][at] = forbidden
-                else:
-                    arrays[column["forbidden"]][at][order] = forbidden
+        if agent.mask is not None and group.mask_width:
+            space, order = self._mask_orders.get(agent.name) or (behavior.action_space, None)
+            forbidden = flat_mask(agent.mask, space, group.mask_width) == 0
+            if order is None:
+                arrays[column["forbidden"]][at] = forbidden
+            else:
+                arrays[column["forbidden"]][at][order] = forbidden
         if behavior.named:
             arrays[column["name"]][at] = pickling.dumps(agent.name)
         elif behavior.roster is None:
@@ -275,6 +280,8 @@ class AgentsAdapter(base.Adapter):
                 column, at = agent.group.column, (row, agent.slot)
                 cells[column["reward"]][at] = agent.reward
                 total += agent.reward
+                if self._agent_returns:
+                    self._agent_returns[agent.name] += agent.reward
                 if agent.done:
                     cells[column["terminated"]][at] = agent.terminated
                     cells[column["truncated"]][at] = agent.truncated
@@ -284,9 +291,12 @@ class AgentsAdapter(base.Adapter):
             cells["team_reward"][row] = self.team_reward
         return total
 
-    def report_team(self, obs: Any, reward: Any, masks: Any) -> None:
-        """Report a fixed team that starts and ends as one. `reward` is shared, one each, or `None`."""
-        count = len(self.agents)
+    def report_team(self, obs: Any, reward: Any, masks: Any, endings: Any = None) -> None:
+        """Report the whole roster. `reward` is shared, one each, or `None`.
+
+        It starts and ends as one, unless `endings` has each agent's two flags.
+        """
+        count = len(self._homes)
         for what, values in (("observations", obs), ("action masks", masks)):
             if values is not None and (not hasattr(values, "__len__") or len(values) != count):
                 raise BadData(f"there must be {count} {what}, one for each agent, not {values!r:.80}")
@@ -300,10 +310,17 @@ class AgentsAdapter(base.Adapter):
             rewards = [self.team_reward] * count
             if not self.description.team_reward:
                 self.description.team_reward = self.changed = True
-        for i, agent in enumerate(self.agents):
-            agent.report(
-                obs[i], rewards[i], self.terminated, self.truncated, None if masks is None else masks[i]
-            )
+        playing = {agent.name: agent for agent in self.agents}
+        longest = max(group.mask_width for group in self.groups.values())
+        for i, name in enumerate(self._homes):
+            flags = (self.terminated, self.truncated) if endings is None else endings[i]
+            if name not in playing and any(flags) and not rewards[i]:  # it has ended, and nothing is new
+                continue
+            agent = playing.get(name) or self.join(name)
+            mask = None if masks is None else masks[i]
+            if agent.group.mask_width < longest and length(mask) == longest:  # padded, as SMAClite's are
+                mask = mask[: agent.group.mask_width]  # type: ignore[index]
+            agent.report(obs[i], rewards[i], flags[0], flags[1], mask)
 
 
 def family(agent: Hashable) -> str:
@@ -312,23 +329,6 @@ def family(agent: Hashable) -> str:
         return "agent"
     stem, _, number = agent.rpartition("_")
     return stem if stem and number.isdigit() else agent
-
-
-def _flat_mask(mask: Any, width: int) -> np.ndarray:
-    if isinstance(mask, list | tuple) and len(mask) and np.ndim(mask[0]):
-        mask = np.concatenate([np.ravel(branch) for branch in mask])
-    flat = as_array(mask, "the action mask").ravel()
-    if flat.size != width:
-        raise BadData(f"the action mask has {flat.size} entries, but the action space has {width} choices")
-    return flat
-
-
-def find_mask(*places: Any) -> Any:
-    """The first `action_mask` in an observation or an info."""
-    for place in places:
-        if isinstance(place, dict) and "action_mask" in place:
-            return place["action_mask"]
-    return None
 
 
 def all_of(flags: Any) -> bool:

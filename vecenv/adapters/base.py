@@ -45,6 +45,7 @@ class Adapter(abc.ABC):
         self.evaluating = False
         self.altered = False  # a method has been called, or an attribute set, since this was last cleared
         self._return, self._length = 0.0, 0  # of the episode
+        self._agent_returns: dict[Any, float] = {}  # likewise, with several agents
         self.games = Games(env)
         metadata = getattr(env, "metadata", None)
         self.description = Description(
@@ -88,14 +89,15 @@ class Adapter(abc.ABC):
         if not (self.description.endless or had_ended):
             cells["episode_over"][row] = True
             self.progress[EPISODES] += 1
-            if info or self.games.are_counted:
+            if info or self.games.are_counted or self._agent_returns:
                 self.writer.add_payload(row, "endings", {self.index: self._ending(info, truncated)})
 
     def _ending(self, info: Any, truncated: bool) -> infos.Ending:
         summary = infos.summary(info)
+        returns = pickling.dumps(self._agent_returns) if self._agent_returns else None
         if not self.games.are_counted:
-            return pickle.dumps(summary), math.nan, True
-        return pickle.dumps(summary), self.games.score(summary), truncated or self.games.is_over()
+            return pickle.dumps(summary), math.nan, True, returns
+        return pickle.dumps(summary), self.games.score(summary), truncated or self.games.is_over(), returns
 
     def raw_final(self) -> bytes | None:
         """The last observation, pickled, if its row does not show it just as the env gave it."""
@@ -144,9 +146,9 @@ class Adapter(abc.ABC):
             return
         setattr(owner_of(self.env, name), name, value)
 
-    def score(self, *_: Any) -> float:
-        """Of the game under way."""
-        return self.games.score({})
+    def score(self, *_: Any) -> tuple[float, dict[Any, float]]:
+        """Of the game under way, and each agent's return."""
+        return self.games.score({}), self._agent_returns
 
     def run(self, _: str, function: Callable[[Adapter], Any]) -> Any:
         """For vecenv's own tools, which need code of theirs to run beside an env."""

@@ -165,7 +165,7 @@ class Batched(base.Adapter):
             endings = {}
             for position in self._over.tolist():
                 summary = batched_infos.summary_of(last, position, self._count)
-                endings[self.index + position] = pickle.dumps(summary), self.games.score(summary), True
+                endings[self.index + position] = pickle.dumps(summary), self.games.score(summary), True, None
             self.writer.add_payload(row, "endings", endings)
 
     def _take_final_obs(self, info: Mapping[Any, Any]) -> Mapping[Any, Any]:

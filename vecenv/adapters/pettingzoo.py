@@ -9,7 +9,8 @@ from gymnasium import spaces
 
 from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent
-from vecenv.adapters.agents import AgentsAdapter, find_mask
+from vecenv.adapters.agents import AgentsAdapter
+from vecenv.adapters.masks import find_mask
 from vecenv.data.descriptions import Behavior
 from vecenv.errors import BadData
 
@@ -48,6 +49,13 @@ class NamedAgents(AgentsAdapter):
             self.enrol([(name, *self._spaces(name))])
         return self.join(name)
 
+    def _pay_late(self, earlier: Agent, obs: Any, reward: Any) -> None:
+        """An agent that has ended gets one more last row, if the env gives it a further reward."""
+        if base.as_reward(reward):
+            self._admit(earlier.name).report(
+                obs.get(earlier.name, earlier.obs), reward, earlier.terminated, earlier.truncated
+            )
+
     def _read_state(self) -> None:
         if self.description.state_space is not None:
             self.state = self.env.state()
@@ -75,7 +83,7 @@ class Parallel(NamedAgents):
         obs, infos = base.unpack_result(
             self.env.reset(seed=seed, options=options), "reset", base.RESET_FIELDS
         )
-        self._gone: set[Hashable] = set()  # some envs go on listing those who have ended
+        self._gone: dict[Hashable, Agent] = {}  # some envs go on listing those who have ended
         self._report(obs, {}, {}, {}, infos)
         return infos
 
@@ -93,6 +101,8 @@ class Parallel(NamedAgents):
         for name in obs:
             if name not in known and name not in gone and _over(name, terminated, truncated):
                 known[name] = self._admit(name)
+        for name in [name for name in rewards if name in gone and name not in known] if gone else ():
+            self._pay_late(gone[name], obs, rewards[name])
         for name, agent in known.items():
             if name not in obs and name in alive and not _over(name, terminated, truncated):
                 raise BadData(f"agent {name!r} is in env.agents, but has no observation")
@@ -101,7 +111,7 @@ class Parallel(NamedAgents):
             seen = obs.get(name, agent.obs)
             agent.report(seen, rewards.get(name, 0.0), over, timed_out, find_mask(seen, infos.get(name)))
             if agent.done:
-                gone.add(name)
+                gone[name] = agent
         self._conclude()
 
 
@@ -114,6 +124,10 @@ class TurnBased(NamedAgents):
 
     KIND = "a turn-based PettingZoo env"
     METHODS = ("reset", "step", "last", "observe", "agent_iter")
+
+    def describe(self) -> None:
+        super().describe()
+        self.description.metadata["turn_based"] = True
 
     def begin(self, seed: int | None, options: Mapping[str, Any] | None) -> Any:
         self.env.reset(seed=seed, options=options)

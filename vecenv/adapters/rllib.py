@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent
-from vecenv.adapters.agents import find_mask
+from vecenv.adapters.masks import find_mask
 from vecenv.adapters.pettingzoo import NamedAgents
 from vecenv.errors import BadData
 
@@ -62,7 +62,7 @@ class Rllib(NamedAgents):
         result = base.gymnasium_reset(self.env, base.reset_keywords(self.env), seed, options)
         obs, infos = base.unpack_result(result, "reset", base.RESET_FIELDS)
         self._owed: defaultdict[Hashable, float] = defaultdict(float)
-        self._gone: set[Hashable] = set()  # some envs go on listing those who have ended
+        self._gone: dict[Hashable, Agent] = {}  # some envs go on listing those who have ended
         self._report(obs, {}, {}, infos)
         return infos
 
@@ -78,12 +78,19 @@ class Rllib(NamedAgents):
 
     def _report(self, obs: Any, terminated: Any, truncated: Any, infos: Any) -> None:
         self.terminated, self.truncated = bool(terminated.get(_ALL)), bool(truncated.get(_ALL))
+        for name, earlier in list(self._gone.items()):
+            if name in obs and not (terminated.get(name) or truncated.get(name)):  # it begins another episode
+                del self._gone[name]
+            else:
+                self._pay_late(earlier, obs, self._owed.pop(name, 0.0))
         for name, agent in self._join_newcomers(name for name in obs if name not in self._gone).items():
+            if agent.done:
+                continue
             timed_out = truncated.get(name) or (self.truncated and not terminated.get(name))
             over = terminated.get(name) or (self.terminated and not truncated.get(name))
             if name in obs or over or timed_out:
                 seen, reward = obs.get(name, agent.obs), self._owed.pop(name, 0.0)
                 agent.report(seen, reward, bool(over), bool(timed_out), find_mask(seen, infos.get(name)))
             if agent.done:
-                self._gone.add(name)
+                self._gone[name] = agent
         self._read_state()

@@ -14,8 +14,14 @@ class SmacGame:
     """False for an env that has no such game."""
 
     def __init__(self, env: Any) -> None:
-        self._layer = next((layer for layer in layers(env) if hasattr(layer, "force_restarts")), None)
+        self._env = env
+        self._layer: Any = None
+        self.find()
         self.has_ended = False  # an episode, by its own step
+
+    def find(self) -> None:
+        """Again after the env may have built a new one."""
+        self._layer = next((layer for layer in layers(self._env) if hasattr(layer, "force_restarts")), None)
 
     def __bool__(self) -> bool:
         return self._layer is not None

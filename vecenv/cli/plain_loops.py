@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from vecenv.adapters import Adapter, Batched, Parallel, Smac, TurnBased, Unity
-from vecenv.adapters.agents import find_mask
+from vecenv.adapters.masks import find_mask
 from vecenv.guest.layers import layers
 
 # Takes one step, resets if that ended the episode, and returns the seconds that choosing actions took.

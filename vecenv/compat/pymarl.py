@@ -1,4 +1,4 @@
-"""PyMARL's and EPyMARL's `ParallelRunner`, with restarts."""
+"""PyMARL's and EPyMARL's runners, with restarts."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vecenv.errors import EnvError
 from vecenv.factory import make_multi_agent
 from vecenv.records import EnvContext
 
-__all__ = ["ParallelRunner"]
+__all__ = ["EpisodeRunner", "ParallelRunner"]
 
 # EPyMARL can load only one of these, so it registers the one in use when a run begins.
 _REGISTRARS = {"sc2": "register_smac", "sc2v2": "register_smacv2"}
@@ -60,7 +60,9 @@ class ParallelRunner:
             for i in range(self.batch_size)
         ]
         options = {**options_from(getattr(args, "vecenv", None) or {}), **options}
-        arguments = make_arguments("ParallelRunner", factories, options, autoreset_mode="disabled", copy=True)
+        arguments = make_arguments(
+            type(self).__name__, factories, options, autoreset_mode="disabled", copy=True
+        )
         self.pool: Any = make_multi_agent(**arguments)
         (self.env_info,) = self.pool.call("get_env_info", env_ids=[0])
         self.episode_limit = self.env_info["episode_limit"]
@@ -75,6 +77,7 @@ class ParallelRunner:
             kwargs.update(
                 common_reward=self.args.common_reward, reward_scalarisation=self.args.reward_scalarisation
             )
+        if hasattr(self.args, "common_reward") and index:
             kwargs["seed"] += index
         return kwargs
 
@@ -144,7 +147,12 @@ class ParallelRunner:
             if test_mode and getattr(self.args, "render", False) and 0 in running:
                 self.pool.call("render", env_ids=[0])
             rewards = step.team_reward[:, None] if self._common_reward else step.behaviors["agent"].reward
-            outcome = {"reward": rewards, "terminated": step.terminated[:, None]}
+            # As in the originals. Their learners would take the row after any other ending for a step.
+            at_limit = np.array([bool(info.get("episode_limit")) for info in step.infos])
+            outcome = {
+                "reward": rewards,
+                "terminated": ((step.terminated | step.truncated) & ~at_limit)[:, None],
+            }
             batch.update(_as_lists(outcome), bs=running, ts=self.t, mark_filled=False)
             self.t += 1
             self._record_view(batch, step, running)
@@ -188,3 +196,14 @@ class ParallelRunner:
             self.logger.log_stat(prefix + name, value, self.t_env)
         tally.returns.clear()
         tally.sums.clear()
+
+
+class EpisodeRunner(ParallelRunner):
+    """Register it in `runners/__init__.py`: `REGISTRY["episode"] = EpisodeRunner`. It has one env, in a worker."""
+
+    def __init__(self, args: Any, logger: Any, **options: Any) -> None:
+        if args.batch_size_run != 1:
+            raise ValueError(
+                f"EpisodeRunner needs batch_size_run=1, not {args.batch_size_run}: use ParallelRunner"
+            )
+        super().__init__(args, logger, **options)

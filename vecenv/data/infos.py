@@ -20,7 +20,7 @@ Packed = tuple[bytes | None, Any]
 # For a batch of like infos: its keys, each followed by its mask's, and for each an array and its dtype.
 Columns = tuple[list[str], list[np.ndarray], list[np.dtype]]
 # Of an episode: the pickled `summary` of its last info, its game's score or else NaN, and whether that game is over.
-Ending = tuple[bytes, float, bool]
+Ending = tuple[bytes, float, bool, bytes | None]
 
 # A small record can travel in its env's row instead: one column has its number, and one its bytes.
 INFO_KIND, INFO_DATA, INFO_SLOTS = "info#kind", "info#data", 16
@@ -243,3 +243,7 @@ def _survives(array: np.ndarray, dtype: np.dtype) -> bool:
         there = array.astype(dtype)
         back = there.astype(array.dtype)
     return bool((((back == array) & (there == array)) | ((there != there) & (array != array))).all())
+
+
+def agent_returns_in(ending: Ending) -> dict[Any, float]:
+    return {} if ending[3] is None else pickle.loads(ending[3])

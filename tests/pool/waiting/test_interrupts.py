@@ -15,8 +15,8 @@ from scripts.model.machine import interrupted
 from tests.envs import Gated, Runner
 from tests.support import PORTABLE, kill, kinds, wait_until, zeros
 from vecenv.data import pickling
+from vecenv.nests import map_leaves
 from vecenv.testing import FaultyEnv
-from vecenv.vector.rollout.nests import map_leaves
 
 BIG = b"x" * 3_000_000
 MASK = {"reset_mask": np.array([True, False, False])}

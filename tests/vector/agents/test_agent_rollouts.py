@@ -10,8 +10,8 @@ from tests.adapters.envs import Village, Workshop
 from tests.support import assert_same, kill, kinds
 from tests.vector.rollout.policies import assert_same_rollouts
 from vecenv.data.spaces import to_numpy
+from vecenv.nests import map_leaves
 from vecenv.testing import BattleEnv
-from vecenv.vector.rollout.nests import map_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:No step has given")
 LATE = {"farmer_0": (0, 9), "wolf_0": (3, 9), **{f"farmer_{i}": (4, 9) for i in range(1, 4)}}

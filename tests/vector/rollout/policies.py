@@ -7,7 +7,7 @@ import numpy as np
 import vecenv
 from tests.support import assert_same
 from vecenv.data.spaces import to_numpy
-from vecenv.vector.rollout.nests import map_leaves
+from vecenv.nests import map_leaves
 
 SCALE = 0
 

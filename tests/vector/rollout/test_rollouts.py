@@ -13,8 +13,8 @@ import vecenv
 from tests.envs import Echo, Gated, Scripted
 from tests.support import assert_same, kill, kinds, linux_only, run_python, zeros
 from vecenv.data.spaces import to_numpy
+from vecenv.nests import map_leaves
 from vecenv.testing import FaultyEnv
-from vecenv.vector.rollout.nests import map_leaves
 
 NESTED = spaces.Dict(a=spaces.Box(0, 1, (2,), np.float64), b=spaces.Tuple([spaces.Discrete(9)] * 2))
 CHOICES = spaces.Dict(push=spaces.Box(-9, 9, (2,)), pick=spaces.Discrete(3))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from vecenv.data.infos import Ending
+from vecenv.data.infos import Ending, agent_returns_in
 from vecenv.rollouts import Episode
 
 _RECENT, _KEPT = 100, 10_000
@@ -34,7 +34,15 @@ def episodes_in(tables: Iterable[np.ndarray]) -> list[Episode]:
 def _episode(env: int, total_reward: float, length: int, crashed: bool, ending: Ending | None) -> Episode:
     if ending is None:
         return Episode(env, total_reward, length, crashed, {})
-    return Episode(env, total_reward, length, crashed, pickle.loads(ending[0]), ending[1])
+    return Episode(
+        env,
+        total_reward,
+        length,
+        crashed,
+        pickle.loads(ending[0]),
+        ending[1],
+        agent_rewards=agent_returns_in(ending),
+    )
 
 
 class EpisodeLog:

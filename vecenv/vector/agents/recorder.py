@@ -12,6 +12,7 @@ import numpy as np
 from vecenv.data import infos
 from vecenv.data.buffers import Index
 from vecenv.data.spaces import OBJECT, Tree
+from vecenv.nests import Path, map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
@@ -20,7 +21,6 @@ from vecenv.rollouts import MultiAgentRollout
 from vecenv.steps import AgentBatch, MultiAgentStep
 from vecenv.tasks import EpisodeSteps
 from vecenv.vector.agents.observer import MultiAgentObserver
-from vecenv.vector.rollout.nests import Path, map_leaves
 from vecenv.vector.rollout.objects import as_lists, first_column, pickled_rows, pickled_slots
 from vecenv.vector.rollout.recorder import Recorder, numeric_rows
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.pickling import Pickled
+from vecenv.nests import map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.pool.members import derived_seed
 from vecenv.pool.pool import Pool
@@ -19,7 +20,6 @@ from vecenv.vector.rollout.chunks import chunks_in
 from vecenv.vector.rollout.deciders import TaskBrief
 from vecenv.vector.rollout.episode_records import copy_of_row
 from vecenv.vector.rollout.in_workers import pack_brief
-from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.players import EnvPlayer
 from vecenv.vector.rollout.policy import Policy, adopt_extra

@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv.data.spaces import length, to_numpy
 from vecenv.errors import BadData
-from vecenv.vector.rollout.nests import map_leaves
+from vecenv.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
 
 

@@ -12,6 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.options import check_count
 from vecenv.pool.pool import Pool
+from vecenv.rollouts import MultiAgentRollout
+from vecenv.transitions import AgentDecisions, OpenDecisions
 from vecenv.vector.rollout.batch_sizes import BatchSizer
 from vecenv.vector.rollout.hidden import HiddenState
 from vecenv.vector.rollout.in_workers import RolloutInWorkers
@@ -54,6 +56,9 @@ class Collector:
         self._make_recorder = make_recorder
         self._sizer = BatchSizer(pool)
         self._used_tables = UsedTables()
+        # With several agents: what the latest rollout has left open, and the pool's count of uses then.
+        self._open: dict[str, OpenDecisions] | None = None
+        self._uses = -1
 
     def release(self) -> None:
         self._used_tables = UsedTables()
@@ -77,7 +82,7 @@ class Collector:
         )
 
     def rollout(self, request: RolloutRequest) -> Any:
-        return self._begin(self.checked(request))()
+        return self._finish(self._begin(self.checked(request)))
 
     def collect(
         self, request: RolloutRequest, guard: Callable[..., Any], user: Sized
@@ -86,7 +91,7 @@ class Collector:
         finish = guard(self._begin, request)
         try:
             while True:
-                batches = [guard(finish)]
+                batches = [guard(self._finish, finish)]
                 request = replace(request, hidden=batches[0].last_hidden)
                 finish = None  # it holds that batch's memory
                 finish = guard(self._begin, request)
@@ -95,10 +100,24 @@ class Collector:
             if isinstance(finish, RolloutInWorkers):
                 finish.drop(halts=not user)  # the garbage collector may come here in the middle of any
 
+    def _finish(self, finish: Callable[[], Any]) -> Any:
+        batch = finish()
+        if isinstance(batch, MultiAgentRollout):
+            earlier = self._open
+            batch = replace(batch, _open=earlier)
+            names = batch.seen.behaviors
+            self._open = {
+                name: AgentDecisions(batch, name, (earlier or {}).get(name)).still_open() for name in names
+            }
+            self._uses = self._pool.uses
+        return batch
+
     def _begin(self, request: RolloutRequest) -> Callable[[], Any]:
         """Returns a function that gives the rollout."""
         pool = self._pool
         observer = self._observer
+        if pool.uses != self._uses:
+            self._open = None
         num_envs = pool.settings.num_envs
         hidden = None if request.hidden is None else HiddenState(request.hidden, observer.output, num_envs)
         budget = RolloutBudget(request.steps, num_envs, self._used_tables)

@@ -13,10 +13,10 @@ from vecenv.data import pickling, tapes
 from vecenv.data.buffers import Buffers
 from vecenv.data.host_arrays import to_host
 from vecenv.data.tapes import Decision, DecisionField, DecisionLayout, Payloads
+from vecenv.nests import Path, map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.vector.rollout.chunks import ActionChunk, chunks_in
 from vecenv.vector.rollout.hidden import HiddenState, hidden_from_host
-from vecenv.vector.rollout.nests import Path, map_leaves
 from vecenv.vector.rollout.observers import LatestRows, Observer
 from vecenv.vector.rollout.policy import Policy, adopt_extra, names_by_behavior
 from vecenv.vector.rollout.task_errors import name_tasks, naming

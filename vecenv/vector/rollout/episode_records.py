@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.data.spaces import is_tensor
+from vecenv.nests import map_leaves
 from vecenv.pool.row_table import RowTable, SavedRow
 from vecenv.pool.rows import Rows
 from vecenv.tasks import EpisodeSteps
 from vecenv.vector.rollout.memory import RolloutBudget, UsedTables
-from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.recorder import Recorder
 

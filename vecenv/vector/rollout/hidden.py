@@ -11,7 +11,7 @@ from vecenv.data.buffers import Index
 from vecenv.data.host_arrays import from_host, to_host
 from vecenv.data.trajectory import put_rows
 from vecenv.errors import BadData
-from vecenv.vector.rollout.nests import Path, leaves_of, map_leaves, with_leaves
+from vecenv.nests import Path, leaves_of, map_leaves, with_leaves
 from vecenv.vector.tensors import Output
 
 HIDDEN = ""  # among a call's extras: the leaves of the state that it has returned

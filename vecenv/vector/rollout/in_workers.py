@@ -11,6 +11,7 @@ from vecenv.data import pickling, tapes
 from vecenv.data.host_arrays import from_host
 from vecenv.data.pickling import Pickled
 from vecenv.errors import EnvError, Unreadable
+from vecenv.nests import map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.pool.pool import Pool
 from vecenv.pool.rollout_facts import Lane, SentPolicy
@@ -18,7 +19,6 @@ from vecenv.pool.row_table import table_size
 from vecenv.vector.rollout.deciders import Brief, TaskBrief
 from vecenv.vector.rollout.hidden import HIDDEN
 from vecenv.vector.rollout.memory import RolloutBudget
-from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Policy
 from vecenv.vector.rollout.recorder import Recorder

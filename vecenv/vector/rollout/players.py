@@ -34,6 +34,7 @@ class Game:
     length: int = 0
     score: float = math.nan
     info: dict[Any, Any] = field(default_factory=dict)
+    agent_rewards: dict[Any, float] = field(default_factory=dict)
 
 
 @dataclass(eq=False)

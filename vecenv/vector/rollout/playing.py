@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import pickle
@@ -29,7 +30,7 @@ from vecenv.vector.rollout.task_errors import name_tasks
 from vecenv.vector.tensors import without_gradients
 
 _IDLE, _UNRESET = int(State.IDLE), int(State.UNRESET)
-_NO_ENDING: infos.Ending = pickle.dumps({}), math.nan, True
+_NO_ENDING: infos.Ending = pickle.dumps({}), math.nan, True, None
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,7 @@ class Playing:
             too_long = [position for position in too_long if not stops[position]]
             for position, summary in zip(too_long, self._summaries(batch, too_long)):
                 stops[position] = True
-                rows.endings[env_ids[position]] = pickle.dumps(summary), math.nan, True
+                rows.endings[env_ids[position]] = pickle.dumps(summary), math.nan, True, None
             rows.stops.update({env_ids[i]: records[i] for i in np.flatnonzero(stops)})
         return rows
 
@@ -285,9 +286,13 @@ class Playing:
             game.length += int(outcome["episode_length"])
             if outcome["crashed"]:
                 continue
-            info, score, is_over = rows.endings.get(env, _NO_ENDING)
+            info, score, is_over, _ = ending = rows.endings.get(env, _NO_ENDING)
             game.info = pickle.loads(info)
-            game.score = score if outcome["episode_over"] else self._score_so_far(env)
+            game.score, returns = (score, infos.agent_returns_in(ending))
+            if not outcome["episode_over"]:
+                game.score, returns = self._scores_so_far(env)
+            for agent, own in returns.items():
+                game.agent_rewards[agent] = game.agent_rewards.get(agent, 0.0) + own
             if is_over or game.length == self._rules.max_steps:
                 self._finish(player, env)
             else:
@@ -301,14 +306,14 @@ class Playing:
         elif player.games:
             self._ready.append(player)
 
-    def _score_so_far(self, env: int) -> float:
+    def _scores_so_far(self, env: int) -> tuple[float, dict[Any, float]]:
+        """Of the game, and of each agent. Only the env's worker knows those."""
         pool = self._pool
-        if pool.settings.batched or not pool.descriptions.of_env[env].counts_games:
-            return math.nan
-        try:
-            return pool.finish_call(PendingCall.of("score", [env], pool.units))[0]
-        except EnvError:
-            return math.nan
+        is_known = pool.descriptions.of_env[env].counts_games or pool.settings.agents is not None
+        if is_known and not pool.settings.batched:
+            with contextlib.suppress(EnvError):
+                return pool.finish_call(PendingCall.of("score", [env], pool.units))[0]
+        return math.nan, {}
 
     def _take_cut(self, player: EnvPlayer) -> None:
         """Its games begin again, unless its own failures have now used up its tries."""
@@ -341,7 +346,11 @@ class Playing:
             name_tasks(error, [assignment.name])
             raise
         outcome = game.total_reward, game.length, crashed, game.info, game.score
-        self._played.append(Episode(env, *outcome, assignment.task, assignment.index, steps))
+        self._played.append(
+            Episode(
+                env, *outcome, assignment.task, assignment.index, steps, {} if crashed else game.agent_rewards
+            )
+        )
         if not player.games:
             self._forgive(player)
             del self._players[player.env]

@@ -8,10 +8,10 @@ from typing import Any
 from vecenv.data.buffers import Index, index_of
 from vecenv.data.trajectory import Trajectory
 from vecenv.errors import BadData
+from vecenv.nests import Path, map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.rollouts import PolicyOutput
 from vecenv.vector.rollout.hidden import HIDDEN, HiddenState
-from vecenv.vector.rollout.nests import Path, map_leaves
 from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.tensors import Output
 

@@ -10,13 +10,13 @@ import numpy as np
 from vecenv.data.buffers import ENDED, Index
 from vecenv.data.spaces import OBJECT
 from vecenv.data.trajectory import Field, put_rows
+from vecenv.nests import map_leaves
 from vecenv.pool.batch import Batch
 from vecenv.pool.row_table import RowTable
 from vecenv.pool.states import Selection
 from vecenv.pool.telemetry.episodes import episodes_in
 from vecenv.rollouts import Rollout
 from vecenv.tasks import EpisodeSteps
-from vecenv.vector.rollout.nests import map_leaves
 from vecenv.vector.rollout.objects import as_lists, first_column
 from vecenv.vector.rollout.observers import SingleAgentObserver, begins_episode
 from vecenv.vector.rollout.recorder import Recorder, numeric_rows
