@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import os
+import sys
 import uuid
 
 import pytest
@@ -53,6 +54,12 @@ def pytest_collection_modifyitems(config, items):
             kept.add(best)
             uncovered = {item: values - uncovered[best] for item, values in uncovered.items()}
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    # Beside other test processes, torch's threads mostly spin for each other.
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

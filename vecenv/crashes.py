@@ -27,7 +27,7 @@ from vecenv.transport import heartbeat
 from vecenv.transport import messages as m
 from vecenv.worker.loop import WorkerLoop
 
-_AGENT_OPTIONS = "behavior_of", "max_agents", "state"
+_AGENT_OPTIONS = "behavior_of", "max_agents", "state", "pad"
 _OF_THE_POOL = {
     "num_envs": 1,
     "num_workers": 0,

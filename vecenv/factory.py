@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         behavior_of: Callable[[Any], str] | Mapping[Any, str] | None
         max_agents: int | Mapping[str, int] | None
         state: bool
+        pad: bool
 else:
     Device = DType = object  # annotations must resolve where torch is never imported
 
@@ -226,6 +227,7 @@ def make_multi_agent(
     behavior_of: Callable[[Any], str] | Mapping[Any, str] | None = None,
     max_agents: int | Mapping[str, int] | None = None,
     state: bool = True,
+    pad: bool = False,
 ) -> MultiAgentVectorEnv[Any]:
     """Start PettingZoo, RLlib-style, SMAC-like, Unity or Tuple-per-agent envs in supervised workers.
 
@@ -236,6 +238,8 @@ def make_multi_agent(
             agent's name, less a trailing number.
         max_agents: The number of agent slots: one number, or a dict by behavior. By default it grows.
         state: With `False` the global state is left out, so that envs with unequal ones can share a pool.
+        pad: Pad observations and states with zeros, and masks with forbidden choices, to the largest of the
+            envs', so that several maps can share a pool.
 
     Returns:
         The pool, with every env built. Call its `reset` next.
@@ -255,9 +259,10 @@ def make_multi_agent(
         torch.Size([2, 3])
     """
     arguments = dict(locals())
-    agents = {name: arguments.pop(name) for name in ("behavior_of", "max_agents", "state")}
-    if not isinstance(state, bool):
-        raise TypeError(f"state must be True or False, not {state!r}")
+    agents = {name: arguments.pop(name) for name in ("behavior_of", "max_agents", "state", "pad")}
+    for name in ("state", "pad"):
+        if not isinstance(agents[name], bool):
+            raise TypeError(f"{name} must be True or False, not {agents[name]!r}")
     if not (behavior_of is None or callable(behavior_of) or isinstance(behavior_of, Mapping)):
         raise TypeError(f"behavior_of must be a function or a dict, not {behavior_of!r}")
     if max_agents is not None:

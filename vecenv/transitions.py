@@ -37,6 +37,11 @@ def _like(values: np.ndarray, other: Any) -> Any:
     return values if isinstance(other, np.ndarray) else other.new_tensor(values, dtype=other.dtype)
 
 
+def _zeros(leading: tuple[int, ...], like: Any) -> Any:
+    shape = leading + tuple(like.shape[1:])
+    return np.zeros(shape, like.dtype) if isinstance(like, np.ndarray) else like.new_zeros(shape)
+
+
 def _at(leaf: Any, where: Where) -> Any:
     """A list comes as an array of objects."""
     if not isinstance(leaf, list):
@@ -105,6 +110,11 @@ class AgentDecisions:
                 extras[name] = _pick(value, own[:2])
             elif self._behavior in value:
                 extras[name] = _pick(value[self._behavior], own)
+        if (
+            self._earlier is not None and not self._is_decision[1:].any()
+        ):  # so the policy may have left it out
+            blanks = map_leaves(lambda _, leaf: _zeros(rows.shape, leaf), self._earlier.fields["extras"])
+            extras = {**blanks, **extras}
         fields = _pick({"obs": self._seen.obs, "actions": rollout.actions[self._behavior]}, own)
         fields.update(extras=extras, hidden=_pick(rollout.hidden, own[:2]))
         is_earlier = (rows == 0) & self._is_decision[0, envs, slots]

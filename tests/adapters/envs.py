@@ -1,4 +1,4 @@
-"""Small multi-agent envs for the tests. They need no PettingZoo."""
+"""Small multi-agent envs for the tests."""
 
 import numpy as np
 from gymnasium import spaces
@@ -63,3 +63,15 @@ class Workshop(Village):
 def names(envs, step, behavior, env, field="present"):
     batch, spec = step.behaviors[behavior], envs.behavior_specs[behavior]
     return [spec.agent_names[number] for number in batch.agent_id[env][getattr(batch, field)[env]]]
+
+
+def tictactoe():
+    import pettingzoo
+
+    return pettingzoo.make("aec", "classic/tictactoe-v3")
+
+
+def spread():
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env(max_cycles=10)

@@ -101,3 +101,29 @@ def test_tasks_with_unequal_states_share_a_pool_without_them(make_multi):
         "agent": [True, False], "speaker": [False, True], "listener": [False, True],
     }  # fmt: skip
     assert make_multi(BattleEnv, state=False).reset().state is None
+
+
+class Posthumous(gymnasium.Env):
+    """The scout ends in step 1, is paid once more in step 2, and begins again in step 3."""
+
+    possible_agents = ["scout", "base"]
+    observation_space = SEEN
+    action_space = CHOICE
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return dict.fromkeys(self.possible_agents, np.zeros(1, np.float32)), {}
+
+    def step(self, actions):
+        self.t += 1
+        obs = dict.fromkeys(["base"] + ["scout"] * (self.t != 2), np.full(1, self.t, np.float32))
+        return obs, {"scout": self.t}, {"scout": self.t < 3, "__all__": self.t == 4}, {"__all__": False}, {}
+
+
+def test_nothing_is_dropped_of_an_agent_that_has_ended(make_multi):
+    envs = make_multi(Posthumous, 1)
+    envs.reset()
+    scouts = [play(envs).behaviors["scout"] for _ in range(4)]
+    assert [scout.reward.item() for scout in scouts] == [1, 2, 3, 4]
+    assert [scout.terminated.item() for scout in scouts] == [True, True, False, True]
+    assert envs.pop_episodes()[0].agent_rewards == {"scout": 10, "base": 0}

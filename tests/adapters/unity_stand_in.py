@@ -24,16 +24,25 @@ STATS = uuid.UUID("a1d8f7b7-cec8-50f9-b78b-d3e165a78520")
 RESET = 1
 
 
+def messages_in(data):
+    """Of side channels: each one's channel, its first number and its whole body."""
+    while data:
+        channel, (size,) = uuid.UUID(bytes_le=data[:16]), struct.unpack_from("<i", data, 16)
+        body, data = data[20 : 20 + size], data[20 + size :]
+        yield channel, struct.unpack_from("<i", body)[0], body
+
+
+def stat(name, value, aggregation=0):
+    body = struct.pack("<i", len(name)) + name.encode() + struct.pack("<fi", value, aggregation)
+    return STATS.bytes_le + struct.pack("<i", len(body)) + body
+
+
 class Player:
     def __init__(self):
         self.t, self.settings, self.announced, self.deciding, self.acted = 0, {}, set(), [], {}
 
     def hear(self, command):
-        data = command.side_channel
-        while data:
-            channel, (size,) = uuid.UUID(bytes_le=data[:16]), struct.unpack_from("<i", data, 16)
-            body, data = data[20 : 20 + size], data[20 + size :]
-            (head,) = struct.unpack_from("<i", body)
+        for channel, head, body in messages_in(command.side_channel):
             if channel == PARAMETERS:
                 self.settings[body[4 : 4 + head].decode()] = struct.unpack("<f", body[-4:])[0]
             elif channel == ENGINE and head == 2:
@@ -50,8 +59,7 @@ class Player:
             ghost = self.add(output, "Ghost?team=1", 20, 0, [2])
             ghost.reward = 100
             ghost.observations.add(shape=[1]).float_data.data.append(self.t)
-        stat = struct.pack("<i", 5) + b"speed" + struct.pack("<fi", self.t, 0)
-        output.rl_output.side_channel = STATS.bytes_le + struct.pack("<i", len(stat)) + stat
+        output.rl_output.side_channel = stat("speed", self.t)
 
     def add(self, output, behavior, number, continuous, branches):
         if behavior not in self.announced:
@@ -76,7 +84,7 @@ class Player:
         agent.observations.add(shape=[3, 2, 2], compression_type=1, compressed_data=picture.getvalue())
 
 
-def main(arguments):
+def main(arguments, player):
     lowered = [argument.lower() for argument in arguments]
     if (log := arguments[lowered.index("-logfile") + 1]) != "-":
         with open(log, "w") as file:
@@ -92,10 +100,10 @@ def main(arguments):
         message.header.status = 200
         return message
 
-    hello, player = blank(), Player()
+    hello = blank()
     hello.unity_output.rl_initialization_output.communication_version = "1.5.0"
     hello.unity_output.rl_initialization_output.capabilities.baseRLCapabilities = True
-    stub.Exchange(hello, wait_for_ready=True)
+    player.seed = stub.Exchange(hello, wait_for_ready=True).unity_input.rl_initialization_input.seed
     reply = stub.Exchange(blank())
     while reply.header.status == 200:
         player.hear(reply.unity_input.rl_input)
@@ -106,4 +114,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1:], Player())

@@ -1,14 +1,16 @@
 """The drop-in for MAPPO's and HARL's class. Neither is a package, so a plain loop is the reference."""
 
 import contextlib
+import functools
+import types
 
 import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
 
-from tests.support import assert_same, kill, kinds
-from vecenv.compat.mappo import ShareSubprocVecEnv
+from tests.support import NO_REPLAY, assert_same, kill, kinds
+from vecenv.compat.mappo import ShareSubprocVecEnv, SubprocVecEnv
 from vecenv.testing import BattleEnv
 
 
@@ -128,3 +130,71 @@ def test_an_env_with_no_masks_and_one_done_flag(nothing_left):
         assert not obs.any()
         assert dones.tolist() == [True] * 3
         assert infos[2][0]["original_obs"].all()
+
+
+class Particles:
+    """As their MPE env: short results. A battle takes three steps, and the team has one info."""
+
+    observation_space = share_observation_space = [spaces.Box(0, 99, (1,))] * 2
+    action_space = [spaces.Discrete(3)] * 2
+    battles = 0
+
+    def reset(self):
+        self.t = self.total = 0
+        return np.zeros((2, 1))
+
+    def step(self, actions):
+        self.t += 1
+        self.total += int(np.sum(actions))
+        self.battles += self.t == 3
+        info = {"battles_won": self.battles, "battles_game": self.battles}
+        return np.full((2, 1), self.total), [[1.0]] * 2, [self.t == 3] * 2, info
+
+    def close(self):
+        pass
+
+
+def steps_of(envs, count, kill_before=None):
+    with contextlib.closing(envs):
+        results = [envs.reset()]
+        for step in range(count):
+            if step == kill_before:
+                kill(envs.pool.workers[0].pid)
+            results.append(envs.step(np.full((envs.num_envs, 2, 1), step % 3)))
+    return results
+
+
+def test_short_results_with_one_info_are_the_same_through_a_kill(nothing_left):
+    plain = steps_of(SubprocVecEnv([Particles] * 2), 6)
+    assert plain[2][0].tolist() == [[[2], [2]]] * 2
+    assert plain[3][2].tolist() == [[True, True]] * 2
+    assert plain[3][3] == ({"battles_won": 1, "battles_game": 1},) * 2
+    assert_same(steps_of(SubprocVecEnv([Particles] * 2), 6, kill_before=2), plain)
+
+
+def test_battle_counters_go_on_after_a_rebuild(nothing_left):
+    steps = steps_of(SubprocVecEnv([Particles], restart=NO_REPLAY), 11, kill_before=7)[1:]
+    assert [infos[0]["battles_game"] for *_, infos in steps] == [0, 0, 1, 1, 1, 2, 2, 2, 2, 2, 3]
+    assert steps[7][3][0]["bad_transition"]
+
+
+class NewGameForEachSeed(Particles):
+    """As HARL's SMACv2."""
+
+    def __init__(self, log):
+        with log.open("a") as file:
+            file.write("built\n")
+        self.seed(0)
+
+    def seed(self, seed):
+        self.env = types.SimpleNamespace(force_restarts=0, _episode_count=0, reset=None)
+
+    def step(self, actions):
+        result = super().step(actions)
+        self.env._episode_count += all(result[2])
+        return result
+
+
+def test_an_env_that_builds_its_game_in_seed_is_rebuilt_once(nothing_left, tmp_path):
+    steps_of(SubprocVecEnv([functools.partial(NewGameForEachSeed, tmp_path / "log")]), 20, kill_before=4)
+    assert (tmp_path / "log").read_text().split() == ["built"] * 2

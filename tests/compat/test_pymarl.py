@@ -10,7 +10,7 @@ from tests.support import has_torch, kill, kinds
 from vecenv.testing import BattleEnv
 
 torch = pytest.importorskip("torch")
-from vecenv.compat.pymarl import ParallelRunner  # noqa: E402
+from vecenv.compat.pymarl import EpisodeRunner, ParallelRunner  # noqa: E402
 
 WIDTHS = {
     "state": (9,),
@@ -119,3 +119,27 @@ def test_an_episode_cut_by_a_crash_is_not_learned_from(runner, victim):
 def test_its_workers_do_not_load_torch(runner):
     runner.run()
     assert not any(map(has_torch, runner.pool.workers))
+
+
+class Truncating(BattleEnv):
+    """As EPyMARL's wrapper of an env whose own time limit comes before `episode_limit`."""
+
+    def reset(self, **_):
+        self.t = 0
+        return super().reset()
+
+    def step(self, actions):
+        self.t += 1
+        return None, super().step(actions)[0], False, self.t == 2, {}
+
+
+def test_an_episode_runner_marks_a_truncated_episodes_end_as_the_original_does(runner, monkeypatch):
+    with pytest.raises(ValueError, match="batch_size_run=1"):
+        EpisodeRunner(runner.args, runner.logger)
+    monkeypatch.setitem(sys.modules["envs"].REGISTRY, "battle", lambda **_: Truncating())
+    alone = EpisodeRunner(SimpleNamespace(**{**vars(runner.args), "batch_size_run": 1}), runner.logger)
+    alone.setup(None, None, None, LastLegalAction())
+    batch = alone.run()
+    alone.close_env()
+    assert batch["filled"][0, :4, 0].tolist() == [1, 1, 1, 0]
+    assert batch["terminated"][0, :3, 0].tolist() == [0, 1, 0]

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
+from tests.adapters.envs import Village, spread, tictactoe
 from tests.compat.test_gymnasium import Blackout
 from tests.envs import Echo, Mirror
 from tests.support import assert_same, has_torch, kill, kinds
@@ -19,7 +20,7 @@ from stable_baselines3.common.evaluation import evaluate_policy  # noqa: E402
 from stable_baselines3.common.monitor import Monitor  # noqa: E402
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize  # noqa: E402
 
-from vecenv.compat.sb3 import SubprocVecEnv  # noqa: E402
+from vecenv.compat.sb3 import AgentsVecEnv, SubprocVecEnv  # noqa: E402
 
 PPO = {"n_steps": 64, "batch_size": 64, "n_epochs": 2, "seed": 0, "device": "cpu"}
 
@@ -189,3 +190,52 @@ def test_a_last_observation_may_be_none(transport, workers, nested):
             *arrays, infos = theirs.step(np.array([0, 1]))
             assert_same(ours.step(np.array([0, 1])), (*arrays, list(infos)))
         assert infos[0]["terminal_observation"] is None
+
+
+def test_agents_rows_are_those_of_supersuit(make_multi):
+    supersuit = pytest.importorskip("supersuit")
+    theirs = [supersuit.pettingzoo_env_to_vec_env_v1(spread()) for _ in range(2)]
+    ours = AgentsVecEnv(make_multi(spread, 2))
+    ours.seed(5)
+    assert_same(ours.reset(), np.concatenate([env.reset(seed=5 + i)[0] for i, env in enumerate(theirs)]))
+    for actions in np.random.default_rng(0).integers(5, size=(25, 6)):
+        obs, rewards, dones, infos = ours.step(actions)
+        results = [env.step(own) for env, own in zip(theirs, np.split(actions, 2))]
+        expected = [np.concatenate(part) for part in zip(*results)]
+        assert_same([obs, rewards], expected[:2])
+        assert dones.tolist() == (expected[2] | expected[3]).astype(bool).tolist()
+        last = [[info.get("terminal_observation") for info in each] for each in (infos, expected[4])]
+        assert_same(*last)
+        assert [bool(info.get("TimeLimit.truncated")) for info in infos] == dones.tolist()
+
+
+def test_ppo_on_agents_learns_the_same_weights_through_kills(make_multi):
+    weights = []
+    for victims in ([], [1, 0]):
+        envs = AgentsVecEnv(make_multi(spread, 2, num_workers=2))
+        model = sb3.PPO("MlpPolicy", envs, **PPO)
+
+        def strike(*_, model=model, envs=envs, victims=victims):
+            if victims and model.num_timesteps % 222 == 0:
+                kill(envs.pool.workers[victims.pop()].pid)
+            return True
+
+        model.learn(500, strike)
+        weights.append(model.policy.parameters_to_vector())
+    assert envs.pool.stats()["resumed"] == 2
+    assert_same(*weights)
+
+
+def test_an_agent_that_dies_early_has_empty_rows_until_its_env_ends(make_multi):
+    envs = AgentsVecEnv(make_multi(lambda: Village({"a_0": (0, 2), "a_1": (0, 9)}), 1))
+    envs.reset()
+    assert np.array(envs.env_method("action_masks")).tolist() == [[True, True, False]] * 2
+    steps = [envs.step(np.zeros(2, int)) for _ in range(6)]
+    assert [step[1][0] for step in steps] == [1, 2, 0, 0, 0, 0]
+    assert [step[2].tolist() for step in steps] == [[False, False]] * 5 + [[True, True]]
+    assert [info["TimeLimit.truncated"] for info in steps[-1][3]] == [False, True]
+
+
+def test_agents_that_take_turns_are_refused(make_multi):
+    with pytest.raises(ValueError, match="take turns"):
+        AgentsVecEnv(make_multi(tictactoe, 1))

@@ -1,14 +1,28 @@
 """`PoolEnv`, in the real TorchRL."""
 
+import functools
+
+import gymnasium
 import pytest
 from gymnasium import spaces
 
+from tests.adapters.envs import tictactoe
 from tests.envs import Echo
 from tests.support import kill
 from vecenv.testing import BattleEnv, FaultyEnv
 
 torch, collectors = pytest.importorskip("torch"), pytest.importorskip("torchrl.collectors")
-from torchrl.envs import ActionMask, RewardSum, StepCounter, check_env_specs  # noqa: E402
+from tensordict.nn import TensorDictModule  # noqa: E402
+from torchrl.envs import (  # noqa: E402
+    ActionMask,
+    GymWrapper,
+    MultiAction,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+    check_env_specs,
+)
 
 from vecenv.compat.torchrl import PoolEnv  # noqa: E402
 
@@ -76,8 +90,79 @@ def test_a_collector_plays_legal_actions_in_groups(make_multi, mode):
 def test_seeds_repeat_and_a_pool_with_no_device_is_refused(make):
     env, plain = PoolEnv(make("CartPole-v1", 2, device="cpu", seed=3)), make("CartPole-v1", 2, device="cpu")
     assert env.reset()["observation"].equal(plain.reset(seed=3)[0])
-    env.set_seed(7)
-    assert env.reset()["observation"].equal(plain.reset(seed=7)[0])
     assert env.reset()["observation"].equal(plain.reset()[0])
     with pytest.raises(ValueError, match="device"):
         PoolEnv(make("CartPole-v1"))
+
+
+def seeded(env):
+    return env.set_seed(7), env.reset()["observation"].tolist(), env.reset()["observation"].tolist()
+
+
+def statically_seeded(env):
+    return env.set_seed(7, static_seed=True), env.reset()["observation"].tolist()
+
+
+def reset_with_arguments(env):
+    return env.reset(seed=5, options={"low": 0.01, "high": 0.02})["observation"].tolist()
+
+
+def with_a_step_mask(env):
+    data = env.reset(seed=0).set("action", torch.tensor([1, 0]))
+    masked = env.step(data.clone().set("_step", torch.tensor([False, True])))
+    return masked["next", "observation"].tolist(), env.step(data)["next", "observation"].tolist()
+
+
+def pushed_right(observation):
+    return torch.ones(len(observation), dtype=torch.int64)
+
+
+PUSH = TensorDictModule(pushed_right, ["observation"], ["action"])
+
+
+def until_all_are_done(env):
+    env.set_seed(1)
+    batch = env.rollout(30, PUSH, break_when_any_done=False, break_when_all_done=True)["next"]
+    return [batch[key].tolist() for key in ("observation", "reward", "done")]
+
+
+def through_several_episodes(env):
+    env.set_seed(2)
+    batch = env.rollout(30, PUSH, break_when_any_done=False)
+    return [batch[key].tolist() for key in ("observation", ("next", "observation"), ("next", "truncated"))]
+
+
+def in_chunks(env):
+    env.set_seed(3)
+    env = TransformedEnv(env, MultiAction(stack_rewards=False))
+    result = env.step(env.reset().set("action", torch.ones(2, 6, dtype=torch.int64)))["next"]
+    return result["observation"].tolist(), result["done"].tolist()
+
+
+def test_seeds_resets_and_partial_steps_are_those_of_serial_env(make):
+    factories = [functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=most) for most in (4, 50)]
+    ours = PoolEnv(make(factories, device="cpu", autoreset_mode="disabled"))
+    serial = SerialEnv(
+        2, [lambda one=one: GymWrapper(one(), categorical_action_encoding=True) for one in factories]
+    )
+    programs = seeded, statically_seeded, reset_with_arguments, with_a_step_mask
+    for program in (*programs, until_all_are_done, through_several_episodes, in_chunks):
+        assert program(ours) == program(serial), program.__name__
+
+
+def test_its_state_dict_is_the_pools_checkpoint(make):
+    trained, loaded = (
+        PoolEnv(make("CartPole-v1", 2, device="cpu", wrappers=[gymnasium.wrappers.NormalizeObservation]))
+        for _ in range(2)
+    )
+    trained.rollout(30, break_when_any_done=False)
+    loaded.load_state_dict(trained.state_dict())
+    counts = [[stats.count for stats in env.pool.get_attr("obs_rms")] for env in (trained, loaded)]
+    assert counts[0] == counts[1]
+
+
+def test_batched_and_turn_based_pools_are_refused_at_once(make, make_multi):
+    with pytest.raises(ValueError, match="batched"):
+        PoolEnv(make("CartPole-v1", 4, batched=True, device="cpu"))
+    with pytest.raises(ValueError, match="take turns"):
+        PoolEnv(make_multi(tictactoe, 1, device="cpu"))

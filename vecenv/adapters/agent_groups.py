@@ -10,6 +10,7 @@ from typing import Any
 from vecenv.adapters import base
 from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column, Columns
 from vecenv.data.descriptions import Behavior
+from vecenv.data.padding import folder_of, mask_column
 from vecenv.data.spaces import Tree, mask_width
 from vecenv.errors import BadData
 
@@ -29,13 +30,17 @@ _LABELS = {
 class AgentGroup:
     """The agents of one behavior in one env."""
 
-    def __init__(self, name: str, behavior: Behavior) -> None:
-        self.name, self.behavior = name, behavior
+    def __init__(self, name: str, behavior: Behavior, pads: bool) -> None:
+        self.name = name
+        self.behavior = behavior
         self.obs = Tree(behavior.observation_space, "obs")
         self.actions = Tree(behavior.action_space, "action")
         self.mask_width = mask_width(self.actions)
-        self.obs_names = list(base.view_columns(f"{name}/obs", self.obs))
+        self._obs_prefix = f"{name}/{folder_of(self.obs) if pads else ''}obs"
+        self.obs_names = list(base.view_columns(self._obs_prefix, self.obs))
         self.column = {field: f"{name}/{field}" for field in _FIELDS}
+        if pads:
+            self.column["forbidden"] = mask_column(name, self.actions)
         self._used = 0  # of an open roster's slots
         self._freed: list[int] = []
         self._action_columns: tuple[str, ...] = ()
@@ -71,7 +76,7 @@ class AgentGroup:
         each = (slots,)
         # A live agent's latest observation stays in the row between its decisions, for the crash row.
         columns = {
-            **base.view_columns(f"{name}/obs", self.obs, each),
+            **base.view_columns(self._obs_prefix, self.obs, each),
             f"{name}/live": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
             f"{name}/present": Column(VIEW, "bool", each, on_crash=f"{name}/live", on_skip=0),
             f"{name}/active": Column(VIEW, "bool", each, on_crash=0, on_skip=0),
@@ -82,7 +87,7 @@ class AgentGroup:
             **base.action_columns(f"{name}/action", self.actions, each),
         }
         if self.mask_width:
-            columns[f"{name}/forbidden"] = Column(VIEW, "bool", (slots, self.mask_width), on_skip=0)
+            columns[self.column["forbidden"]] = Column(VIEW, "bool", (slots, self.mask_width), on_skip=0)
         if self.behavior.named:
             columns[f"{name}/name"] = Column(VIEW, "object", each)
         if self.behavior.groups:
@@ -93,7 +98,7 @@ class AgentGroup:
     def _labelled(self, key: str, column: Column) -> Column:
         if column.role == ACTION:
             return column
-        field = key.removeprefix(f"{self.name}/")
+        field = key.rpartition("/")[2]
         label = f"{column.label or _LABELS.get(field, field)} of behavior {self.name!r}"
         # The slot of an agent that has left keeps what it showed last.
         is_left_over = column.role == VIEW and field not in ("live", "present", "active")

@@ -14,7 +14,7 @@ from vecenv.adapters import base
 from vecenv.adapters.agent_groups import Agent, AgentGroup
 from vecenv.adapters.masks import flat_mask
 from vecenv.adapters.row_writer import RowWriter
-from vecenv.data import infos, pickling
+from vecenv.data import infos, padding, pickling
 from vecenv.data.buffers import COMMON_COLUMNS, OUTCOME, VIEW, Column
 from vecenv.data.descriptions import Behavior
 from vecenv.data.spaces import Tree, length, mask_order
@@ -36,8 +36,10 @@ class AgentsAdapter(base.Adapter):
         behavior_of: Any,
         max_agents: int | Mapping[str, int] | None,
         state: bool,
+        pad: bool,
     ) -> None:
         super().__init__(env, index, writer, progress)
+        self.description.pads = pad
         self.groups: dict[str, AgentGroup] = {}
         self.agents: list[Agent] = []
         # What a subclass sets in a step, for the env as a whole.
@@ -69,7 +71,7 @@ class AgentsAdapter(base.Adapter):
 
     def add_group(self, name: str, behavior: Behavior) -> AgentGroup:
         self.description.behaviors[name] = behavior
-        group = self.groups[name] = AgentGroup(name, behavior)
+        group = self.groups[name] = AgentGroup(name, behavior, self.description.pads)
         behavior.slots = self._limit(name) or 0
         self.changed = True
         return group
@@ -147,7 +149,9 @@ class AgentsAdapter(base.Adapter):
             described.state_space = None
         if described.state_space is not None:
             self._state = Tree(described.state_space, "state")
-            columns.update(state_columns := base.view_columns("state", self._state))
+            folder = padding.folder_of(self._state) if described.pads else ""
+            state_columns = base.view_columns(f"{folder}state", self._state)
+            columns.update(state_columns)
             self._state_names = list(state_columns)
         if described.team_reward:
             columns["team_reward"] = Column(OUTCOME, "float64", on_crash=0, on_skip=0, label="team_reward")
@@ -155,6 +159,7 @@ class AgentsAdapter(base.Adapter):
             columns.update(group.columns())
         described.columns = columns
         rosters = repr([(name, behavior.roster) for name, behavior in described.behaviors.items()])
+        rosters += "".join(name for name in columns if padding.MARK in name)
         described.roster_key = int.from_bytes(hashlib.sha256(rosters.encode()).digest()[:7], "little") + 1
         self.writer.declare(self.index, described)
         self.changed = False

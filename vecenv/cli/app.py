@@ -191,6 +191,14 @@ def replay(
     raise typer.Exit(1 if found["came_again"] else 0)
 
 
+@app.command(context_settings={"ignore_unknown_options": True, "help_option_names": []})
+def mlagents_learn(arguments: Annotated[list[str] | None, typer.Argument()] = None) -> None:
+    """Run ML-Agents' mlagents-learn with its own arguments, and vecenv's env manager."""
+    from vecenv.cli.mlagents_learn import learn
+
+    learn(arguments or [])
+
+
 def _fail(problem: Any, status: int) -> None:
     screen.note(f"Error: {problem}")
     sys.exit(status)

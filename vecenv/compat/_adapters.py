@@ -108,6 +108,22 @@ class Passing(Casting):
         """Its row stays blank, and its payload has it."""
 
 
+class Unchecked(Passing):
+    """As in Tianshou, an observation need not even be nested as its space is."""
+
+    def _encode_obs(self, obs: Any, row: int) -> None:
+        try:
+            super()._encode_obs(obs, row)
+        except BadData:
+            self.writer.add_payload(row, "obs", base.encode(obs, Leaf("obs", self._obs.space, OBJECT, ())))
+
+    def get_or_none(self, name: str, _: None = None) -> Any:
+        return self.get_attr(name) if self.has_attr(name) else None
+
+    def seed_actions(self, _: str, seed: int | None) -> None:
+        self.env.action_space.seed(seed)
+
+
 def _is_exact(value: Any, leaf: Leaf) -> bool:
     if leaf.dtype is OBJECT or is_tensor(value):
         return True

@@ -80,40 +80,41 @@ class DropInPool(VectorEnv[np.ndarray]):
         if not self._pool.was_reset:
             self._skip_reset()
         actions = _without_tensors(actions)
-        if self._fit_exactly(actions):
+        if self._fit_exactly(actions, self._everyone):
             self._pool.send(self._everyone, self._actions.write, actions)
         else:
-            self._send_pickles(list(iterate(self.action_space, actions)))
+            self._send_pickles(list(iterate(self.action_space, actions)), self._everyone)
 
     @one_thread_at_a_time
-    def send_each(self, actions: Any) -> None:
+    def send_each(self, actions: Any, env_ids: EnvIds = None) -> None:
         """A sequence with an entry for each env."""
         if not self._pool.was_reset:
             self._skip_reset()
         actions = _without_tensors(actions)
-        if isinstance(actions, Mapping) or (self._action_tree.flat and self._fit_exactly(actions)):
-            self.send(actions)
+        envs = self._select(env_ids)
+        if isinstance(actions, Mapping) or (self._action_tree.flat and self._fit_exactly(actions, envs)):
+            self.send(actions, env_ids)
         else:
-            self._send_pickles(list(actions))
+            self._send_pickles(list(actions), envs)
 
     def _skip_reset(self) -> None:
         """It is for the envs to say whether they can step as they were built."""
         self._ask("skip_reset", "step", None, None)
         self._pool.end_reset(lambda batch: None, self._begin_reset(None, None), None)
 
-    def _fit_exactly(self, actions: Any) -> bool:
+    def _fit_exactly(self, actions: Any, envs: Selection) -> bool:
         try:
             batches = self._action_tree.split(actions)
         except BadData:
             return False
-        return all(map(self._is_exact, self._action_tree.leaves, batches))
+        return all(self._is_exact(*pair, envs.count) for pair in zip(self._action_tree.leaves, batches))
 
-    def _is_exact(self, leaf: Leaf, batch: Any) -> bool:
-        if type(batch) is not np.ndarray or batch.shape != (self.num_envs, *leaf.shape):
+    def _is_exact(self, leaf: Leaf, batch: Any, count: int) -> bool:
+        if type(batch) is not np.ndarray or batch.shape != (count, *leaf.shape):
             return False
         return batch.dtype == leaf.dtype or (leaf.dtype.kind == "f" and batch.dtype.char in "fd")
 
-    def _send_pickles(self, actions: list[Any]) -> None:
+    def _send_pickles(self, actions: list[Any], envs: Selection) -> None:
         def write(values: Any, targets: dict[str, np.ndarray], selection: Selection) -> tuple[str, ...]:
             try:
                 leaf = Leaf("actions", self.single_action_space, OBJECT, ())
@@ -122,7 +123,7 @@ class DropInPool(VectorEnv[np.ndarray]):
                 raise ValueError(f"bad actions for {selection.count} envs: {error}") from None
             return (WHOLE_ACTION,)
 
-        self._pool.send(self._everyone, write, actions)
+        self._pool.send(envs, write, actions)
 
     # Results, as Gymnasium batches them
 
@@ -160,17 +161,21 @@ class DropInPool(VectorEnv[np.ndarray]):
     def _env_steps(self, batch: Batch) -> EnvSteps:
         records = batch.records()
         last_steps = batch.last_steps()
-        codes = set(records[REWARD_TYPE][~records["crashed"]].tolist()) or {0}
-        dtype = np.result_type(*[chr(code) if code else "d" for code in codes])
         reset_infos = batch.info_dicts() if last_steps else []
         return EnvSteps(
             obs=self._stacked(batch),
-            reward=self._results.rewards(records["reward"], batch).astype(dtype),
+            reward=self._rewards(batch),
             **{name: records[name].copy() for name in ("terminated", "truncated", "crashed")},
             infos=batch.info_dicts(before_resets=True),
             final_obs={env: self._results.observation_in(batch, row) for env, row, _ in last_steps},
             reset_infos={env: reset_infos[env] for env, _, _ in last_steps},
         )
+
+    def _rewards(self, batch: Batch) -> np.ndarray:
+        records = batch.records()
+        codes = set(records[REWARD_TYPE][~records["crashed"]].tolist()) or {0}
+        dtype = np.result_type(*[chr(code) if code else "d" for code in codes])
+        return self._results.rewards(records["reward"], batch).astype(dtype)
 
     def _stacked(self, batch: Batch) -> Any:
         rows = batch.row_array().tolist() if batch.payloads else []
@@ -181,6 +186,39 @@ class DropInPool(VectorEnv[np.ndarray]):
         return tree.join(
             [v if leaf.dtype is OBJECT else np.stack(v) for leaf, v in zip(tree.leaves, zip(*each))]
         )
+
+    # Results of some envs, one by one, with autoreset disabled
+
+    @one_thread_at_a_time
+    def reset_some(self, requests: Mapping[int, tuple[int | None, Any]]) -> tuple[list[Any], list[Any]]:
+        """Each has a seed and options. Returns their observations and infos. The first reset takes in every env."""
+        others = {} if self._pool.was_reset else dict.fromkeys(self._everyone.env_ids, (None, None))
+        resets = {env: self._request(*request) for env, request in {**others, **requests}.items()}
+        self._pool.begin_reset(resets)
+
+        def build(batch: Batch) -> tuple[list[Any], list[Any]]:
+            rows = batch.row_array()[list(requests)].tolist()
+            infos = batch.info_dicts()
+            return [self._results.observation_in(batch, row) for row in rows], [
+                infos[env] for env in requests
+            ]
+
+        return self._pool.end_reset(build, list(resets), None)
+
+    @one_thread_at_a_time
+    def recv_some(self, min_size: int, timeout: float | None) -> dict[int, tuple[Any, ...]]:
+        """By env, what its `step` has returned."""
+
+        def build(batch: Batch) -> dict[int, tuple[Any, ...]]:
+            records = batch.records()
+            observations = [self._results.observation_in(batch, row) for row in batch.row_array().tolist()]
+            infos = batch.info_dicts()
+            for position in records["crashed"].nonzero()[0]:
+                infos[position]["crashed"] = True
+            outcomes = self._rewards(batch), records["terminated"].tolist(), records["truncated"].tolist()
+            return dict(zip(batch.selection.env_ids, zip(observations, *outcomes, infos)))
+
+        return self._receive(build, None, timeout, min_size)
 
     # Asking envs
 

@@ -146,6 +146,7 @@ class _File(_Section):
     behavior_of: str | dict[Any, str] | None = None
     max_agents: Whole | dict[str, Whole] | None = None
     state: bool = True
+    pad: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,7 +216,9 @@ def _config_of(file: _File) -> Config:
     if (file.env is None) == (file.factory is None):
         raise ValueError("give either `env` (an id) or `factory` (module:callable)")
     arguments = _arguments(file)
-    if not file.multi_agent and (misplaced := arguments.keys() & {"behavior_of", "max_agents", "state"}):
+    if not file.multi_agent and (
+        misplaced := arguments.keys() & {"behavior_of", "max_agents", "state", "pad"}
+    ):
         raise ValueError(f"{min(misplaced)} needs `multi_agent: true`")
     if file.multi_agent and arguments.pop("batched", False):
         raise ValueError("batched is for envs with one agent, so it cannot go with `multi_agent: true`")

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.buffers import Columns
+from vecenv.data.padding import widest
 from vecenv.data.plain_spaces import is_plain, plain_space
 from vecenv.data.spaces import Tree
 from vecenv.errors import SpecMismatchError, StartupError, blamed
@@ -52,6 +53,7 @@ class Description:
     metadata: dict[str, Any] = field(default_factory=dict)
     render_mode: str | None = None
     roster_key: int = 0  # with several agents: stands in each row for the rosters that it was written under
+    pads: bool = False  # its spaces may be smaller than the pool's
     takes_seed: bool = True
     endless: bool = False  # its agents have episodes, but it has none
     mode: AutoresetMode | None = None  # of a batched env, which resets itself
@@ -156,6 +158,7 @@ class Descriptions:
         self.of_env: dict[int, Description] = {}
         self.changes: list[tuple[int, Description]] = []  # oldest first, for a reader to take
         self._first: dict[str, tuple[int, Any]] = {}
+        self._padded: set[tuple[int, str]] = set()  # the envs that have had their say in a padded space
         self._fingerprints: dict[
             bytes, tuple[int, int, int | None]
         ] = {}  # who had each first, with its seeds
@@ -167,12 +170,13 @@ class Descriptions:
         for name, behavior in description.behaviors.items():
             for kind in ("observation", "action"):
                 space = description.compared.get(kind, getattr(behavior, f"{kind}_space"))
-                self._agree(env, f"the {kind} space of behavior {name!r}", space)
+                self._fit(env, f"the {kind} space of behavior {name!r}", space, description, kind == "action")
             roster = "open" if behavior.roster is None else "fixed"
             self._agree(env, f"the roster of behavior {name!r}", roster)
         self._agree(env, "the autoreset mode", description.mode)
         if description.state_space is not None:
-            self._agree(env, "the state space", description.state_space, " state=False leaves the state out.")
+            advice = " state=False leaves the state out."
+            self._fit(env, "the state space", description.state_space, description, False, advice)
         self.of_env.update(dict.fromkeys(peers, description))
         if description.roster_key:
             self.changes.append((env, description))
@@ -195,6 +199,27 @@ class Descriptions:
             "ctx, and hand ctx.seed to the env's constructor. If its reset takes a seed, seed= in make will do."
         )
         raise blamed(error, peers, None)
+
+    def _fit(
+        self, env: int, what: str, space: Any, description: Description, are_actions: bool, advice: str = ""
+    ) -> None:
+        """A padded space grows only for an env's first one: by its next, a network has been built for it."""
+        other, known = self._first.setdefault(what, (env, space))
+        has_agents = bool(description.roster_key)
+        merged = widest(known, space, are_actions) if has_agents else None
+        if merged is not None and description.pads and (merged == known or (env, what) not in self._padded):
+            self._first[what] = other if merged == known else env, merged
+            self._padded.add((env, what))
+            return
+        if merged is not None and description.pads:
+            advice = f" pad=True cannot widen it any more: begin with the largest env in the pool.{advice}"
+        elif merged is not None:
+            advice = f" pad=True pads them to the largest.{advice}"
+        elif description.pads:
+            advice = (
+                f" pad=True needs equal kinds, dtypes and numbers of axes, and actions of one shape.{advice}"
+            )
+        self._agree(env, what, space, advice)
 
     def _agree(self, env: int, what: str, value: Any, advice: str = "") -> None:
         other, known = self._first.setdefault(what, (env, value))

@@ -56,6 +56,7 @@ def _digest(values: np.ndarray, shown: np.ndarray | None = None) -> np.ndarray:
     """A multilinear hash of each row. Zeros add nothing to it, so more agent slots leave it as it is."""
     words = np.ascontiguousarray(values).view(f"u{min(values.itemsize, 4)}")
     if shown is not None:
+        shown = shown[:, : values.shape[1]]  # a padded env's column has only its own slots
         words = words.reshape(*shown.shape, -1) * shown[..., None]
     words = words.reshape(len(values), -1)
     sums = np.einsum("ij,j->i", words, _weights(words.shape[1]))
@@ -134,7 +135,8 @@ class RowDigests:
             if column.role == VIEW:
                 value = arrays[name][row : row + 1]
                 if column.shown_by:
-                    value = value[0][np.logical_or.reduce([arrays[one][row] for one in column.shown_by])]
+                    shown = np.logical_or.reduce([arrays[one][row] for one in column.shown_by])
+                    value = value[0][shown[: value.shape[1]]]
                 data = (_checksums(value) if value.dtype == object else value).tobytes()
                 checksums[name] = zlib.crc32(data.rstrip(b"\0"))  # without the slots that are not in use
         return checksums

@@ -19,7 +19,8 @@ from vecenv.errors import BadData
 Packed = tuple[bytes | None, Any]
 # For a batch of like infos: its keys, each followed by its mask's, and for each an array and its dtype.
 Columns = tuple[list[str], list[np.ndarray], list[np.dtype]]
-# Of an episode: the pickled `summary` of its last info, its game's score or else NaN, and whether that game is over.
+# Of an episode: the pickled `summary` of its last info, its game's score or else NaN, whether that game is over, and
+# each agent's return, pickled.
 Ending = tuple[bytes, float, bool, bytes | None]
 
 # A small record can travel in its env's row instead: one column has its number, and one its bytes.

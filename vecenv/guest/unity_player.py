@@ -22,31 +22,34 @@ def launch(
 ) -> Any:
     """`options` are `UnityEnvironment`'s."""
     try:
-        from mlagents_envs import env_utils, environment, exception
+        from mlagents_envs.environment import UnityEnvironment
     except ImportError as error:
         raise BadEnv(f"ML-Agents cannot be imported ({error}). Install it with: {INSTALL}") from error
+    env = UnityEnvironment.__new__(UnityEnvironment)
+    channels = _channels(time_scale, side_channels)
+    connect(
+        env, UnityEnvironment.__init__, file_name, wait, base_port=port, side_channels=channels, **options
+    )
+    return env
+
+
+def connect(env: Any, construct: Any, file_name: str | None, wait: float, **options: Any) -> None:
+    """Run `UnityEnvironment`'s constructor on `env`, with a safe connection and errors that say what to try."""
+    from mlagents_envs import env_utils, exception
+
     if file_name is not None and env_utils.validate_environment_path(file_name) is None:
         raise BadEnv(f"there is no Unity build at {file_name!r}")
-
-    class Environment(environment.UnityEnvironment):
-        @staticmethod
-        def _get_communicator(worker_id: int, base_port: int, timeout_wait: int) -> Any:
-            return _communicator(base_port, wait)
-
+    env._get_communicator = lambda worker_id, base_port, _: _communicator(base_port + worker_id, wait)
+    options["timeout_wait"] = 5  # left with one use: how long close() waits for the player
     try:
-        env = Environment(
-            file_name=file_name,
-            base_port=port,
-            timeout_wait=5,  # left with one use: how long close() waits for the player
-            side_channels=_channels(time_scale, side_channels),
-            **options,
-        )
+        construct(env, file_name=file_name, **options)
     except exception.UnityTimeOutException:
-        raise ConnectionError(_advice(file_name, port, wait)) from None
+        raise ConnectionError(_advice(file_name, env._port, wait)) from None
     except exception.UnityWorkerInUseException:
-        raise ConnectionError(f"port {port} is in use: end the trainer or player that holds it") from None
+        raise ConnectionError(
+            f"port {env._port} is in use: end the trainer or player that holds it"
+        ) from None
     env._communicator.timeout_wait = _A_YEAR  # from here on, the pool's deadlines apply
-    return env
 
 
 def _channels(time_scale: float, given: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from vecenv.data import pickling
 from vecenv.data.buffers import ENDED, Index
 from vecenv.data.descriptions import Description
+from vecenv.data.padding import PaddedTree
 from vecenv.data.spaces import OBJECT, Tree
 from vecenv.pool.batch import Batch
 from vecenv.steps import AgentBatch, MultiAgentStep
@@ -26,6 +27,7 @@ class Assembly:
     def __init__(self, output: Output, same_step: bool) -> None:
         self.rosters: dict[str, Roster] = {}
         self.state: Tree | None = None
+        self.padded_state: PaddedTree | None = None
         self.team_reward = False
         self.episode_limit: int | None = None
         self.info_keys = InfoKeys()
@@ -41,10 +43,13 @@ class Assembly:
         for _, described in sorted(taken, key=lambda change: change[0]):
             for name, behavior in described.behaviors.items():
                 if name not in self.rosters:
-                    self.rosters[name] = Roster(name, behavior)
+                    self.rosters[name] = Roster(name, behavior, described.pads)
                 self.rosters[name].include(described.roster_key, behavior)
             if self.state is None and described.state_space is not None:
                 self.state = Tree(described.state_space, "state")
+            if self.state is not None and described.state_space is not None and described.pads:
+                self.padded_state = self.padded_state or PaddedTree(self.state)
+                self.state = self.padded_state.include(described.state_space, "", described.roster_key)
             if described.episode_limit is not None:
                 self.episode_limit = max(self.episode_limit or 0, described.episode_limit)
             self.team_reward = self.team_reward or described.team_reward
@@ -76,7 +81,9 @@ class Assembly:
             outcomes = views if outcome_rows is rows else AgentRows(roster, arrays, outcome_rows)
             fields += self._agent_fields(roster, views, outcomes, untouched)
         for i, leaf in enumerate(self.state.leaves if self.state else ()):
-            column = arrays[f"state{i}"][rows]
+            column = (
+                self.padded_state.read(i, arrays, rows) if self.padded_state else arrays[f"state{i}"][rows]
+            )
             fields.append(
                 _unpickle(column)
                 if leaf.dtype is OBJECT

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.data.padding import PaddedTree
 from vecenv.data.spaces import Tree, as_array
 from vecenv.errors import BadData
 from vecenv.pool.batch import Batch
@@ -127,13 +128,14 @@ class MultiAgentObserver(Observer):
                 agents = AgentRows(roster, batch.arrays, rows)
                 agents.agent_ids(agents.read("present"))  # which gives new names their ids
         assembly = self.assembly
-        parts = self._rosters, assembly.state, assembly.team_reward, assembly.same_step
+        parts = self._rosters, assembly.state, assembly.padded_state, assembly.team_reward, assembly.same_step
         return functools.partial(_in_worker, *parts, self.announced)
 
 
 def _in_worker(
     rosters: dict[str, Roster],
     state: Tree | None,
+    padded_state: PaddedTree | None,
     team_reward: bool,
     same_step: bool,
     announced: int,
@@ -143,6 +145,7 @@ def _in_worker(
     assembly = Assembly(output, same_step)
     assembly.rosters.update(rosters)
     assembly.state = state
+    assembly.padded_state = padded_state
     assembly.team_reward = team_reward
     observer = MultiAgentObserver(assembly, lambda: None, latest_rows)
     observer.announced = announced

@@ -7,9 +7,11 @@ from collections.abc import Hashable, Mapping
 from types import MappingProxyType
 
 import numpy as np
+from gymnasium import Space
 
 from vecenv.data.buffers import Index
 from vecenv.data.descriptions import Behavior
+from vecenv.data.padding import PaddedField, PaddedTree, mask_column, sizes_of, widest_of
 from vecenv.data.spaces import Tree, branches, mask_order
 from vecenv.specs import BehaviorSpec
 
@@ -17,13 +19,12 @@ from vecenv.specs import BehaviorSpec
 class Roster:
     """The slots and agents of one behavior."""
 
-    def __init__(self, name: str, behavior: Behavior) -> None:
+    def __init__(self, name: str, behavior: Behavior, pads: bool) -> None:
         self.name = name
         self.obs = Tree(behavior.observation_space, "obs")
-        self.actions = Tree(behavior.action_space, "the action")
-        self.choices = [branches(leaf) for leaf in self.actions.leaves]
-        self.masked = any(found is not None for found in self.choices)
-        self.mask_order = mask_order(self.actions)
+        self._take_actions(behavior.action_space)
+        self.padded_obs = PaddedTree(self.obs) if pads else None
+        self.padded_masks = PaddedField()
         self.fixed = behavior.roster is not None
         self.named = behavior.named
         self.groups = False
@@ -35,8 +36,20 @@ class Roster:
         self._ids: dict[Hashable, int] = {}
         self._names: dict[int, Hashable] = {}
 
+    def _take_actions(self, space: Space) -> None:
+        self.actions = Tree(space, "the action")
+        self.choices = [branches(leaf) for leaf in self.actions.leaves]
+        self.masked = any(found is not None for found in self.choices)
+        self.mask_order = mask_order(self.actions)
+        self.mask_sizes = sizes_of(self.actions)
+
     def include(self, roster_key: int, behavior: Behavior) -> None:
         """This may be repeated, as after an interrupt."""
+        if self.padded_obs is not None:
+            self.obs = self.padded_obs.include(behavior.observation_space, f"{self.name}/", roster_key)
+            own = Tree(behavior.action_space, "the action")
+            self.padded_masks.include(mask_column(self.name, own), roster_key, sizes_of(own))
+            self._take_actions(widest_of(self.actions.space, own.space))
         places = [self.id_of(name) for name in behavior.roster or ()]
         if places != list(range(len(places))):
             self.places[roster_key] = places
@@ -77,7 +90,7 @@ class AgentRows:
     def read(self, field: str, dtype: np.dtype | None = None) -> np.ndarray:
         """A copy."""
         slots = self._roster.slots
-        own = self._arrays[f"{self._roster.name}/{field}"][self._rows, :slots]
+        own = self._in_own_slots(field)
         if not self.places and own.shape[1] == slots:
             return own.astype(dtype or own.dtype, "C")
         result = np.zeros((len(own), slots, *own.shape[2:]), dtype or own.dtype)
@@ -87,6 +100,16 @@ class AgentRows:
                 result[position] = 0
                 result[position, places] = own[position, : len(places)]
         return result
+
+    def _in_own_slots(self, field: str) -> np.ndarray:
+        roster = self._roster
+        if roster.padded_obs is not None and field == "forbidden":
+            return roster.padded_masks.read_forbidden(
+                self._arrays, self._rows, roster.slots, roster.mask_sizes
+            )
+        if roster.padded_obs is not None and field.startswith("obs"):
+            return roster.padded_obs.read(int(field[3:]), self._arrays, self._rows, (roster.slots,))
+        return self._arrays[f"{roster.name}/{field}"][self._rows, : roster.slots]
 
     def agent_ids(self, present: np.ndarray) -> np.ndarray:
         roster = self._roster
