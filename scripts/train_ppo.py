@@ -81,13 +81,16 @@ def with_advantages(batch, critic, reward_scale):
     return [field[batch.valid] for field in fields]
 
 
-def improve(batch, actor, critic, optimizer):
+def improve(batch, actor, critic, optimizer, entropy_bonus=0.0):
     for _ in range(EPOCHS):
         for rows in torch.randperm(len(batch[0])).chunk(MINIBATCHES):
             obs, actions, log_probs, advantages, returns = (field[rows] for field in batch)
             advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-            ratio = (actor(obs).log_prob(actions) - log_probs).exp()
+            odds = actor(obs)
+            ratio = (odds.log_prob(actions) - log_probs).exp()
             gain = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+            if entropy_bonus:
+                gain = gain + entropy_bonus * odds.entropy()
             optimizer.zero_grad()
             (0.5 * (critic(obs)[:, 0] - returns).square().mean() - gain.mean()).backward()
             optimizer.step()

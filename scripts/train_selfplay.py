@@ -16,6 +16,7 @@ from train_ppo import improve, with_advantages
 import vecenv
 
 ENVS, HORIZON, GAMES = 32, 64, 400
+ENTROPY_BONUS = 0.05  # without one, both players settle on a few games and forget all others
 
 
 def connect_four():
@@ -27,10 +28,17 @@ def flat(obs):
     return torch.cat([obs["observation"].flatten(-3), obs["action_mask"]], -1).float()
 
 
-def mlp(outputs):
-    return nn.Sequential(
-        nn.Linear(91, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, outputs)
-    )
+class Network(nn.Module):
+    """It looks at each square of four by four cells, in which any line must lie."""
+
+    def __init__(self, outputs):
+        super().__init__()
+        self.lines = nn.Linear(4 * 4 * 2, 64)
+        self.head = nn.Sequential(nn.Linear(3 * 4 * 64, 64), nn.ReLU(), nn.Linear(64, outputs))
+
+    def forward(self, obs):
+        squares = obs[..., :-7].unflatten(-1, (6, 7, 2)).unfold(-3, 4, 1).unfold(-3, 4, 1).flatten(-3)
+        return self.head(self.lines(squares).relu().flatten(-3))
 
 
 class Actor(nn.Module):
@@ -38,7 +46,7 @@ class Actor(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.network = mlp(7)
+        self.network = Network(7)
 
     def forward(self, obs):
         return Categorical(
@@ -65,11 +73,11 @@ def win_rate(envs, actor, seed):
     return sum(game.agent_rewards.get(f"player_{game.task.seed % 2}") == 1 for game in games) / GAMES
 
 
-def train(seed=0, updates=300, goal=0.93):
+def train(seed=0, updates=300, goal=0.95):
     """Yields the moves played and the share of games won, after every tenth update."""
     torch.manual_seed(seed)
     actor = Actor()
-    critic = mlp(1)
+    critic = Network(1)
     optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters()], lr=1e-3)
     with vecenv.make_multi_agent(connect_four, ENVS, seed=seed) as envs:
         for update in range(10, updates + 1, 10):
@@ -77,9 +85,8 @@ def train(seed=0, updates=300, goal=0.93):
             for _ in range(10):
                 batch = envs.rollout(actor.act, HORIZON, reproducible=True).transitions("player")
                 fields = {**vars(batch), "obs": flat(batch.obs), "next_obs": flat(batch.next_obs)}
-                improve(
-                    with_advantages(types.SimpleNamespace(**fields), critic, 1.0), actor, critic, optimizer
-                )
+                rows = with_advantages(types.SimpleNamespace(**fields), critic, 1.0)
+                improve(rows, actor, critic, optimizer, ENTROPY_BONUS)
             won = win_rate(envs, actor, seed=update * GAMES)
             yield update * ENVS * HORIZON, won
             if won >= goal:
@@ -91,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=300, help="at most")
     parser.add_argument(
-        "--goal", type=float, default=0.93, help="the share of games to win against a random player"
+        "--goal", type=float, default=0.95, help="the share of games to win against a random player"
     )
     torch.set_num_threads(1)
     began = time.perf_counter()

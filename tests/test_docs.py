@@ -176,3 +176,8 @@ def test_the_evaluation_script_prints_the_same_table_for_any_number_of_envs():
     rows = [line.split() for line in one.splitlines()[-3:]]
     assert [row[:2] for row in rows] == [[levels[0], "6"], [levels[1], "6"], ["all", "12"]]
     assert float(rows[2][3]) < float(rows[2][2]) < float(rows[2][5])
+
+
+def test_self_play_learns_to_beat_a_random_player():
+    last = run(sys.executable, ROOT / "scripts/train_selfplay.py", "--goal", 0.9).stdout.splitlines()[-1]
+    assert float(last.split()[-1]) >= 0.9
