@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vecenv.compat._adapters import Passing
+from vecenv.compat._adapters import Unchecked
 from vecenv.data import recording_files, safe_pickles
 from vecenv.data.buffers import COMMON_COLUMNS
 from vecenv.data.descriptions import Description, mismatch, unpack
@@ -161,7 +161,7 @@ class CrashFile:
         settings, _ = prepare(**arguments, agents=agents)
         if not facts.drop_in:
             return settings
-        adapter = functools.partial(Passing, mode=settings.mode, loose=())
+        adapter = functools.partial(Unchecked, mode=settings.mode, loose=())
         return replace(settings, adapter=Pickled(adapter, "the adapter", live=True))
 
     def _own_entry(self, key: str, given: Any) -> Any:

@@ -1,6 +1,7 @@
 """The drop-in for SubprocVecEnv, in the real Stable-Baselines3."""
 
 import contextlib
+import os
 
 import gymnasium
 import numpy as np
@@ -239,3 +240,21 @@ def test_an_agent_that_dies_early_has_empty_rows_until_its_env_ends(make_multi):
 def test_agents_that_take_turns_are_refused(make_multi):
     with pytest.raises(ValueError, match="take turns"):
         AgentsVecEnv(make_multi(tictactoe, 1))
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+@pytest.mark.all_combinations
+def test_a_replay_is_checked_by_observations_of_another_size_too(nothing_left, is_random):
+    def widen(obs):
+        return np.append(obs, os.urandom(1)[0] + os.urandom(1)[0] / 256 if is_random else 0)
+
+    def factory():
+        return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), widen, None)
+
+    with contextlib.closing(SubprocVecEnv([factory])) as envs:
+        assert envs.reset().shape == (1, 5)
+        envs.step(np.zeros(1, int))
+        kill(envs.pool.workers[0].pid)
+        _, _, dones, infos = envs.step(np.zeros(1, int))
+        assert dones.tolist() == [is_random]
+        assert not is_random or infos[0]["terminal_observation"].shape == (5,)

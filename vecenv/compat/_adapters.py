@@ -5,6 +5,7 @@ Workers import this, so it imports little.
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from gymnasium.vector import AutoresetMode
 from vecenv.adapters import base
 from vecenv.adapters.single import SingleAgent
 from vecenv.data import pickling
-from vecenv.data.buffers import ACTION, OUTCOME, Column
+from vecenv.data.buffers import ACTION, OUTCOME, VIEW, Column
 from vecenv.data.spaces import OBJECT, Leaf, Tree, as_array, is_tensor
 from vecenv.errors import BadData
 
 # Columns that only the drop-ins have. A reward's type is NumPy's letter for it, or zero for a float.
 WHOLE_ACTION, REWARD_TYPE = "action#whole", "reward#type"
+OBS_CHECKSUM = "obs#checksum"  # of one that is only in its payload, so that a replay is checked by it too
 
 
 class Casting(SingleAgent):
@@ -96,26 +98,41 @@ class Casting(SingleAgent):
 class Passing(Casting):
     """As in SB3 and MAPPO, an observation that is out of its space reaches the trainer as it is."""
 
+    _is_blank = False  # the row being written lacks some of its observation
+
+    def _describe(self) -> None:
+        super()._describe()
+        self.description.columns[OBS_CHECKSUM] = Column(VIEW, "uint32", label="obs")
+
     def _encode_obs(self, obs: Any, row: int) -> None:
-        super()._encode_obs(obs, row)
-        if not all(map(_is_exact, self._obs.split(obs, extra_keys=True), self._obs.leaves)):
+        self._is_blank = False
+        raw = None
+        if not self._fill_row(obs, row):
             self._latest = obs
             raw = self.raw_final()
-            if raw is not None:
-                self.writer.add_payload(row, "obs", raw)
+        if raw is not None:
+            self.writer.add_payload(row, "obs", raw)
+        self.writer.cells[OBS_CHECKSUM][row] = zlib.crc32(raw) if raw and self._is_blank else 0
+
+    def _fill_row(self, obs: Any, row: int) -> bool:
+        """Returns whether it shows the observation exactly."""
+        super()._encode_obs(obs, row)
+        return all(map(_is_exact, self._obs.split(obs, extra_keys=True), self._obs.leaves))
 
     def _refuse_size(self, error: BadData) -> None:
-        """Its row stays blank, and its payload has it."""
+        self._is_blank = True
 
 
 class Unchecked(Passing):
     """As in Tianshou, an observation need not even be nested as its space is."""
 
-    def _encode_obs(self, obs: Any, row: int) -> None:
+    def _fill_row(self, obs: Any, row: int) -> bool:
         try:
-            super()._encode_obs(obs, row)
+            return super()._fill_row(obs, row)
         except BadData:
-            self.writer.add_payload(row, "obs", base.encode(obs, Leaf("obs", self._obs.space, OBJECT, ())))
+            base.encode(obs, Leaf("obs", self._obs.space, OBJECT, ()))  # which raises if it cannot travel
+            self._is_blank = True
+            return False
 
     def get_or_none(self, name: str, _: None = None) -> Any:
         return self.get_attr(name) if self.has_attr(name) else None

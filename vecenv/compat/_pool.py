@@ -72,6 +72,10 @@ class DropInPool(VectorEnv[np.ndarray]):
     _results: DropInResults
     _results_class = DropInResults
 
+    def _adopt_specs(self) -> None:
+        super()._adopt_specs()
+        self._raw_obs: dict[int, bytes] = {}  # by env: its latest, if its row does not show that as it was
+
     # Actions
 
     @one_thread_at_a_time
@@ -162,12 +166,15 @@ class DropInPool(VectorEnv[np.ndarray]):
         records = batch.records()
         last_steps = batch.last_steps()
         reset_infos = batch.info_dicts() if last_steps else []
+        final_obs = {
+            env: self._observation(batch, row, records["crashed"][env]) for env, row, _ in last_steps
+        }
         return EnvSteps(
             obs=self._stacked(batch),
             reward=self._rewards(batch),
             **{name: records[name].copy() for name in ("terminated", "truncated", "crashed")},
             infos=batch.info_dicts(before_resets=True),
-            final_obs={env: self._results.observation_in(batch, row) for env, row, _ in last_steps},
+            final_obs=final_obs,
             reset_infos={env: reset_infos[env] for env, _, _ in last_steps},
         )
 
@@ -177,9 +184,23 @@ class DropInPool(VectorEnv[np.ndarray]):
         dtype = np.result_type(*[chr(code) if code else "d" for code in codes])
         return self._results.rewards(records["reward"], batch).astype(dtype)
 
+    def _keep_raw(self, batch: Batch, rows: list[int]) -> None:
+        for row in rows:
+            if "obs" in batch.payloads.get(row, ()):
+                self._raw_obs[row % self.num_envs] = batch.payloads[row]["obs"]
+            else:
+                self._raw_obs.pop(row % self.num_envs, None)
+
+    def _observation(self, batch: Batch, row: int, is_crash_row: bool) -> Any:
+        """A crash row is a copy of the last good row, without its payload."""
+        if is_crash_row and row % self.num_envs in self._raw_obs:
+            return pickling.loads(self._raw_obs[row % self.num_envs], "obs")
+        return self._results.observation_in(batch, row)
+
     def _stacked(self, batch: Batch) -> Any:
-        rows = batch.row_array().tolist() if batch.payloads else []
-        if not any("obs" in batch.payloads.get(row, ()) for row in rows):
+        rows = batch.row_array().tolist() if batch.payloads or self._raw_obs else []
+        self._keep_raw(batch, rows)
+        if not self._raw_obs:
             return self._results.observations(batch)
         tree: Tree = self._results.obs
         each = [tree.split(self._results.observation_in(batch, row), extra_keys=True) for row in rows]
@@ -198,6 +219,7 @@ class DropInPool(VectorEnv[np.ndarray]):
 
         def build(batch: Batch) -> tuple[list[Any], list[Any]]:
             rows = batch.row_array()[list(requests)].tolist()
+            self._keep_raw(batch, rows)
             infos = batch.info_dicts()
             return [self._results.observation_in(batch, row) for row in rows], [
                 infos[env] for env in requests
@@ -211,7 +233,9 @@ class DropInPool(VectorEnv[np.ndarray]):
 
         def build(batch: Batch) -> dict[int, tuple[Any, ...]]:
             records = batch.records()
-            observations = [self._results.observation_in(batch, row) for row in batch.row_array().tolist()]
+            rows = batch.row_array()
+            self._keep_raw(batch, rows[~records["crashed"]].tolist())
+            observations = [self._observation(batch, *row) for row in zip(rows.tolist(), records["crashed"])]
             infos = batch.info_dicts()
             for position in records["crashed"].nonzero()[0]:
                 infos[position]["crashed"] = True
