@@ -30,7 +30,7 @@ def remembering(obs, hidden, env_ids, first):
 
 
 def memory_for(count):
-    return {"sum": np.arange(count), "count": (np.ones((count, 2), np.float32),)}
+    return {"sum": np.arange(count, dtype=np.int64), "count": (np.ones((count, 2), np.float32),)}
 
 
 def drawing(obs):
