@@ -306,7 +306,7 @@ def test_the_public_names_are_the_contracts():
         "MultiAgentStep", "AgentBatch", "BehaviorSpec", "EnvContext", "Event", "WorkerStatus", "RestartPolicy",
         "Timeouts", "MemoryPolicy", "RayCluster", "PROGRAMMING_ERRORS", "VecEnvError", "EnvError",
         "StartupError", "RestartLimitError", "SpecMismatchError", "InsufficientMemoryError",
-        "PolicyOutput", "Rollout", "MultiAgentRollout", "Episode", "external_env", "replay",
+        "PolicyOutput", "Rollout", "MultiAgentRollout", "Episode", "external_env", "replay", "Task",
     }  # fmt: skip
     single, multi = (inspect.signature(f).parameters for f in (vecenv.make, vecenv.make_multi_agent))
     assert list(multi.values())[:-3] == list(single.values())[:-1]

@@ -37,7 +37,11 @@ def rows_of(envs, script):
 
 def in_own_processes(jobs):
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as processes:
-        return processes.starmap(plain_loop, jobs, chunksize=1)
+        rows = processes.starmap(plain_loop, jobs, chunksize=1)
+        # The block's end sends SIGTERM, which a fork ignores once an earlier test has started SDL.
+        processes.close()
+        processes.join()
+    return rows
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

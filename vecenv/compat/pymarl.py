@@ -15,6 +15,7 @@ from vecenv.config import options_from
 from vecenv.errors import EnvError
 from vecenv.factory import make_multi_agent
 from vecenv.records import EnvContext
+from vecenv.system.gradients import without_gradients
 
 __all__ = ["EpisodeRunner", "ParallelRunner"]
 
@@ -126,8 +127,6 @@ class ParallelRunner:
 
     def _play(self, batch: Any, running: list[int], test_mode: bool, tally: _Tally) -> list[int]:
         """Run these envs to the ends of their episodes. Returns those whose episodes a failure truncated."""
-        import torch  # not at the top, since workers import this module for `_build`
-
         self.mac.init_hidden(batch_size=self.batch_size)
         returns: dict[int, Any] = dict.fromkeys(running, 0.0)
         choosing = running
@@ -135,10 +134,8 @@ class ParallelRunner:
         steps = 0
         while choosing:
             # A last state gets an action too, as in the original: some critics bootstrap from it.
-            with torch.no_grad():
-                actions = self.mac.select_actions(
-                    batch, t_ep=self.t, t_env=self.t_env, bs=choosing, test_mode=test_mode
-                )
+            choice = {"t_ep": self.t, "t_env": self.t_env, "bs": choosing, "test_mode": test_mode}
+            actions = without_gradients(functools.partial(self.mac.select_actions, batch, **choice))
             batch.update({"actions": actions.unsqueeze(1)}, bs=choosing, ts=self.t, mark_filled=False)
             if not running:
                 break

@@ -5,10 +5,8 @@ torch is imported only once a device is asked for.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -137,11 +135,6 @@ class DeviceOutput(CpuOutput):
 @functools.cache
 def _cpu_output(obs_dtype: str) -> Output:
     return make_output("cpu", obs_dtype, True)
-
-
-def without_gradients() -> contextlib.AbstractContextManager[Any]:
-    """A pool with no device never imports torch, but its policy may have."""
-    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def exchange_problem() -> str | None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from vecenv.data.pickling import Pickled
 from vecenv.data.policies import PackedPolicy
 from vecenv.guest.generators import GlobalGenerators
+from vecenv.system.gradients import without_gradients
 from vecenv.transport.heartbeat import PHASE
 from vecenv.transport.messages import Phase
 from vecenv.worker.policy_state import PolicyState
@@ -29,8 +30,7 @@ class PolicyHost:
         self._reporter = reporter
         self._heartbeat = reporter.heartbeat
         self._generators = generators
-        # Torch's settings: each one's function, with its value for the policy and its value for the envs.
-        self._switches: list[tuple[Callable[[Any], None], Any, Any]] = []
+        self._env_threads = 1  # torch's, outside the policy
 
     def load(self, policy: PackedPolicy | Pickled, needs_torch: bool) -> None:
         is_first = self.function is None or (needs_torch and "torch" not in sys.modules)
@@ -46,26 +46,21 @@ class PolicyHost:
         finally:
             self._generators.is_in_policy = False
         self._state = PolicyState(self.function)
-        torch: Any = sys.modules.get("torch")
-        self._switches = []
-        if torch is not None:
-            # Right after an env's own code, `no_grad` would run cold, and take a tenth of a small network's time.
-            self._switches.append((torch._C._set_grad_enabled, False, torch.is_grad_enabled()))
-        if torch is not None and self._reporter.own_process and torch.get_num_threads() > 1:
-            self._switches.append((torch.set_num_threads, 1, torch.get_num_threads()))
+        if "torch" in sys.modules and self._reporter.own_process:
+            self._env_threads = sys.modules["torch"].get_num_threads()
 
     def run(self, seed: int, function: Callable[..., Result], *arguments: Any) -> Result:
         """With the global generators seeded for it, without gradients, and on one thread."""
         self._heartbeat[PHASE] = _POLICY
         self._generators.enter_policy(seed)
-        for switch, value, _ in self._switches:
-            switch(value)
+        if self._env_threads > 1:
+            sys.modules["torch"].set_num_threads(1)
         try:
-            return function(*arguments)
+            return without_gradients(function, *arguments)
         finally:
             self._generators.is_in_policy = False
-            for switch, _, value in self._switches:
-                switch(value)
+            if self._env_threads > 1:
+                sys.modules["torch"].set_num_threads(self._env_threads)
 
     def check_unchanged(self) -> None:
         self._reporter.enter(Phase.POLICY)

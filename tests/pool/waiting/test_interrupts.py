@@ -224,6 +224,31 @@ def test_envs_in_the_callers_process_step_again_after_a_reset(make):
             break
 
 
+POLICY_USES = {
+    "rollout": lambda envs, policy: envs.rollout(policy, 1),
+    "rollout in the workers": lambda envs, policy: envs.rollout(policy, 1, where="workers"),
+    "play": lambda envs, policy: list(envs.play(policy, [0], max_steps=1)),
+}
+
+
+@pytest.mark.parametrize("use", POLICY_USES)
+def test_gradients_are_on_again_wherever_a_policys_caller_is_interrupted(make, use):
+    torch = pytest.importorskip("torch")
+
+    def policy(obs):
+        assert not torch.is_grad_enabled()
+        return [1]
+
+    envs = make(OneAgent, 1, num_workers=0)
+    for at in itertools.count(0, 5):
+        envs.reset(seed=0)
+        struck = interrupted(lambda: POLICY_USES[use](envs, policy), at)
+        assert torch.is_grad_enabled()
+        if not struck:
+            break
+    assert at > 100
+
+
 class Interrupting:
     """Its first pickling, or else unpickling, in this process is interrupted."""
 

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.options import check_count
 from vecenv.pool.pool import Pool
 from vecenv.rollouts import MultiAgentRollout
+from vecenv.system.gradients import without_gradients
 from vecenv.transitions import AgentDecisions, OpenDecisions
 from vecenv.vector.rollout.batch_sizes import BatchSizer
 from vecenv.vector.rollout.hidden import HiddenState
@@ -22,7 +23,6 @@ from vecenv.vector.rollout.observers import Observer
 from vecenv.vector.rollout.policy import Policy, names_in
 from vecenv.vector.rollout.recorder import Recorder
 from vecenv.vector.rollout.schedule import Schedule
-from vecenv.vector.tensors import without_gradients
 
 Where = Literal["trainer", "workers"]
 
@@ -127,8 +127,8 @@ class Collector:
         if request.where == "workers":
             return RolloutInWorkers(pool, observer, policy, recorder, budget)
         schedule = Schedule(pool, request.steps, self._sizer, request.batch_size, request.reproducible)
-        with without_gradients(), pool.episodes.watching() as episodes:
-            last = self._play(policy, schedule, recorder)
+        with pool.episodes.watching() as episodes:
+            last = without_gradients(self._play, policy, schedule, recorder)
         return functools.partial(recorder.result, last, episodes)
 
     def _play(self, policy: Policy, schedule: Schedule, recorder: Recorder) -> Any:

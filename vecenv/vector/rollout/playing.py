@@ -21,13 +21,13 @@ from vecenv.pool.pool import Pool
 from vecenv.pool.row_table import SavedRow
 from vecenv.pool.states import State
 from vecenv.rollouts import Episode
+from vecenv.system.gradients import without_gradients
 from vecenv.tasks import EpisodeSteps
 from vecenv.vector.rollout.acting import Actor
 from vecenv.vector.rollout.assignments import Assignments
 from vecenv.vector.rollout.episode_records import EpisodeRecord
 from vecenv.vector.rollout.players import Awaited, EnvPlayer
 from vecenv.vector.rollout.task_errors import name_tasks
-from vecenv.vector.tensors import without_gradients
 
 _IDLE, _UNRESET = int(State.IDLE), int(State.UNRESET)
 _NO_ENDING: infos.Ending = pickle.dumps({}), math.nan, True, None
@@ -81,9 +81,8 @@ class Playing:
             raise ValueError("this play() was ended by a reset, or by another use of the pool: call it again")
         pool.is_lent = False
         try:
-            with without_gradients():
-                while not self._played and self._error is None and (self._players or self._free):
-                    self._turn()
+            while not self._played and self._error is None and (self._players or self._free):
+                without_gradients(self._turn)
         except Exception as error:
             self._error = error
         played = self._played
