@@ -43,8 +43,8 @@ _LONGEST_BACKOFF = 600.0
 _KILLS = (9, 15) if sys.platform == "win32" else (-9, -15)  # exit codes after SIGKILL and SIGTERM
 _ADVICE = {
     "exception": "Run with num_workers=0 to debug it in this process.",
-    "exit": "Pass log_dir= to keep all of its output, or run with num_workers=0 under a debugger.",
-    "simulator_exit": "Pass log_dir= to keep all of the simulator's output.",
+    "exit": "A log_dir keeps all of its output. With num_workers=0 it runs under your debugger.",
+    "simulator_exit": "A log_dir keeps all of the simulator's output.",
     "timeout": "If the env is only slow, raise that deadline with timeouts=vecenv.Timeouts(...).",
     "memory": "Use fewer envs, raise the limit, or recycle workers with a soft_limit.",
     "lost": "Check what is ending the supervisor, or cutting off its machine.",
