@@ -94,7 +94,7 @@ class RowTable:
         return self.payloads[row]
 
     def batch(self, first_step: int, end_step: int) -> Batch:
-        places = np.arange(first_step * self.num_envs, end_step * self.num_envs)
+        places = np.arange(first_step * self.num_envs, end_step * self.num_envs, dtype=np.int64)
         batch = Batch.of_slot(self, places, 0)
         batch.env_ids = self.envs_at(places)
         batch.read()

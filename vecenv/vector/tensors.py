@@ -122,7 +122,7 @@ class DeviceOutput(CpuOutput):
         result = result.clone()
         if rows:
             values = source[list(rows.values())].astype(self.obs_dtype(source.dtype))
-            put_rows(result, np.array(list(rows)), *self.deliver([values]))
+            put_rows(result, np.array(list(rows), np.int64), *self.deliver([values]))
         return result
 
     def deliver(self, arrays: Iterable[np.ndarray]) -> list[Any]:

@@ -135,7 +135,7 @@ def _note_in_journal(
         if steps:
             places = table.places(lane.step + 1 + decisions.first, steps, lane.env_ids)
             tapped = [read() for read in digests.taps(places)]
-            sequences = first_sequence + decisions.first + np.arange(steps)
+            sequences = first_sequence + decisions.first + np.arange(steps, dtype=np.int64)
             block = RowBlock(
                 (decisions.layout.columns,),
                 table.envs_at(places).astype(np.int32),

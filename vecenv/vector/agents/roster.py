@@ -114,7 +114,7 @@ class AgentRows:
     def agent_ids(self, present: np.ndarray) -> np.ndarray:
         roster = self._roster
         if roster.fixed:
-            return np.where(present, np.arange(roster.slots), -1)
+            return np.where(present, np.arange(roster.slots, dtype=np.int64), -1)
         if not roster.named:
             return np.where(present, self.read("id"), -1)
         ids = np.full(present.shape, -1, np.int64)

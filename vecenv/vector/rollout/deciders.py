@@ -85,7 +85,7 @@ class WorkersPolicy:
         self._policy.tasks = [task.task]
         self._observe = self._policy.observing(observer.observe)
         self._must_read = bool(observer.has_agents or brief.inputs or hidden)
-        self._batches = [Batch.of_slot(self, np.array(env_ids), slot) for slot in (0, 1)]
+        self._batches = [Batch.of_slot(self, np.array(env_ids, np.int64), slot) for slot in (0, 1)]
         self._actions = {
             name: column[env_ids.start : env_ids.stop] for name, column in buffers.actions.items()
         }
