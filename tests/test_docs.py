@@ -140,10 +140,14 @@ def test_ppo_solves_cartpole_while_its_workers_are_killed():
     assert int(last[2]) >= 2
 
 
-@pytest.mark.parametrize("updates", [4, pytest.param(20, marks=pytest.mark.long)])
-def test_ppo_ends_with_the_same_weights_through_a_kill_in_each_update_and_through_a_stop(tmp_path, updates):
+@pytest.mark.parametrize(
+    ("task", "updates"), [("CartPole-v1", 4), pytest.param("Acrobot-v1", 20, marks=pytest.mark.long)]
+)
+def test_ppo_ends_with_the_same_weights_through_a_kill_in_each_update_and_through_a_stop(
+    tmp_path, task, updates
+):
     def last(**options):
-        *_, (steps, mean, restarts, weights) = train_ppo.train(task="Acrobot-v1", **options)
+        *_, (steps, mean, restarts, weights) = train_ppo.train(task=task, **options)
         return (steps, mean, weights), restarts
 
     train_ppo = importlib.import_module("scripts.train_ppo")

@@ -309,12 +309,8 @@ def test_the_public_names_are_the_contracts():
         "PolicyOutput", "Rollout", "MultiAgentRollout", "Episode", "external_env", "replay", "Task",
     }  # fmt: skip
     single, multi = (inspect.signature(f).parameters for f in (vecenv.make, vecenv.make_multi_agent))
-    assert list(multi.values())[:-3] == list(single.values())[:-1]
-    assert list(multi)[-3:] == [
-        "behavior_of",
-        "max_agents",
-        "state",
-    ]
+    assert list(multi.values())[:-4] == list(single.values())[:-1]
+    assert list(multi)[-4:] == ["behavior_of", "max_agents", "state", "pad"]
     assert issubclass(vecenv.VectorEnv, gymnasium.vector.VectorEnv)
 
 

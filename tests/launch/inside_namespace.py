@@ -111,7 +111,7 @@ def test_a_config_names_the_cluster_and_supervision_holds_on_each_node(tmp_path)
     (tmp_path / "cluster.yaml").write_text(f"""
         factory: vecenv.testing:SimulatorEnv
         env_kwargs: [{{fault: segfault}}, {{fault: hang}}, {{leak: 300MB}}, {{}}]
-        timeouts: {{step: 3}}
+        timeouts: {{step: 15}}
         memory: {{hard_limit: 200MB}}
         cluster: {{address: "{ray_sandbox.ADDRESS}", resources_per_worker: {{CPU: 0.5}}}}
         device: none

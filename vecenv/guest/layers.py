@@ -6,10 +6,10 @@ that slows every later use of its attributes, and CartPole's step by an eighth.
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import random
 import sys
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -87,7 +87,8 @@ def fields_of(holder: Any) -> dict[str, Any]:
     if type(fields) is not dict:
         return {}
     # Attributes are quick again in a dict that shares no keys with other objects'.
-    ours_alone = sys.getrefcount(fields) == 3 and threading.active_count() == 1
+    # Not `threading.active_count`, whose lock an interrupt could leave held.
+    ours_alone = sys.getrefcount(fields) == 3 and not _thread._count()
     if ours_alone and sys.version_info[:2] in ((3, 11), (3, 12)):
         fields = dict(fields.items())
         with contextlib.suppress(AttributeError, TypeError):

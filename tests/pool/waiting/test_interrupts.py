@@ -247,6 +247,10 @@ def test_gradients_are_on_again_wherever_a_policys_caller_is_interrupted(make, u
         if not struck:
             break
     assert at > 100
+    thread = threading.Thread(daemon=True)  # it ends only if no lock of that module was left held
+    thread.start()
+    thread.join(60)
+    assert not thread.is_alive()
 
 
 class Interrupting:
