@@ -102,9 +102,17 @@ def test_an_unseeded_run_goes_on_too(make):
 
 def test_a_long_run_of_short_episodes_is_replayed_from_an_earlier_one(make):
     envs, calm = (started(make, "CartPole-v1", 16, num_workers=workers) for workers in (1, 0))
-    assert_same(play(envs, 2500, kills=3), play(calm, 2500))
-    recordings = envs._pool.apply(envs._pool.facts.journal.recordings, list(range(16)))
-    assert max(recording.rows for recording in recordings.values()) > 100
+
+    def play_until_a_log_spans_episodes():
+        assert_same(play(envs, 50), play(calm, 50))
+        recordings = envs._pool.apply(envs._pool.facts.journal.recordings, list(range(16)))
+        return max(recording.rows for recording in recordings.values()) > 200
+
+    for _ in range(3):
+        wait_until(play_until_a_log_spans_episodes)  # how soon depends on the machine's speed
+        kill(envs.workers[0].pid)
+    assert_same(play(envs, 50), play(calm, 50))
+    assert [event.resumed for event in envs.events] == [tuple(range(16))] * 3
 
 
 def test_first_ready_steps_and_rollouts_go_on(make, transport):
