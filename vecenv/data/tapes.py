@@ -28,8 +28,6 @@ LAYOUT, STEP, FINALS = range(3)
 # Kinds of field: the action columns, actions as the policy gave them where that differs, extras, and the pickle
 # of a chunk that this decision begins.
 ACTION, GIVEN, EXTRA, CHUNK = "action", "given", "extra", "chunk"
-# A tape that goes in messages is sent after so many steps at the latest.
-STEPS_IN_A_MESSAGE = 256
 _WORD = struct.Struct("<Q")
 
 Payloads = dict[int, bytes]  # by the row in the worker's buffers

@@ -20,8 +20,9 @@ from vecenv.worker.policies import PolicyHost
 from vecenv.worker.reporter import Reporter
 from vecenv.worker.runner import EnvRunner
 
-# A tape that goes in messages is sent once it is this large, or this old.
+# A tape that goes in messages is sent once it is this large, this long or this old.
 _MESSAGE_BYTES = 4 << 20
+_MESSAGE_STEPS = 256
 _MESSAGE_SECONDS = 1.0
 _IS_ENDED = bytes(flags & ENDED for flags in range(256))
 
@@ -203,9 +204,7 @@ class PolicyRun:
             self._size += len(frame)
 
     def _send_if_due(self) -> None:
-        is_full = (
-            self._size >= _MESSAGE_BYTES or not (self._step - self._order.step) % tapes.STEPS_IN_A_MESSAGE
-        )
+        is_full = self._size >= _MESSAGE_BYTES or not (self._step - self._order.step) % _MESSAGE_STEPS
         if is_full or perf_counter() >= self._send_at:
             self._reporter.send_aside(m.Taped(self._order.env_ids.start, b"".join(self._unsent), False, None))
             self._unsent = []

@@ -14,6 +14,8 @@ from tests.support import PORTABLE, SEGFAULT, kinds, linux_only, wait_for_spares
 from tests.vector.rollout.policies import assert_same_rollouts, drawing, idle, remembered
 from tests.vector.rollout.test_rollouts import autoreset
 from vecenv.data import tapes
+from vecenv.pool.control import reconcile
+from vecenv.pool.control.tapes import take_last_tapes
 from vecenv.testing import FaultyEnv
 
 
@@ -105,6 +107,19 @@ def test_a_failure_that_recurs_gives_one_crash_row_at_its_own_step(make, transpo
     batch = envs.rollout(idle, 400, where="workers")
     assert np.flatnonzero(batch.crashed).tolist() == [300]
     assert {event.exit_code for event in envs.events} == {SEGFAULT[0]}
+
+
+def test_so_does_one_whose_worker_takes_sent_rows_with_it(make, monkeypatch):
+    def lose_messages(facts, worker, process, end):  # as when they still wait in its ZeroMQ queue
+        for command in process.commands.values():
+            command.pieces.clear()
+        take_last_tapes(facts, worker, process, end)
+
+    monkeypatch.setattr(reconcile, "take_last_tapes", lose_messages)
+    kwargs = {"fault": "segfault", "after": 900, "launches": 3, "episode_length": 999, "replayable": True}
+    envs = make(FaultyEnv, env_kwargs=kwargs, transport="zmq", seed=0)
+    envs.reset()
+    assert np.flatnonzero(envs.rollout(idle, 950, where="workers").crashed).tolist() == [900]
 
 
 def test_a_hung_env_gets_a_crash_row_and_its_neighbour_goes_on(make, transport):

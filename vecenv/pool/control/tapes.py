@@ -47,7 +47,8 @@ def take_last_tapes(facts: Facts, worker: WorkerRecord, process: WorkerProcess, 
         lane = command.lane
         _take_in(facts, command)
         if command.file is None and any(map(failure.blames, lane.env_ids)):
-            lane.careful_until = lane.step + tapes.STEPS_IN_A_MESSAGE + 1
+            # Messages that it had sent may have died with it, so it may have got to any of its steps.
+            lane.careful_until = max(lane.careful_until, command.order.step + command.order.steps)
     _judge_policy(commands[0], failure)
 
 
